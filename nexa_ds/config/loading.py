@@ -1,0 +1,129 @@
+"""From a name or a file, and `--set` flags, to a validated config."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from nexa_ds.config.deepspeed_sections import REFUSED
+from nexa_ds.config.run import RunConfig
+from nexa_ds.errors import InputError, did_you_mean
+
+_PACKAGE = Path(__file__).parent.parent
+_SHIPPED = _PACKAGE / "ds_configs" if (_PACKAGE / "ds_configs").is_dir() else _PACKAGE.parent / "ds_configs"
+_BY_DOMAIN = ("nexa.data.mixture.", "nexa.routing.experts.")
+
+
+def load_config(source: str, overrides: Sequence[str] = (), base: dict[str, Any] | None = None) -> RunConfig:
+    """Read `source` with all that it extends. `base` stands in for the shipped config at the root of that chain."""
+    settings = _read(source, Path(), (), base or {})
+    return parse_config(settings, overrides, source)
+
+
+def parse_config(settings: dict[str, Any], overrides: Sequence[str] = (), source: str = "config") -> RunConfig:
+    for override in overrides:
+        settings = merge(settings, _parse_override(override))
+    try:
+        return RunConfig.model_validate(settings)
+    except ValidationError as error:
+        place = f"{source} with --set" if overrides else source
+        problems: dict[str, str] = {}
+        for problem in error.errors():
+            key, message = _explain(dict(problem))
+            problems[key] = f"{problems[key]} Or: {problem['msg']}." if key in problems else message
+        raise InputError("\n".join(f"{place}: {message}" for message in problems.values())) from None
+
+
+def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        old = merged.get(key)
+        merged[key] = merge(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
+    return merged
+
+
+def _read(source: str, folder: Path, seen: tuple[Path, ...], base: dict[str, Any]) -> dict[str, Any]:
+    shipped = {path.stem: path for path in _SHIPPED.glob("*.json")}
+    path = shipped.get(source) or folder / Path(source).expanduser()
+    if not path.is_file():
+        raise InputError(f"Config {source} is neither a file nor a built-in name. {did_you_mean(source, shipped)}")
+    if path.resolve() in seen:
+        raise InputError(f"{path} extends itself. Make `extends` name another config.")
+    settings = _parse_file(path)
+    if source in shipped:
+        return merge(settings, base)
+    parent = settings.pop("extends", None)
+    inherited = base if parent is None else _read(str(parent), path.parent, (*seen, path.resolve()), base)
+    return merge(inherited, settings)
+
+
+def _parse_file(path: Path) -> dict[str, Any]:
+    def unique(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
+        keys = [str(key) for key, _ in pairs]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise InputError(f"{path}: {repeated[0]} stands twice in one section. Merge the two.")
+        return {str(key): value for key, value in pairs}
+
+    class Loader(yaml.SafeLoader):
+        pass
+
+    Loader.add_constructor("tag:yaml.org,2002:map", lambda loader, node: unique(loader.construct_pairs(node, True)))
+    try:
+        content = path.read_bytes()
+        tree = json.loads(content, object_pairs_hook=unique) if path.suffix == ".json" else yaml.load(content, Loader)
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{path} does not parse: {error}") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} must hold keys and values, such as `extends: mini`.")
+    settings: dict[str, Any] = {}
+    for key, value in tree.items():
+        settings = merge(settings, _nest(key, value))
+    return settings
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise InputError(f"--set {override}: write KEY=VALUE, such as --set nexa.optimizer.lr=3e-4")
+    try:
+        return _nest(key.strip(), yaml.safe_load(text))
+    except yaml.YAMLError:
+        raise InputError(f"--set {override}: the value is not valid YAML. Check its brackets and quotes.") from None
+
+
+def _nest(dotted: str, value: Any) -> dict[str, Any]:
+    # Domain names may hold dots, as arXiv's do.
+    depth = 3 if dotted.startswith(_BY_DOMAIN) else -1
+    for key in reversed(dotted.split(".", depth)):
+        value = {key: value}
+    return value
+
+
+def _explain(problem: dict[str, Any]) -> tuple[str, str]:
+    """Word one of pydantic's findings. Returns the dotted key and the message."""
+    section: Any = RunConfig
+    path: list[str] = []
+    for part in map(str, problem["loc"]):
+        path.append(part)
+        if part not in section.model_fields:
+            break
+        kind = section.model_fields[part].annotation
+        inner = [one for one in (kind, *get_args(kind)) if isinstance(one, type) and issubclass(one, BaseModel)]
+        if not inner:
+            break
+        section = inner[0]
+    key = ".".join(path)
+    if problem["type"] == "extra_forbidden":
+        if key in REFUSED:
+            return key, f"{key} cannot be set. {REFUSED[key]}"
+        inside = len(path) == 1 and key in type(RunConfig().nexa).model_fields
+        remedy = f"Did you mean nexa.{key}?" if inside else did_you_mean(path[-1], section.model_fields)
+        return key, f"{key} is not a setting. {remedy}"
+    if problem["type"] == "value_error":
+        return key, f"{key}{': ' if key else ''}{problem['ctx']['error']}."
+    if problem["type"] == "missing":
+        return key, f"{key} is missing. Add it."
+    return key, f"{key} is {problem['input']!r}. {problem['msg']}."

@@ -1,0 +1,213 @@
+"""The `nexa` section of a config. docs/configuration.md lists the same keys."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+Count = Annotated[int, Field(gt=0)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Auto = Literal["auto"]
+UNLABELLED = "unlabelled"  # the domain of records whose label is empty
+
+
+def domain_name(label: str) -> str:
+    """The one spelling of a domain, whatever its letter case and spacing in a file or a config."""
+    return " ".join(label.split()).lower()
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Rope(Section):
+    rope_type: Literal["default", "linear", "yarn"] = "default"
+    rope_theta: Positive = 10_000.0
+    factor: Annotated[float, Field(ge=1)] | None = None
+    original_max_position_embeddings: Count | None = None
+
+    @model_validator(mode="after")
+    def _factor_goes_with_scaling(self) -> Self:
+        if (self.rope_type == "default") != (self.factor is None):
+            raise ValueError("linear and yarn need a factor (new context over old), and default takes none")
+        return self
+
+
+class Model(Section):
+    """Qwen3-MoE config fields."""
+
+    hidden_size: Count = 128
+    num_hidden_layers: Count = 4
+    num_attention_heads: Count = 4
+    num_key_value_heads: Count = 2
+    head_dim: Count | None = None
+    num_experts: Count = 8
+    num_experts_per_tok: Count = 2
+    moe_intermediate_size: Count = 128
+    max_position_embeddings: Count = 512
+    vocab_size: Count | None = None
+    rope_parameters: Rope = Rope()
+    rms_norm_eps: Positive = 1e-6
+    initializer_range: Positive = 0.02
+    norm_topk_prob: bool = True
+    tie_word_embeddings: bool = True
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @model_validator(mode="after")
+    def _shapes_fit(self) -> Self:
+        sizes = {
+            "hidden_size": self.hidden_size,
+            "moe_intermediate_size": self.moe_intermediate_size,
+            "head_dim (hidden_size / num_attention_heads unless set)": self.head_size,
+        }
+        for name, size in sizes.items():
+            if size % 8 or not size:
+                raise ValueError(f"{name} is {size}; the grouped matmul and attention kernels need a multiple of 8")
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError(f"num_key_value_heads must divide num_attention_heads ({self.num_attention_heads})")
+        if self.num_experts_per_tok > self.num_experts:
+            raise ValueError(f"num_experts_per_tok must not exceed num_experts ({self.num_experts})")
+        return self
+
+
+class Data(Section):
+    mixture: dict[str, Weight] = {}
+    vocab_size: Annotated[int, Field(ge=257)] = 32_768
+
+    @field_validator("mixture")
+    @classmethod
+    def _one_spelling(cls, mixture: dict[str, float]) -> dict[str, float]:
+        return {domain_name(name): weight for name, weight in mixture.items()}
+
+
+class Ramp(Section):
+    """A size that grows linearly from `start` at step 1 to its full value after `steps` steps."""
+
+    start: Count
+    steps: Count
+
+
+class Batch(Section):
+    tokens: Count = 4096
+    seq_len: Annotated[int, Field(ge=2)] = 256
+    micro_tokens: Count | Auto = "auto"
+    adaptive: bool = True
+    tokens_warmup: Ramp | None = None
+    seq_len_warmup: Ramp | None = None
+
+    @model_validator(mode="after")
+    def _a_chunk_fits(self) -> Self:
+        budgets = {"tokens": self.tokens, "micro_tokens": self.micro_tokens}
+        if self.tokens_warmup:
+            budgets["tokens_warmup.start"] = self.tokens_warmup.start
+        for name, budget in budgets.items():
+            if isinstance(budget, int) and budget < self.seq_len:
+                raise ValueError(f"{name} ({budget}) cannot hold a chunk of seq_len ({self.seq_len}); raise it")
+        for name, ramp in (("tokens", self.tokens_warmup), ("seq_len", self.seq_len_warmup)):
+            if ramp and not 2 <= ramp.start <= getattr(self, name):
+                raise ValueError(f"{name}_warmup.start must be between 2 and {name} ({getattr(self, name)})")
+        return self
+
+
+class Optimizer(Section):
+    name: Literal["adam", "adamw", "azure_sky"] = "adamw"
+    lr: Positive = 1e-3
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    eps: Positive = 1e-8
+    weight_decay: Weight | Auto = "auto"
+    temperature: Weight = 0.3
+    explore_steps: Count | Auto = "auto"
+
+    @property
+    def decay(self) -> float:
+        # Plain Adam adds decay to the gradient, where 0.1 would swamp it.
+        if self.weight_decay == "auto":
+            return 0.0 if self.name == "adam" else 0.1
+        return self.weight_decay
+
+
+class Schedule(Section):
+    name: Literal["cosine", "wsd"] = "cosine"
+    warmup_steps: Whole | Auto = "auto"
+    min_lr_ratio: Fraction = 0.1
+    decay_fraction: Fraction = 0.2
+
+
+class Routing(Section):
+    balance_weight: Weight = 0.02
+    z_weight: Weight = 0.001
+    domain_weight: Weight = 0.01
+    general_experts: Whole | Auto = "auto"
+    experts: dict[str, list[Whole]] = {}
+
+    @field_validator("experts")
+    @classmethod
+    def _one_spelling(cls, experts: dict[str, list[int]]) -> dict[str, list[int]]:
+        return {domain_name(name): sorted(set(own)) for name, own in experts.items()}
+
+
+class Checkpoint(Section):
+    every: Whole = 1000
+    minutes: Weight = 30
+    keep: Count = 3
+    milestone_every: Whole = 0
+    keep_best: bool = True
+
+
+class Evaluation(Section):
+    every: Whole = 500
+    tokens_per_domain: Count = 65_536
+
+
+class Guard(Section):
+    loss_spike: Weight = 1.5
+    grad_spike: Weight = 10
+    max_skips: Count = 20
+    hang_seconds: Positive = 900
+
+
+class Nexa(Section):
+    steps: Count = 300
+    seed: Whole = 0
+    model: Model = Model()
+    data: Data = Data()
+    batch: Batch = Batch()
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    routing: Routing = Routing()
+    checkpoint: Checkpoint = Checkpoint()
+    eval: Evaluation = Evaluation()
+    guard: Guard = Guard()
+    activation_checkpointing: bool | Literal["selective"] = False
+    sequence_parallel: Count = 1
+    compile: bool | Auto = "auto"
+    time_limit_minutes: Weight = 0
+    profile_steps: list[Count] = []
+
+    @field_validator("activation_checkpointing", mode="before")
+    @classmethod
+    def _named_levels(cls, value: Any) -> Any:
+        return {"none": False, "full": True}.get(value, value) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        model, routing = self.model, self.routing
+        if self.batch.seq_len > model.max_position_embeddings:
+            raise ValueError(
+                f"batch.seq_len ({self.batch.seq_len}) exceeds the model's context; "
+                f"raise nexa.model.max_position_embeddings ({model.max_position_embeddings}) to match"
+            )
+        if model.num_key_value_heads % self.sequence_parallel:
+            raise ValueError(f"sequence_parallel must divide model.num_key_value_heads ({model.num_key_value_heads})")
+        if routing.general_experts != "auto" and routing.general_experts >= model.num_experts:
+            raise ValueError(f"routing.general_experts must be below model.num_experts ({model.num_experts})")
+        for domain, experts in routing.experts.items():
+            if not experts or experts[-1] >= model.num_experts:
+                raise ValueError(f"routing.experts.{domain} must list experts from 0 to {model.num_experts - 1}")
+        return self

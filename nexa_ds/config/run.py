@@ -1,0 +1,78 @@
+"""A whole config: DeepSpeed's keys and the `nexa` section."""
+
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from nexa_ds.config.deepspeed_sections import DERIVED, Bf16, DataTypes, ExpertParallel, FileMonitor, Fp16, Wandb, Zero
+from nexa_ds.config.nexa_section import Nexa, Section, Weight
+from nexa_ds.errors import InputError
+
+# What a run learns depends on these keys alone. All others may change between resumes.
+_RECIPE = (
+    "gradient_clipping",
+    "nexa.steps",
+    "nexa.seed",
+    "nexa.model",
+    "nexa.data.mixture",
+    "nexa.batch.tokens",
+    "nexa.batch.seq_len",
+    "nexa.optimizer",
+    "nexa.schedule",
+    "nexa.routing",
+)
+
+
+class RunConfig(Section):
+    zero_optimization: Zero = Zero()
+    expert_parallel: ExpertParallel = ExpertParallel()
+    bf16: Bf16 = Bf16()
+    fp16: Fp16 = Fp16()
+    data_types: DataTypes = DataTypes()
+    gradient_clipping: Weight = 1.0
+    tensorboard: FileMonitor = FileMonitor()
+    csv_monitor: FileMonitor = FileMonitor()
+    wandb: Wandb = Wandb()
+    nexa: Nexa = Nexa()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_derived(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in keys.items() if not (key in DERIVED and value == "auto")}
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.bf16.enabled is True and self.fp16.enabled is True:
+            raise ValueError("bf16.enabled and fp16.enabled are both true; choose one")
+        if self.nexa.model.num_experts % self.expert_parallel.autoep_size:
+            raise ValueError(
+                f"expert_parallel.autoep_size ({self.expert_parallel.autoep_size}) must divide "
+                f"nexa.model.num_experts ({self.nexa.model.num_experts})"
+            )
+        if self.data_types.grad_accum_dtype == "fp32" and self.zero_optimization.stage == 1:
+            raise ValueError("data_types.grad_accum_dtype=fp32 needs zero_optimization.stage 2 or 3")
+        return self
+
+    def check_ranks(self, ranks: int) -> None:
+        sizes = {
+            "expert_parallel.autoep_size": self.expert_parallel.autoep_size,
+            "nexa.sequence_parallel": self.nexa.sequence_parallel,
+        }
+        for key, size in sizes.items():
+            if ranks % size:
+                raise InputError(
+                    f"{key} ({size}) must divide the number of ranks ({ranks}). "
+                    f"Start a multiple of {size} ranks, or pass --set {key}=1."
+                )
+
+    def recipe(self) -> dict[str, Any]:
+        """The settings that decide what is learned, by dotted key."""
+        settings = flatten(self.model_dump(mode="json"))
+        return {key: value for key, value in settings.items() if key.startswith(_RECIPE)}
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in tree.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
+    return flat

@@ -1,0 +1,42 @@
+from setuptools import find_packages, setup
+
+setup(
+    name="nexa_ds",
+    version="0.1.0",
+    description="Pretrain domain-specialised Mixture-of-Experts language models with DeepSpeed",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["nexa_ds", "nexa_ds.*"]), "nexa_ds.ds_configs"],
+    package_dir={"nexa_ds.ds_configs": "ds_configs"},
+    package_data={"nexa_ds": ["py.typed", "telemetry/*.html"], "nexa_ds.ds_configs": ["*.json"]},
+    install_requires=[
+        "deepspeed>=0.20.3,<0.21",  # nexa_ds/engine reads its internals
+        "torch>=2.13,<3",
+        "transformers>=5.27,<6",
+        "tokenizers>=0.22",
+        "filelock>=3.13",
+        "jinja2>=3.1",
+        "mpmath",
+        "networkx",
+        "numpy>=2",
+        "nvidia-ml-py>=12",
+        "optuna>=4",
+        "plotly>=6",
+        "psutil>=6",
+        "pyarrow>=17",
+        "pydantic>=2.9,<3",
+        "pyyaml>=6",
+        "rich>=13",
+        "safetensors>=0.5",
+        "sympy>=1.13",
+        "typer>=0.15",
+        "zstandard>=0.22",
+    ],
+    extras_require={
+        "flash-attn": ["flash-attn>=2.7"],
+        "int8": ["torchao>=0.14"],
+        "tensorboard": ["tensorboard"],
+        "wandb": ["wandb"],
+        "test": ["pytest", "hypothesis", "ruff", "mypy", "types-PyYAML", "types-psutil", "build"],
+    },
+    entry_points={"console_scripts": ["nexa = nexa_ds.cli:main"]},
+)
