@@ -1,0 +1,1 @@
+"""Preprocessing: readers, the tokenizer, chunk boundaries, shards and the built-in corpus."""

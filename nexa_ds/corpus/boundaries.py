@@ -1,0 +1,45 @@
+"""Marks: one byte a token, which says how good a cut before it would be, and whether it is trained on."""
+
+import numpy as np
+
+from nexa_ds.corpus.tokenizer import Tokenizer
+
+WORD, LINE, SENTENCE, PARAGRAPH, SECTION = 1, 2, 3, 4, 5
+STRENGTH = 0x07
+UNTRAINED = 0x80
+
+
+class BoundaryFinder:
+    """Finds boundaries from token ids alone, by table look-ups, so that encoding needs no offsets."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        # Decoded after a letter, since some decoders drop a leading space.
+        letter = tokenizer.encode("a")
+        pairs = tokenizer.backend.decode_batch([[*letter, token] for token in range(tokenizer.size)], False)
+        skip = len(tokenizer.decode(letter))
+        texts = [text[skip:] for text in pairs]
+        self._spaced = np.array([text[:1].isspace() for text in texts])
+        self._blank = np.array([text.isspace() for text in texts])
+        self._newlines = np.array([min(2, text[len(text.rstrip()) :].count("\n")) for text in texts], np.uint8)
+        self._stop = np.array([text.rstrip("\"')]*”’").endswith((".", "!", "?", "。")) for text in texts])
+        self._heading = np.array([text.startswith(("#", "\\section", "\\subsection", "\\chapter")) for text in texts])
+        self._backslash = np.array([text == "\\" for text in texts])
+        self._command = np.array([text.startswith(("sec", "sub", "chap")) for text in texts])
+
+    def marks(self, ids: np.ndarray) -> np.ndarray:
+        newlines, blank, spaced = self._newlines[ids], self._blank[ids], self._spaced[ids]
+        newlines[1:] += newlines[:-1] * blank[1:]
+        before = _shifted(newlines) * ~blank  # line ends directly before each token
+        heading = self._heading[ids]
+        heading[:-1] |= self._backslash[ids[:-1]] & self._command[ids[1:]]
+        after_stop = _shifted(self._stop[ids])
+        marks = spaced.astype(np.uint8) * WORD
+        marks[before > 0] = LINE
+        marks[(after_stop & spaced & ~blank) | ((before > 0) & _shifted(after_stop))] = SENTENCE
+        marks[before > 1] = PARAGRAPH
+        marks[(before > 0) & heading] = SECTION
+        return marks
+
+
+def _shifted(values: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.zeros(1, values.dtype), values[:-1]])

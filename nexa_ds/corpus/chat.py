@@ -1,0 +1,61 @@
+"""Conversations as text. The markers are ordinary words, so any tokenizer and any base model can take them."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+_ROLES = {"system": "System", "user": "User", "human": "User", "assistant": "Assistant", "gpt": "Assistant"}
+
+# Renders what `render` does, then the end token. It travels with every export.
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ message.role | capitalize }}:{{ '\\n' }}"
+    "{% set reasoning = message.reasoning or message.reasoning_content %}"
+    "{% if reasoning %}{{ '<think>\\n' + reasoning + '\\n</think>\\n' }}{% endif %}"
+    "{% if message.content is string %}{{ message.content }}"
+    "{% else %}{% for part in message.content %}{{ part.text }}{% endfor %}{% endif %}"
+    "{% if loop.last and message.role == 'assistant' %}{{ eos_token }}{% else %}{{ '\\n' }}{% endif %}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
+
+
+class Span(NamedTuple):
+    text: str
+    trained: bool
+
+
+def render(messages: Sequence[Any]) -> list[Span]:
+    """Alternating context and response. Turns after the last response teach nothing, and are left out."""
+    spans, context = [], ""
+    for message in messages:
+        if not isinstance(message, dict):
+            raise ValueError("a message is not an object with a role and a content")
+        role = str(message.get("role") or message.get("from")).strip().lower()
+        content = message.get("content", message.get("value"))
+        if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
+            content = "".join(str(part["text"]) for part in content)
+        if role not in _ROLES or not isinstance(content, str):
+            raise ValueError(f"a message needs text and a role of system, user or assistant, not {role!r}")
+        context += f"{_ROLES[role]}:\n"
+        if _ROLES[role] == "Assistant":
+            reasoning = message.get("reasoning") or message.get("reasoning_content")
+            spans += [
+                Span(context, False),
+                Span((f"<think>\n{reasoning}\n</think>\n" if reasoning else "") + content, True),
+            ]
+            context = "\n"
+        else:
+            context += content + "\n"
+    if not spans:
+        raise ValueError("the conversation has no assistant message")
+    return spans
+
+
+def chat_prompt(question: str) -> str:
+    """The text after which a fine-tuned model answers."""
+    return f"User:\n{question}\nAssistant:\n"
+
+
+def without_reasoning(response: str) -> str:
+    return re.sub(r"(?s)^.*</think>\s*", "", response)

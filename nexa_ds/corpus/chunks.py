@@ -1,0 +1,71 @@
+"""Cut documents into chunks of any length, at read time, with no table of chunks."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nexa_ds.corpus.boundaries import SENTENCE, STRENGTH, UNTRAINED
+
+IGNORED = -100
+_RUN_CHUNKS = 32
+
+
+class Chunk(NamedTuple):
+    """`labels[i]` is the token after `tokens[i]` in its document, or IGNORED."""
+
+    domain: int
+    tokens: np.ndarray
+    labels: np.ndarray
+    marks: np.ndarray
+
+    def part(self, start: int, end: int) -> "Chunk":
+        return Chunk(self.domain, self.tokens[start:end], self.labels[start:end], self.marks[start:end])
+
+
+def make_chunk(domain: int, tokens: np.ndarray, marks: np.ndarray, length: int) -> Chunk:
+    """From `length` tokens and, where the document goes on, one more."""
+    tokens, marks = np.array(tokens, np.int32), np.array(marks)
+    labels = np.full(length, IGNORED, np.int32)
+    labels[: len(tokens) - 1] = np.where(marks[1:] & UNTRAINED, IGNORED, tokens[1:])
+    return Chunk(domain, tokens[:length], labels, marks[:length])
+
+
+def next_cut(marks: np.ndarray, start: int, end: int, seq_len: int) -> int:
+    """Where the chunk from `start` ends: at the strongest boundary that leaves it half full, and the latest such.
+
+    A sentence end earlier on is still better than a cut inside a sentence.
+    """
+    if end - start <= seq_len:
+        return end
+    cut = _strongest(marks, start + (seq_len + 1) // 2, start + seq_len)
+    if marks[cut] & STRENGTH < SENTENCE:
+        early = _strongest(marks, start + max(1, seq_len // 8), start + seq_len)
+        return early if marks[early] & STRENGTH >= SENTENCE else cut
+    return cut
+
+
+def chunks_starting_in(marks: np.ndarray, document: range, window: range, seq_len: int) -> list[range]:
+    """Those chunks of a document that start in `window`.
+
+    A long document is first halved, at boundaries, into runs of a few chunks. So finding a chunk in the middle of
+    a book does not take cutting all that precedes it.
+    """
+    start, end = document.start, document.stop
+    if end <= window.start or start >= window.stop:
+        return []
+    if end - start > _RUN_CHUNKS * seq_len:
+        middle = (start + end) // 2
+        cut = _strongest(marks, middle - seq_len, middle + seq_len)
+        halves = range(start, cut), range(cut, end)
+        return [chunk for half in halves for chunk in chunks_starting_in(marks, half, window, seq_len)]
+    chunks = []
+    while start < min(end, window.stop):
+        cut = next_cut(marks, start, end, seq_len)
+        if start >= window.start:
+            chunks.append(range(start, cut))
+        start = cut
+    return chunks
+
+
+def _strongest(marks: np.ndarray, first: int, last: int) -> int:
+    return last - int((marks[first : last + 1][::-1] & STRENGTH).argmax())

@@ -1,0 +1,112 @@
+"""Turn documents into tokens and marks, on all cores, in order."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+
+from nexa_ds.corpus.boundaries import UNTRAINED, BoundaryFinder
+from nexa_ds.corpus.fields import Document
+from nexa_ds.corpus.tokenizer import Tokenizer
+from nexa_ds.errors import InputError, NexaError
+
+Encoded = tuple[np.ndarray, np.ndarray]
+Tag = TypeVar("Tag")
+
+
+def token_dtype(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.size <= 2**16 else "<u4"
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._boundaries = BoundaryFinder(tokenizer)
+        vocabulary = tokenizer.backend.get_vocab()
+        self._letters = np.array([vocabulary.get(chr(code), -1) for code in range(128)])
+
+    def encode(self, documents: list[Document]) -> list[Encoded]:
+        if not documents:
+            return []
+        texts = [span.text for document in documents if not document.residues for span in document.spans]
+        encodings = iter(self._tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False))
+        pieces, flags, lengths = [], [], []
+        for document in documents:
+            if document.residues:
+                spans = [self._spell(document.text)]
+            else:
+                spans = [self._without_end(encoding.ids) for encoding in islice(encodings, len(document.spans))]
+            pieces += [*spans, np.array([self._tokenizer.end_id])]
+            flags += [*(0 if span.trained else UNTRAINED for span in document.spans), 0]
+            lengths.append(sum(map(len, spans)) + 1)
+        ids, ends = np.concatenate(pieces), np.cumsum(lengths)[:-1]
+        marks = self._boundaries.marks(ids) | np.repeat(np.array(flags, np.uint8), list(map(len, pieces)))
+        marks[ends] &= UNTRAINED  # a document's first mark must not depend on its neighbour in the batch
+        marks[0] &= UNTRAINED
+        return list(zip(np.split(ids.astype(token_dtype(self._tokenizer)), ends), np.split(marks, ends), strict=True))
+
+    def _spell(self, text: str) -> np.ndarray:
+        ids = self._letters[np.frombuffer(text.encode("ascii"), np.uint8)]
+        if (ids < 0).any():
+            missing = text[int(ids.argmin())]
+            raise InputError(f"The tokenizer has no token for {missing!r} alone. Leave out --tokenizer to train one.")
+        return ids
+
+    def _without_end(self, listed: list[int]) -> np.ndarray:
+        """Some vocabularies match the end token's spelling even when asked not to."""
+        ids = np.array(listed, np.int64)
+        for index in np.flatnonzero(ids == self._tokenizer.end_id)[::-1]:
+            letters = [self._tokenizer.backend.token_to_id(letter) for letter in self._tokenizer.end_token]
+            ids = np.concatenate([ids[:index], np.array([i for i in letters if i is not None], int), ids[index + 1 :]])
+        return ids
+
+
+_encoder: Encoder  # of a worker process
+
+
+def encode_in_order(
+    batches: Iterable[tuple[list[Document], Tag]], tokenizer: Tokenizer, workers: int
+) -> Iterator[tuple[list[Encoded], Tag]]:
+    """Holds a few batches a worker in memory, however long the stream is."""
+    waiting: deque[tuple[Future[list[Encoded]], Tag]] = deque()
+    context = multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (Encoder(tokenizer), os.getpid()))
+    try:
+        for documents, tag in batches:
+            waiting.append((pool.submit(_encode, documents), tag))
+            if len(waiting) > 4 * workers:
+                future, oldest = waiting.popleft()
+                yield future.result(), oldest
+        for future, oldest in waiting:
+            yield future.result(), oldest
+    except BrokenProcessPool as error:
+        raise NexaError("A tokenizer process died, perhaps out of memory. Run again with fewer --workers.") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(encoder: Encoder, parent: int) -> None:
+    global _encoder
+    _encoder = encoder
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def follow_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def _encode(documents: list[Document]) -> list[Encoded]:
+    return _encoder.encode(documents)

@@ -1,0 +1,92 @@
+"""JSON Lines, JSON arrays and pretty-printed objects, told apart by content and read as streams."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from nexa_ds.corpus.records import Broken, Record
+from nexa_ds.corpus.streams import MAX_RECORD_CHARS, too_large
+from nexa_ds.errors import InputError
+
+MAX_NESTING = 100
+_TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"
+_DECODER = json.JSONDecoder(strict=False)
+_BETWEEN = re.compile(r"[\s,]*")
+
+
+def read_json(lines: Iterator[str], path: Path) -> Iterator[Record | Broken]:
+    numbered = ((number, line) for number, line in enumerate(lines, 1) if line and not line.isspace())
+    first = next(numbered, None)
+    if first is None:
+        return
+    start = first[1].strip()
+    if start.startswith("[") or start.endswith(("{", "[")) or (start.startswith("{") and start.endswith(",")):
+        yield from _read_values(chain([first[1]], lines), path, first[0])
+        return
+    for number, line in chain([first], numbered):
+        if len(line) > MAX_RECORD_CHARS:
+            raise too_large(path, number)
+        try:
+            yield _checked(number, _DECODER.decode(line))
+        except RecursionError:
+            yield Broken(number, _TOO_DEEP)
+        except ValueError as error:
+            yield Broken(number, f"not valid JSON ({re.sub(r'line . | .char.*', '', str(error))})")
+
+
+def _read_values(lines: Iterator[str], path: Path, line: int) -> Iterator[Record | Broken]:
+    """The items of top-level arrays, or top-level objects. Nothing can be trusted after a syntax error."""
+    text, at, in_array = "", 0, False
+
+    def read_more() -> bool:
+        nonlocal text, at
+        parts, wanted = [text[at:]], max(2**16, len(text) - at)
+        while wanted > 0 and (more := next(lines, None)) is not None:
+            parts.append(more)
+            wanted -= len(more)
+        if len(parts) > 1:
+            text, at = "".join(parts), 0
+        return len(parts) > 1
+
+    while True:
+        gap = _BETWEEN.match(text, at)
+        assert gap
+        line, at = line + gap.group().count("\n"), gap.end()
+        if at == len(text):
+            if read_more():
+                continue
+            if in_array:
+                raise InputError(f"{path}:{line}: the JSON array never closes. The file may be cut off.")
+            return
+        if text[at] == "[]"[in_array]:
+            in_array, at = not in_array, at + 1
+            continue
+        try:
+            value, end = _DECODER.raw_decode(text, at)
+        except RecursionError:
+            raise InputError(f"{path}:{line}: a record is {_TOO_DEEP}. Flatten or remove it.") from None
+        except json.JSONDecodeError as error:
+            cut_off = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
+            if cut_off and len(text) - at > MAX_RECORD_CHARS:
+                raise too_large(path, line) from None
+            if cut_off and read_more():
+                continue
+            line += text.count("\n", at, error.pos)
+            raise InputError(f"{path}:{line}: not valid JSON ({error.msg}). Repair the file there.") from None
+        if end - at > MAX_RECORD_CHARS:
+            raise too_large(path, line)
+        yield _checked(line, value)
+        line, at = line + text.count("\n", at, end), end
+
+
+def _checked(line: int, value: Any) -> Record | Broken:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)]
+        if not containers:
+            return Record(line, value)
+        level = list(chain.from_iterable(containers))
+    return Broken(line, _TOO_DEEP)

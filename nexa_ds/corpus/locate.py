@@ -1,0 +1,29 @@
+"""What `--data` means: prepared corpora as they are, anything else prepared once and kept."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from nexa_ds.corpus.builtin import builtin_file
+from nexa_ds.corpus.prepare import Options, describe_job, prepare
+from nexa_ds.corpus.sources import find_sources
+from nexa_ds.corpus.store import corpus_parts, is_corpus
+from nexa_ds.errors import InputError
+
+
+def locate_corpus(data: Sequence[str], home: Path, options: Options, notify: Callable[[str], None]) -> list[Path]:
+    """Raw files, or with no `data` the built-in corpus, are prepared under `home`."""
+    prepared = [bool(corpus_parts(Path(given))) for given in data]
+    if data and all(prepared):
+        return [Path(given) for given in data]
+    if any(prepared):
+        raise InputError("--data mixes prepared corpora with raw files. Run `nexa prepare` on the raw files first.")
+    inputs = list(data) or [str(builtin_file())]
+    out = home / describe_job(find_sources(inputs, lambda message: None), options)[:16]
+    home.mkdir(parents=True, exist_ok=True)
+    with FileLock(home / ".lock"):
+        if not is_corpus(out):
+            notify(f"Preparing {', '.join(data) or 'the built-in corpus'} into {out}")
+            prepare(inputs, out, options, notify=notify)
+    return [out]

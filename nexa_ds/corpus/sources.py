@@ -1,0 +1,95 @@
+"""From files, folders and globs to a list of input files, each with its format and fallback domain."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nexa_ds.config.nexa_section import UNLABELLED, domain_name
+from nexa_ds.errors import InputError
+
+COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+_SUFFIXES = {
+    "json": ".jsonl .ndjson .json",
+    "parquet": ".parquet .pq",
+    "arrow": ".arrow .feather .ipc",
+    "table": ".csv .tsv",
+    "text": ".txt .text .md .markdown .tex .latex .rst",
+    "fasta": ".fasta .fa .faa .fna .fas .ffn",
+}
+_FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+_NOT_DATA = re.compile(r"(readme|licen[sc]e|dataset_info|dataset_dict|state)\.\w+", re.IGNORECASE)
+_SHARD_NUMBER = re.compile(r"([-_. ](part|shard|chunk)?[-_]?\d+(-of-\d+)?)+$")
+_FEW_TEXTS = 8
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    format: str
+    domain: str
+
+
+def find_sources(inputs: Sequence[str], notify: Callable[[str], None]) -> list[Source]:
+    """The files in the order given, each once. Folders and globs expand in sorted order."""
+    files: dict[Path, Path] = {}
+    for given in inputs:
+        for path in _expand(given, notify):
+            files.setdefault(path.resolve(), path)
+    paths = list(files.values())
+    named = all(Path(given).is_file() for given in inputs)
+    return [
+        Source(path, _FORMATS[_plain(path).suffix], domain_name(domain) or UNLABELLED)
+        for path, domain in zip(paths, _domains(paths, named), strict=True)
+    ]
+
+
+def _plain(path: Path) -> Path:
+    name = Path(path.name.lower())
+    return name.with_suffix("") if name.suffix in COMPRESSIONS else name
+
+
+def _expand(given: str, notify: Callable[[str], None]) -> list[Path]:
+    path = Path(given).expanduser()
+    known = f"Nexa reads {' '.join(_FORMATS)}, each also as {' '.join(COMPRESSIONS)}."
+    if path.is_file():
+        if _plain(path).suffix not in _FORMATS:
+            raise InputError(f"{path}: the name does not tell its format. {known} Rename or convert it.")
+        return [path]
+    matches = [path] if path.is_dir() else [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
+    if not matches:
+        raise InputError(f"{given}: no such file or folder, and no file matches it as a pattern. Check the path.")
+    found = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
+    usable = [file for file in found if _plain(file).suffix in _FORMATS and not _NOT_DATA.fullmatch(file.name)]
+    if not usable:
+        raise InputError(f"{given} holds no corpus file. {known}")
+    if ignored := sorted(set(found) - set(usable)):
+        notify(f"Left out {len(ignored)} file(s) in {given} that are not corpus data, such as {ignored[0].name}.")
+    return usable
+
+
+def _walk(root: Path) -> list[Path]:
+    found = []
+    for folder, folders, names in os.walk(root, followlinks=True):
+        if {"manifest.json", "tokenizer.json"} <= set(names) or "progress.sqlite" in names:
+            folders.clear()  # a prepared corpus or a checkpoint
+            continue
+        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        found += [Path(folder, name) for name in names if not name.startswith(".")]
+    return sorted(found)
+
+
+def _domains(paths: list[Path], named: bool) -> list[str]:
+    """Folders label files that lie in several, and collections of text files. Otherwise names do."""
+    folders = [path.absolute().parent for path in paths]
+    root = Path(os.path.commonpath(folders))
+    domains = []
+    for path, folder in zip(paths, folders, strict=True):
+        collection = _FORMATS[_plain(path).suffix] == "text" and (not named or len(paths) > _FEW_TEXTS)
+        if folder != root:
+            domains.append(folder.relative_to(root).parts[0])
+        else:
+            domains.append(folder.resolve().name if collection else _SHARD_NUMBER.sub("", _plain(path).stem))
+    return domains

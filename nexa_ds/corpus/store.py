@@ -1,0 +1,158 @@
+"""Read a prepared corpus. Opening it reads manifests alone, whatever its size."""
+
+import hashlib
+import json
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nexa_ds.corpus.chunks import Chunk, chunks_starting_in, make_chunk
+from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
+from nexa_ds.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+def is_corpus(path: Path) -> bool:
+    return (path / "manifest.json").is_file() and (path / "tokenizer.json").is_file()
+
+
+def corpus_parts(path: Path) -> list[Path]:
+    """The corpus at `path`, or the parts within it. Empty for raw input."""
+    if is_corpus(path):
+        return [path]
+    drafts = [path, path.with_name(path.name + ".partial")] if path.name else [path]
+    for draft in (*drafts, *path.glob("part-*.partial")):
+        if (draft / "job.json").exists() and draft.name.endswith(".partial"):
+            raise InputError(f"{draft} is only half written. Run the same `nexa prepare` again to finish it.")
+    return sorted(part for part in path.glob("part-*") if is_corpus(part))
+
+
+class Shard:
+    """The documents of one domain and split, end to end."""
+
+    def __init__(self, directory: Path, entry: dict[str, Any], dtype: str) -> None:
+        self.length: int = entry["tokens"]
+        self._files = [
+            (directory / f"{entry['shard']}.{suffix}", np.dtype(kind), entry[count])
+            for suffix, kind, count in (
+                ("tokens", dtype, "tokens"),
+                ("marks", "u1", "tokens"),
+                ("ends", "<i8", "documents"),
+            )
+        ]
+        for path, kind, count in self._files:
+            if not path.is_file() or path.stat().st_size != count * kind.itemsize:
+                raise InputError(f"{path} is missing or has the wrong size. Copy or prepare the corpus again.")
+
+    @cached_property
+    def arrays(self) -> list[np.ndarray]:
+        """Tokens, marks, and the offset at which each document ends."""
+        return [np.asarray(np.memmap(path, kind, "r")) for path, kind, _ in self._files]
+
+    def read_slot(self, domain: int, slot: int, seq_len: int) -> list[Chunk]:
+        tokens, marks, ends = self.arrays
+        window = range(slot * seq_len, min((slot + 1) * seq_len, self.length))
+        first, last = np.searchsorted(ends, [window.start, window.stop - 1], side="right").tolist()
+        chunks = []
+        for index in range(first, last + 1):
+            document = range(int(ends[index - 1]) if index else 0, int(ends[index]))
+            for span in chunks_starting_in(marks, document, window, seq_len):
+                reach = slice(span.start, min(span.stop + 1, document.stop))
+                chunks.append(make_chunk(domain, tokens[reach], marks[reach], len(span)))
+        return chunks
+
+
+class Split:
+    """Training or validation text at one `seq_len`.
+
+    A domain's tokens are divided into slots of `seq_len`, and a chunk belongs to the slot in which it starts.
+    Slots are what is shuffled and read: their number is known without a look at the text.
+    """
+
+    def __init__(self, shards: list[list[Shard]], seq_len: int) -> None:
+        self._shards, self.seq_len = shards, seq_len
+        self._firsts = [[0, *accumulate(-(-shard.length // seq_len) for shard in own)] for own in shards]
+        self.slots = [firsts[-1] for firsts in self._firsts]
+        self.tokens = [sum(shard.length for shard in own) for own in shards]
+
+    def read_slot(self, domain: int, slot: int) -> list[Chunk]:
+        index = bisect_right(self._firsts[domain], slot) - 1
+        return self._shards[domain][index].read_slot(domain, slot - self._firsts[domain][index], self.seq_len)
+
+
+class Corpus:
+    """One or more prepared corpora that share a tokenizer, read as one."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        for path in paths:
+            if not corpus_parts(path):
+                raise InputError(f"{path} is not a prepared corpus. Make one with `nexa prepare INPUT --out {path}`.")
+        found = {part.resolve(): _read_manifest(part) for path in paths for part in corpus_parts(path)}
+        parts = sorted(found.items(), key=lambda item: (item[1]["part"], item[1]["fingerprint"]))
+        _check_parts(parts)
+        self.paths = [path for path, _ in parts]
+        self.domains: list[str] = sorted({name for _, manifest in parts for name in manifest["domains"]})
+        self.tokens: int = sum(manifest["tokens"] for _, manifest in parts)
+        self.tokenizer_fingerprint: str = parts[0][1]["tokenizer_fingerprint"]
+        self.fingerprint = hashlib.sha256(
+            "".join(manifest["fingerprint"] for _, manifest in parts).encode()
+        ).hexdigest()
+        self._shards = {
+            split: [
+                [
+                    Shard(path, manifest["domains"][name][split], manifest["dtype"])
+                    for path, manifest in parts
+                    if name in manifest["domains"] and manifest["domains"][name][split]["tokens"]
+                ]
+                for name in self.domains
+            ]
+            for split in ("train", "validation")
+        }
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = load_tokenizer(self.paths[0])
+        if tokenizer.fingerprint != self.tokenizer_fingerprint:
+            raise InputError(f"{self.paths[0]}/tokenizer.json is not the one the corpus was made with. Restore it.")
+        return tokenizer
+
+    def split(self, name: str, seq_len: int) -> Split:
+        return Split(self._shards[name], seq_len)
+
+    def documents(self, split: str) -> Iterator[tuple[str, np.ndarray]]:
+        """Each document's domain and tokens, the end token included."""
+        for name, shards in zip(self.domains, self._shards[split], strict=True):
+            for shard in shards:
+                tokens, _, ends = shard.arrays
+                yield from ((name, document) for document in np.split(tokens, ends[:-1]))
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((path / "manifest.json").read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{path} has corpus format {manifest['format_version']}. Upgrade Nexa to read it.")
+        _ = manifest["domains"], manifest["fingerprint"], manifest["part"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path}/manifest.json is not a corpus manifest ({error!r}). Prepare it again.") from None
+    return manifest
+
+
+def _check_parts(parts: list[tuple[Path, dict[str, Any]]]) -> None:
+    for path, manifest in parts:
+        if manifest["tokenizer_fingerprint"] != parts[0][1]["tokenizer_fingerprint"]:
+            raise InputError(
+                f"{path} and {parts[0][0]} have different tokenizers. Prepare one again with --tokenizer {parts[0][0]}"
+            )
+        present = {other["part"] for _, other in parts if other["parts"] == manifest["parts"]}
+        if missing := sorted(set(range(manifest["parts"])) - present):
+            raise InputError(
+                f"{path} is one of {manifest['parts']} parts, and {missing} are missing. "
+                "Prepare them, and pass the folder that holds them all."
+            )

@@ -1,0 +1,120 @@
+"""Append documents to shards, in a way that can be resumed."""
+
+import hashlib
+import json
+import os
+import sqlite3
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nexa_ds.corpus.encoding import Encoded
+from nexa_ds.errors import InputError
+from nexa_ds.files import sync
+
+MAX_DOMAINS = 1000
+SPLITS = ("train", "validation")
+DROPS = ("empty", "duplicate", "broken")
+
+
+class ShardWriter:
+    """One transaction covers the fingerprints seen, the shards' lengths and the place in the inputs."""
+
+    def __init__(self, directory: Path, dtype: str) -> None:
+        self._directory, self._dtype = directory, np.dtype(dtype)
+        self._database = sqlite3.connect(directory / "progress.sqlite")
+        self._database.executescript(
+            "PRAGMA locking_mode=EXCLUSIVE; PRAGMA cache_size=-16000;"
+            "CREATE TABLE IF NOT EXISTS seen (digest BLOB PRIMARY KEY) WITHOUT ROWID;"
+            "CREATE TABLE IF NOT EXISTS progress (state TEXT);"
+        )
+        saved = self._database.execute("SELECT state FROM progress").fetchone()
+        state = json.loads(saved[0]) if saved else {"domains": {}, "place": [0, 0], "fingerprint": ""}
+        self.domains: dict[str, dict[str, Any]] = state["domains"]
+        self.place: tuple[int, int] = tuple(state["place"])  # the next file, and the next record in it
+        self.fingerprint: str = state["fingerprint"]
+        self._unsynced: set[Path] = set()
+        self._cut_back()
+
+    def count_drop(self, domain: str, reason: str) -> None:
+        self._entry(domain)["dropped"][reason] += 1
+
+    def append(self, documents: list[tuple[str, str, bytes, Encoded]]) -> None:
+        """Each is (domain, split, digest, tokens and marks). Repeats are dropped here, in order."""
+        by_shard = defaultdict(list)
+        for domain, split, digest, encoded in documents:
+            if not self._database.execute("INSERT OR IGNORE INTO seen VALUES (?)", (digest,)).rowcount:
+                self.count_drop(domain, "duplicate")
+                continue
+            by_shard[domain, split].append(encoded)
+            self._entry(domain)
+            link = f"{self.fingerprint}{domain}{split}".encode() + encoded[0].tobytes()
+            self.fingerprint = hashlib.sha256(link + encoded[1].tobytes()).hexdigest()
+        for (domain, split), members in by_shard.items():
+            self._write(self.domains[domain][split], members)
+
+    def commit(self, place: tuple[int, int]) -> None:
+        while self._unsynced:
+            sync(self._unsynced.pop())
+        self.place = place
+        state = {"domains": self.domains, "place": place, "fingerprint": self.fingerprint}
+        self._database.execute("DELETE FROM progress")
+        self._database.execute("INSERT INTO progress VALUES (?)", (json.dumps(state),))
+        self._database.commit()
+
+    def fill_empty_splits(self, validate: bool) -> None:
+        """Give a small domain that drew no document for one split the other split's last."""
+        for entry in self.domains.values():
+            train, validation = entry["train"], entry["validation"]
+            if validate and not validation["documents"] and train["documents"] > 1:
+                self._move_last(train, validation)
+            elif not train["documents"] and validation["documents"]:
+                self._move_last(validation, train)
+        self.commit(self.place)
+        self._cut_back()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _entry(self, domain: str) -> dict[str, Any]:
+        if domain not in self.domains:
+            if len(self.domains) == MAX_DOMAINS:
+                raise InputError(
+                    f"The inputs have over {MAX_DOMAINS} domains, the latest {domain[:60]!r}. "
+                    "Choose a coarser --domain-field, or one --domain."
+                )
+            index = len(self.domains)
+            shards = {split: {"shard": f"{index:04d}-{split}", "documents": 0, "tokens": 0} for split in SPLITS}
+            self.domains[domain] = {**shards, "dropped": dict.fromkeys(DROPS, 0)}
+        return self.domains[domain]
+
+    def _write(self, shard: dict[str, Any], members: list[Encoded]) -> None:
+        tokens, marks = zip(*members, strict=True)
+        ends = (shard["tokens"] + np.cumsum([len(ids) for ids in tokens])).astype("<i8")
+        for suffix, values in (("tokens", np.concatenate(tokens)), ("marks", np.concatenate(marks)), ("ends", ends)):
+            path = self._directory / f"{shard['shard']}.{suffix}"
+            with open(path, "ab") as file:
+                file.write(values.tobytes())
+            self._unsynced.add(path)
+        shard.update(documents=shard["documents"] + len(members), tokens=int(ends[-1]))
+
+    def _move_last(self, giver: dict[str, Any], taker: dict[str, Any]) -> None:
+        stem = self._directory / giver["shard"]
+        start = int(np.memmap(f"{stem}.ends", "<i8", "r")[-2]) if giver["documents"] > 1 else 0
+        tokens = np.fromfile(f"{stem}.tokens", self._dtype, offset=start * self._dtype.itemsize)
+        self._write(taker, [(tokens, np.fromfile(f"{stem}.marks", np.uint8, offset=start))])
+        giver.update(documents=giver["documents"] - 1, tokens=start)
+
+    def _cut_back(self) -> None:
+        """Drop whatever was written after the last commit."""
+        shards = {entry[split]["shard"]: entry[split] for entry in self.domains.values() for split in SPLITS}
+        widths = {".tokens": self._dtype.itemsize, ".marks": 1, ".ends": 8}
+        for path in self._directory.iterdir():
+            if path.suffix in widths:
+                count = shards.get(path.stem, {}).get("documents" if path.suffix == ".ends" else "tokens")
+                if count:
+                    os.truncate(path, count * widths[path.suffix])
+                else:
+                    path.unlink()
