@@ -20,6 +20,18 @@ class InputError(NexaError):
     exit_status = 2
 
 
+class Interrupted(NexaError):
+    """Stopped on request, with nothing lost."""
+
+    exit_status = EXIT_INTERRUPTED
+
+
+def from_os_error(error: OSError) -> NexaError:
+    bad_path = FileNotFoundError | FileExistsError | PermissionError | NotADirectoryError | IsADirectoryError
+    kind = InputError if isinstance(error, bad_path) else NexaError
+    return kind(f"{error}. Check the path, its permissions and the free space.")
+
+
 def did_you_mean(typed: str, choices: Iterable[str]) -> str:
     options = sorted(choices)
     close = difflib.get_close_matches(typed, options, n=1)

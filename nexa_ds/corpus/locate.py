@@ -12,7 +12,13 @@ from nexa_ds.corpus.store import corpus_parts, is_corpus
 from nexa_ds.errors import InputError
 
 
-def locate_corpus(data: Sequence[str], home: Path, options: Options, notify: Callable[[str], None]) -> list[Path]:
+def locate_corpus(
+    data: Sequence[str],
+    home: Path,
+    options: Options,
+    notify: Callable[[str], None],
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> list[Path]:
     """Raw files, or with no `data` the built-in corpus, are prepared under `home`."""
     prepared = [bool(corpus_parts(Path(given))) for given in data]
     if data and all(prepared):
@@ -25,5 +31,5 @@ def locate_corpus(data: Sequence[str], home: Path, options: Options, notify: Cal
     with FileLock(home / ".lock"):
         if not is_corpus(out):
             notify(f"Preparing {', '.join(data) or 'the built-in corpus'} into {out}")
-            prepare(inputs, out, options, notify=notify)
+            prepare(inputs, out, options, notify=notify, progress=progress)
     return [out]

@@ -1,0 +1,12 @@
+"""Batch-size and sequence-length warm-up. They are part of the recipe, so they depend on the step alone."""
+
+from nexa_ds.config.nexa_section import Batch, Ramp
+
+
+def step_sizes(batch: Batch, step: int) -> tuple[int, int]:
+    """A step's token budget and longest chunk."""
+    return _ramped(batch.tokens_warmup, batch.tokens, step), _ramped(batch.seq_len_warmup, batch.seq_len, step)
+
+
+def _ramped(ramp: Ramp | None, full: int, step: int) -> int:
+    return full if ramp is None else ramp.start + (full - ramp.start) * min(step - 1, ramp.steps) // ramp.steps

@@ -1,0 +1,75 @@
+"""The shell around the controllers. Every rank feeds it the same reports, so all reach the same cut unasked."""
+
+from collections.abc import Sequence
+from statistics import mean
+
+from nexa_ds.batching.balance import STRAGGLER_STEPS, Pace, update_paces
+from nexa_ds.batching.sizing import SizeSearch, largest_within, size_ladder, update_search
+from nexa_ds.batching.split import chunk_cost, share_out, split_step
+from nexa_ds.config.nexa_section import Batch
+from nexa_ds.corpus.chunks import Chunk
+
+
+class Shaper:
+    """`names` describes each worker. The search starts at `start_tokens`, and never passes `cap_tokens`."""
+
+    def __init__(
+        self,
+        batch: Batch,
+        names: Sequence[str],
+        worker: int,
+        attention_tokens: float,
+        start_tokens: float,
+        cap_tokens: float,
+    ) -> None:
+        self._batch, self._names, self._worker, self._attention_tokens = batch, names, worker, attention_tokens
+        ladder = size_ladder(batch.seq_len, batch.tokens // len(names) + batch.seq_len * (len(names) > 1))
+        if batch.micro_tokens != "auto":
+            ladder = [size for size in ladder if size < batch.micro_tokens] + [batch.micro_tokens]
+            start_tokens = batch.micro_tokens
+        self._ladder = [size for size in ladder if size <= cap_tokens] or ladder[:1]
+        self._search = SizeSearch(largest_within(self._ladder, start_tokens))
+        self._paces = [Pace()] * len(names)
+        self._costs = [0.0] * len(names)
+        self.share_tokens = [0] * len(names)  # in the latest cut
+        self.largest_tokens = 0  # micro-batch of the latest cut
+
+    @property
+    def micro_tokens(self) -> int:
+        return self._search.size
+
+    def cut(self, chunks: Sequence[Chunk]) -> list[list[Chunk]]:
+        """This worker's micro-batches."""
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        costs = [chunk_cost(length, self._attention_tokens) for length in lengths]
+        shares = share_out(costs, [pace.speed for pace in self._paces])
+        self._costs = [sum(costs[index] for index in share) for share in shares]
+        self.share_tokens = [sum(lengths[index] for index in share) for share in shares]
+        cuts = split_step(lengths, shares, self.micro_tokens)
+        self.largest_tokens = max(sum(lengths[index] for index in micro) for cut in cuts for micro in cut)
+        return [[chunks[index] for index in micro] for micro in cuts[self._worker]]
+
+    def adapt(
+        self, busy_seconds: Sequence[float], step_seconds: float, cpu_loads: Sequence[float], limit_tokens: float
+    ) -> list[tuple[str, str]]:
+        """Learn from the latest cut's timings. Returns each decision's kind and reason."""
+        decisions = self._rebalance(busy_seconds)
+        if self._batch.micro_tokens == "auto":
+            seconds_per_cost = step_seconds / sum(self._costs)
+            self._search, reason = update_search(
+                self._search, self._ladder, limit_tokens, seconds_per_cost, mean(cpu_loads)
+            )
+            if reason:
+                decisions.append(("shape", f"Micro-batches of up to {self.micro_tokens:,} tokens: {reason}"))
+        return decisions
+
+    def _rebalance(self, busy_seconds: Sequence[float]) -> list[tuple[str, str]]:
+        before, self._paces = self._paces, update_paces(self._paces, self._costs, busy_seconds)
+        decisions = []
+        for name, old, new in zip(self._names, before, self._paces, strict=True):
+            if new.speed != old.speed:
+                decisions.append(("balance", f"{name} gets a share of {new.speed:.2f}: its measured relative speed"))
+            if new.slow_steps == STRAGGLER_STEPS:
+                message = f"{name} has run at {new.speed:.0%} of the others' speed for {STRAGGLER_STEPS} steps"
+                decisions.append(("straggler", f"{message}. Look for other jobs on it, or exclude the node."))
+        return decisions

@@ -1,0 +1,51 @@
+"""The search for the fastest micro-batch size that fits, as a pure function."""
+
+from dataclasses import dataclass, field, replace
+
+_TRIAL_STEPS, _RETRY_STEPS, _LOAD_SHIFT, _WORTHWHILE = 3, 300, 0.3, 0.98
+
+
+@dataclass(frozen=True)
+class SizeSearch:
+    size: int
+    trials: dict[int, tuple[float, ...]] = field(default_factory=dict)  # seconds a unit of cost, by size
+    settled_steps: int = 0
+    settled_load: float = 0.0
+
+
+def size_ladder(seq_len: int, share_tokens: int) -> list[int]:
+    """Doublings of the longest chunk, up to a worker's whole share of a step."""
+    sizes = [seq_len]
+    while sizes[-1] < share_tokens:
+        sizes.append(2 * sizes[-1])
+    return sizes
+
+
+def largest_within(ladder: list[int], limit_tokens: float) -> int:
+    return max((size for size in ladder if size <= limit_tokens), default=ladder[0])
+
+
+def update_search(
+    search: SizeSearch, ladder: list[int], limit_tokens: float, seconds_per_cost: float, cpu_load: float
+) -> tuple[SizeSearch, str]:
+    """Try the best size's neighbours, settle, and look again later or when the host's load shifts."""
+    allowed = [size for size in ladder if size <= limit_tokens] or ladder[:1]
+    if search.size > allowed[-1]:
+        return SizeSearch(allowed[-1]), f"free memory holds about {max(0, limit_tokens):,.0f} tokens"
+    if search.settled_steps:
+        shifted = search.settled_steps > 20 and abs(cpu_load - search.settled_load) > _LOAD_SHIFT
+        if shifted or search.settled_steps >= _RETRY_STEPS:
+            return SizeSearch(search.size), ""
+        return replace(search, settled_steps=search.settled_steps + 1), ""
+    trials = {**search.trials, search.size: (*search.trials.get(search.size, ()), seconds_per_cost)}
+    if len(trials[search.size]) < _TRIAL_STEPS:
+        return replace(search, trials=trials), ""
+    # Noise and warm-up only ever add time, so a size's best step is its measure.
+    times = {size: min(seen) for size, seen in trials.items() if size in allowed}
+    best = next(iter(times))
+    for size, seconds in times.items():
+        best = size if seconds < _WORTHWHILE * times[best] else best
+    for neighbour in (2 * best, best // 2):
+        if neighbour in allowed and neighbour not in trials:
+            return SizeSearch(neighbour, trials), f"measuring it against {best:,}"
+    return SizeSearch(best, trials, 1, cpu_load), f"the fastest of {', '.join(map(str, sorted(times)))}"

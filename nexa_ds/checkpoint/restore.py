@@ -1,0 +1,78 @@
+"""Find the checkpoint to resume from, and check that it belongs to this run."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from nexa_ds.checkpoint.store import checkpoints_of, find_damage, set_aside
+from nexa_ds.checkpoint.tensors import Piece, RangeReader, tensor_shapes
+from nexa_ds.cluster.ranks import Team
+from nexa_ds.config import RunConfig, parse_config
+from nexa_ds.config.nexa_section import Model
+from nexa_ds.errors import InputError
+
+_ADJUSTABLE = {"max_position_embeddings", "rope_parameters", "initializer_range"}
+
+
+def newest_usable(run: Path, team: Team, was_saved: bool, notify: Callable[[str], None]) -> Path | None:
+    """None for a run that was never saved. Damaged newer ones are set aside, once a usable one is found."""
+    damaged: dict[Path, str] = {}
+    for directory in reversed(team.from_first(lambda: list(checkpoints_of(run).values()))):
+        problems = {problem for found in team.gather(find_damage(directory, team.rank, team.size)) for problem in found}
+        if not problems:
+            for broken, problem in damaged.items() if team.is_first else ():
+                notify(
+                    f"{broken.name} is damaged ({problem}). It is now {set_aside(broken).name}; falling back to {directory.name}."
+                )
+            return directory
+        damaged[directory] = "; ".join(sorted(problems))
+    if damaged or was_saved:
+        found = "".join(f"\n  {directory.name}: {problem}" for directory, problem in damaged.items())
+        raise InputError(
+            f"{run} has no usable checkpoint, and Nexa will not start it over.{found}\n"
+            "Restore its checkpoints from a copy, or choose another --out."
+        )
+    return None
+
+
+def check_architecture(stored: Model, wanted: Model, origin: object) -> None:
+    old, new = (model.model_dump(exclude=_ADJUSTABLE) | {"head_dim": model.head_size} for model in (stored, wanted))
+    if changes := [f"nexa.model.{key}: {old[key]} there, {new[key]} here" for key in old if old[key] != new[key]]:
+        raise InputError(f"{origin} holds another model ({'; '.join(changes)}). Use its settings, or another --out.")
+
+
+def check_resume(
+    manifest: dict[str, Any], config: RunConfig, corpus: dict[str, Any], run: Path, allow: bool
+) -> list[str]:
+    """What differs from the stored recipe and corpus. Any difference is refused unless allowed."""
+    stored = parse_config(manifest["config"])
+    if corpus["tokenizer_fingerprint"] != manifest["corpus"]["tokenizer_fingerprint"]:
+        raise InputError(
+            f"The corpus differs from the one {run} was trained on, and has another tokenizer. Pass the same --data, "
+            f"choose another --out, or prepare it with `--tokenizer {run}` and pass --allow-changes."
+        )
+    check_architecture(stored.nexa.model, config.nexa.model, run)
+    old, new = stored.recipe(), config.recipe()
+    changes = [
+        f"{key}: was {old.get(key)}, is {new.get(key)}" for key in sorted(old | new) if old.get(key) != new.get(key)
+    ]
+    if corpus["fingerprint"] != manifest["corpus"]["fingerprint"]:
+        changes.append(f"corpus: was {manifest['corpus']['paths']}, and {corpus['paths']} holds other text")
+    if changes and not allow:
+        raise InputError(
+            f"{run} was started with another recipe:\n  " + "\n  ".join(changes) + "\n"
+            "Use the same settings, choose another --out, or pass --allow-changes to go on with the new ones."
+        )
+    return changes
+
+
+def state_readers(directory: Path, manifest: dict[str, Any]) -> dict[str, RangeReader]:
+    """A reader for each kind of state: the weights and Adam's two moments."""
+    pieces: dict[str, list[Piece]] = {}
+    for path in (directory / name for name in manifest["files"] if name.endswith(".safetensors")):
+        for key, shape in tensor_shapes(path).items():
+            kind, _, place = key.partition("/")
+            name, _, start = place.rpartition("@")
+            pieces.setdefault(kind, []).append(Piece(name, int(start), math.prod(shape), path, key))
+    return {kind: RangeReader(own) for kind, own in pieces.items()}

@@ -1,0 +1,143 @@
+"""Write checkpoints in the background, and publish each once every rank's file is on the disk."""
+
+import math
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nexa_ds.checkpoint.store import file_digest, prune, step_directory, write_manifest
+from nexa_ds.checkpoint.tensors import write_tensors
+from nexa_ds.cluster.ranks import Team
+from nexa_ds.config.nexa_section import Checkpoint as Policy
+from nexa_ds.corpus.tokenizer import Tokenizer
+from nexa_ds.errors import NexaError
+from nexa_ds.files import publish, sync
+
+_SLOW_DISK_BYTES_PER_SECOND = 100e6
+
+
+class Saver:
+    """`description` is what every manifest of the run says. `team` must serve this object alone."""
+
+    def __init__(
+        self,
+        run: Path,
+        policy: Policy,
+        team: Team,
+        tokenizer: Tokenizer,
+        description: dict[str, Any],
+        saved_step: int,
+        on_saved: Callable[[int, float], None],
+    ) -> None:
+        self._run, self._policy, self._team, self._tokenizer = run, policy, team, tokenizer
+        self._description, self._on_saved = description, on_saved
+        self._bytes = 12 * sum(map(math.prod, description["shapes"].values()))
+        self._writer = ThreadPoolExecutor(1, "nexa-save")
+        self._pending: Future[None] | None = None
+        self._released = threading.Event()
+        self._released.set()
+        self._saved_at = time.monotonic()
+        self.saved_step = saved_step
+        self.expected_seconds = self._bytes / _SLOW_DISK_BYTES_PER_SECOND
+
+    def is_due(self, step: int) -> bool:
+        return any(every and step % every == 0 for every in (self._policy.every, self._policy.milestone_every))
+
+    def is_overdue(self) -> bool:
+        """By this rank's clock, so the ranks must agree on it."""
+        return 0 < 60 * self._policy.minutes <= time.monotonic() - self._saved_at
+
+    def has_failed(self) -> bool:
+        return self._pending is not None and self._pending.done() and self._pending.exception() is not None
+
+    def save(self, step: int, state: Iterable[tuple[str, str, int, torch.Tensor]], progress: dict[str, Any]) -> None:
+        """Start a save. State in host memory is written from where it lies: call `hold` before changing it."""
+        self.finish()
+        if step == self.saved_step:
+            return
+        tensors = _Snapshot({f"{kind}/{name}@{start}": values for kind, name, start, values in state})
+        self._released.clear()
+        self._pending = self._writer.submit(self._write, step, tensors, progress)
+        self.saved_step, self._saved_at = step, time.monotonic()
+
+    def hold(self) -> None:
+        """Wait until the state may change again, which is before it is synced and published."""
+        self._released.wait()
+
+    def finish(self) -> None:
+        """Wait for the save in progress. If it failed on any rank, every rank raises the cause."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _write(self, step: int, tensors: "_Snapshot", progress: dict[str, Any]) -> None:
+        started, target = time.monotonic(), step_directory(self._run, step)
+        draft = target.with_name(f".{target.name}.partial")
+        path = draft / f"rank-{self._team.rank:05d}.safetensors"
+
+        def write_own() -> dict[str, Any]:
+            shapes = {key: values.shape for key, values in tensors.values.items()}
+            digest = write_tensors(path, shapes, torch.float32, tensors.values.values())
+            self._released.set()
+            sync(path)
+            return {path.name: {"bytes": path.stat().st_size, "sha256": digest}}
+
+        if tensors.copied:
+            self._released.set()
+        try:
+            self._together(step, lambda: self._team.is_first and self._begin(draft))
+            files = {name: entry for own in self._together(step, write_own) for name, entry in own.items()}
+            self._together(step, lambda: self._team.is_first and self._publish(draft, target, step, files, progress))
+        except NexaError:
+            if self._team.is_first:
+                shutil.rmtree(draft, ignore_errors=True)
+            raise
+        finally:
+            self._released.set()
+        self.expected_seconds = time.monotonic() - started
+        self._on_saved(step, self.expected_seconds)
+
+    def _together(self, step: int, work: Callable[[], Any]) -> list[Any]:
+        try:
+            outcome = work(), ""
+        except OSError as error:
+            outcome = None, f"rank {self._team.rank}: {error}"
+        results, problems = zip(*self._team.gather(outcome), strict=True)
+        if any(problems):
+            raise NexaError(
+                f"Could not save step {step} in {self._run} ({next(filter(None, problems))}). Earlier checkpoints "
+                "are intact. Make room or lower nexa.checkpoint.keep, then run the same command to resume."
+            )
+        return list(results)
+
+    def _begin(self, draft: Path) -> None:
+        free = shutil.disk_usage(self._run).free
+        if free < self._bytes + 2**21:
+            raise OSError(f"no space left: it needs {self._bytes / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
+        draft.mkdir(parents=True, exist_ok=True)
+
+    def _publish(self, draft: Path, target: Path, step: int, files: dict[str, Any], progress: dict[str, Any]) -> None:
+        self._tokenizer.save(draft)
+        for path in draft.glob("tokenizer*"):
+            files[path.name] = {"bytes": path.stat().st_size, "sha256": file_digest(path)}
+        write_manifest(draft, {"step": step, **self._description, "progress": progress, "files": files})
+        for log in self._run.glob("*.jsonl"):  # a resume must find every step that the checkpoint has
+            sync(log)
+        publish(draft, target)
+        prune(self._run, self._policy)
+
+
+class _Snapshot:
+    def __init__(self, values: dict[str, torch.Tensor]) -> None:
+        self.copied = any(tensor.is_cuda for tensor in values.values())
+        self.values = values
+        if self.copied:
+            # On a stream of its own, as the main one may be stuck in a collective when memory ran out elsewhere.
+            with torch.cuda.stream(torch.cuda.Stream(next(iter(values.values())).device)):
+                self.values = {key: tensor.cpu() for key, tensor in values.items()}

@@ -1,0 +1,142 @@
+"""A run's checkpoint directories: their manifests, their health, and which to keep."""
+
+import contextlib
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nexa_ds.config.nexa_section import Checkpoint as Policy
+from nexa_ds.config.nexa_section import Model
+from nexa_ds.errors import InputError
+from nexa_ds.files import write_json
+
+FORMAT_VERSION = 1
+
+
+class Damaged(InputError):
+    pass
+
+
+def step_directory(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:08d}"
+
+
+def checkpoints_of(run: Path) -> dict[int, Path]:
+    """Published checkpoints by step, oldest first."""
+    found = ((re.fullmatch(r"step-(\d{8,})", path.name), path) for path in (run / "checkpoints").glob("step-*"))
+    return dict(sorted((int(match[1]), path) for match, path in found if match))
+
+
+def file_digest(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_manifest(directory: Path, content: dict[str, Any]) -> None:
+    content = json.loads(json.dumps({"format_version": FORMAT_VERSION, **content}))
+    write_json(directory / "manifest.json", {**content, "sha256": _content_digest(content)})
+
+
+def read_manifest(directory: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((directory / "manifest.json").read_bytes())
+        intact = manifest.pop("sha256") == _content_digest(manifest)
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        intact = False
+    if not intact:
+        raise Damaged("manifest.json is missing or corrupt")
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{directory} has checkpoint format {manifest['format_version']}. Upgrade Nexa to read it.")
+    return manifest
+
+
+def is_export(path: Path) -> bool:
+    return (path / "config.json").is_file() and any(path.glob("model*.safetensors"))
+
+
+def candidates(path: Path) -> list[Path]:
+    """The checkpoint at `path`, or those of the run there, newest first."""
+    return [path] if any(path.glob("rank-*.safetensors")) else list(checkpoints_of(path).values())[::-1]
+
+
+def no_model(path: Path) -> InputError:
+    return InputError(
+        f"{path} holds no usable checkpoint and no exported model. Give the --out of `nexa pretrain` or `nexa export`."
+    )
+
+
+def stored_architecture(path: Path) -> Model:
+    """Of a run, a checkpoint or an export, without reading its weights."""
+    if is_export(path):
+        try:
+            settings = json.loads((path / "config.json").read_bytes())
+            if (
+                settings.get("model_type") != "qwen3_moe"
+                or settings.get("mlp_only_layers")
+                or settings.get("attention_bias")
+            ):
+                raise ValueError("it is not a Qwen3-MoE with experts in every layer")
+            settings.setdefault("num_experts", settings.get("num_local_experts"))
+            return Model.model_validate({key: settings[key] for key in Model.model_fields if key in settings})
+        except ValueError as error:
+            raise InputError(f"{path}/config.json cannot be used: {error}. Give a Nexa run or export.") from None
+    for directory in candidates(path):
+        with contextlib.suppress(Damaged):
+            return Model.model_validate(read_manifest(directory)["config"]["nexa"]["model"])
+    raise no_model(path)
+
+
+def find_damage(directory: Path, part: int = 0, parts: int = 1) -> list[str]:
+    """What is wrong with a checkpoint. Ranks share the reading by each taking one of `parts`."""
+    try:
+        files = sorted(read_manifest(directory)["files"].items())
+    except Damaged as damage:
+        return [str(damage)]
+    problems = []
+    for name, entry in files[part::parts]:
+        path = directory / name
+        if not path.is_file():
+            problems.append(f"{name} is missing")
+        elif path.stat().st_size != entry["bytes"]:
+            problems.append(f"{name} has {path.stat().st_size:,} bytes, not {entry['bytes']:,}")
+        elif file_digest(path) != entry["sha256"]:
+            problems.append(f"{name} fails its checksum")
+    return problems
+
+
+def set_aside(directory: Path) -> Path:
+    names = (directory.with_name(f"damaged-{directory.name}" + f".{copy}" * (copy > 0)) for copy in range(10**6))
+    return directory.rename(next(name for name in names if not name.exists()))
+
+
+def steps_to_keep(val_losses: Mapping[int, float | None], policy: Policy) -> set[int]:
+    steps = sorted(val_losses)
+    kept = set(steps[-policy.keep :])
+    kept |= {step for step in steps if policy.milestone_every and step % policy.milestone_every == 0}
+    scored = [(loss, step) for step, loss in val_losses.items() if loss is not None]
+    return kept | {min(scored)[1]} if policy.keep_best and scored else kept
+
+
+def prune(run: Path, policy: Policy) -> None:
+    val_losses = {}
+    for step, directory in checkpoints_of(run).items():
+        try:
+            val_losses[step] = read_manifest(directory)["progress"]["val_loss"]
+        except Damaged:
+            set_aside(directory)
+    for step in val_losses.keys() - steps_to_keep(val_losses, policy):
+        directory = step_directory(run, step)
+        shutil.rmtree(directory.rename(directory.with_name(f".{directory.name}.pruned")))  # never half a checkpoint
+
+
+def clear_unfinished(run: Path) -> None:
+    for leftover in (run / "checkpoints").glob(".step-*"):
+        shutil.rmtree(leftover)
+
+
+def _content_digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

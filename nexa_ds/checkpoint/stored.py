@@ -1,0 +1,85 @@
+"""A trained model on disk, be it a run, one checkpoint or an export."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nexa_ds.checkpoint.restore import state_readers
+from nexa_ds.checkpoint.store import candidates, find_damage, is_export, no_model, read_manifest, stored_architecture
+from nexa_ds.checkpoint.tensors import Piece, RangeReader, tensor_shapes
+from nexa_ds.config.nexa_section import Model
+from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
+from nexa_ds.model.build import empty_model, stock_config
+
+# DeepSpeed's name for each expert matrix, and that of a Qwen3-MoE on the Hugging Face Hub.
+EXPERT_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """`weights` goes by the names of a checkpoint. `manifest` is empty for an export."""
+
+    path: Path
+    model: Model
+    tokenizer: Tokenizer
+    weights: RangeReader
+    manifest: dict[str, Any]
+
+
+def open_model(path: Path, notify: Callable[[str], None] = print) -> StoredModel:
+    """For a run, its newest whole checkpoint. Nothing is changed, so a job may be training there."""
+    if is_export(path):
+        pieces = [piece for file in sorted(path.glob("model*.safetensors")) for piece in _pieces(file)]
+        return StoredModel(path, stored_architecture(path), load_tokenizer(path), RangeReader(pieces), {})
+    for directory in candidates(path):
+        if problems := find_damage(directory):
+            notify(f"{directory} is damaged ({'; '.join(problems)}), and is passed over.")
+            continue
+        manifest = read_manifest(directory)
+        weights = state_readers(directory, manifest)["weight"]
+        return StoredModel(directory, stored_architecture(directory), load_tokenizer(directory), weights, manifest)
+    raise no_model(path)
+
+
+def load_stock_model(
+    stored: StoredModel, dtype: torch.dtype, per_module: Callable[[Any], None] = lambda module: None
+) -> Any:
+    """The `transformers` model, filled a layer at a time. `per_module` may compact each layer before the next."""
+    model = empty_model(stock_config(stored.model, stored.tokenizer.end_id), dtype).requires_grad_(False).eval()
+
+    def fill(name: str, param: torch.Tensor) -> None:
+        if name.endswith("gate_up_proj"):
+            for half, matrix in zip(param.chunk(2, 1), ("w1", "w3"), strict=True):
+                half.copy_(stored.weights.read(name.replace("gate_up_proj", matrix), half.shape))
+        else:
+            own = name.replace("down_proj", "w2").replace("mlp.gate.", "mlp.router.gate.")
+            stored.weights.read_into(own, 0, param.view(-1))
+
+    for name, param in model.named_parameters():
+        if ".layers." not in name:
+            fill(name, param)
+    for index, layer in enumerate(model.model.layers):
+        for name, param in layer.named_parameters(f"model.layers.{index}"):
+            fill(name, param)
+        per_module(layer)
+    return model
+
+
+def _pieces(file: Path) -> Iterator[Piece]:
+    matrices = {hub: own for own, hub in EXPERT_NAMES.items()}
+    for key, shape in tensor_shapes(file).items():
+        size = math.prod(shape)
+        if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", key):
+            yield Piece(f"{match[1]}.{matrices[match[3]]}", int(match[2]) * size, size, file, key)
+        elif key.endswith("gate_up_proj"):  # as transformers holds them in memory
+            half = size // shape[0] // 2
+            for index in range(2 * shape[0]):
+                name = key.replace("gate_up_proj", ("w1", "w3")[index % 2])
+                yield Piece(name, index // 2 * half, half, file, key, index * half)
+        else:
+            yield Piece(key.replace("down_proj", "w2").replace("mlp.gate.", "mlp.router.gate."), 0, size, file, key)

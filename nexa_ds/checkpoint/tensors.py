@@ -1,0 +1,84 @@
+"""Safetensors files, written as a stream and read by range."""
+
+import hashlib
+import json
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from nexa_ds.errors import InputError
+
+_TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+
+
+def write_tensors(
+    path: Path, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype, values: Iterable[torch.Tensor]
+) -> str:
+    """Write one tensor at a time, with no copy, and return the file's SHA-256. The library's writer needs all at once."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, shape in shapes.items():
+        end = offset + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _TYPE_NAMES[dtype], "shape": list(shape), "data_offsets": [offset, end]}
+        offset = end
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    digest = hashlib.sha256(head := struct.pack("<Q", len(text)) + text)
+    with open(path, "wb") as file:
+        file.write(head)
+        for _, tensor in zip(shapes, values, strict=True):
+            content = tensor.to(dtype).reshape(-1).view(torch.uint8).numpy().data
+            digest.update(content)
+            file.write(content)
+    return digest.hexdigest()
+
+
+class Piece(NamedTuple):
+    """`length` elements of a parameter, from `start`, stored at `offset` in the flattened tensor `key` of a file."""
+
+    name: str
+    start: int
+    length: int
+    path: Path
+    key: str
+    offset: int = 0
+
+
+class RangeReader:
+    """Reads any range of any parameter from the pieces that some layout wrote."""
+
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        self._pieces = defaultdict(list)
+        for piece in pieces:
+            self._pieces[piece.name].append(piece)
+
+    def read_into(self, name: str, start: int, out: torch.Tensor) -> None:
+        reached, end = start, start + len(out)
+        for piece in sorted(self._pieces[name]):
+            last = min(end, piece.start + piece.length)
+            if piece.start <= reached < last:
+                at = piece.offset + reached - piece.start
+                with safe_open(piece.path, "pt") as file:
+                    out[reached - start : last - start] = file.get_tensor(piece.key).view(-1)[at : at + last - reached]
+                reached = last
+        if reached != end:
+            raise InputError(f"The stored model lacks {name} from element {reached}. Use a complete one.")
+
+    def read(self, name: str, shape: Sequence[int], start: int = 0) -> torch.Tensor:
+        out = torch.empty(math.prod(shape))
+        self.read_into(name, start, out)
+        return out.view(*shape)
+
+
+def tensor_shapes(path: Path) -> dict[str, list[int]]:
+    try:
+        with safe_open(path, "numpy") as file:
+            return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118 (not a dict)
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is not a whole safetensors file ({error}). Copy or export it again.") from None

@@ -1,0 +1,26 @@
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from nexa_ds.cli.options import Run
+
+
+def command(
+    run: Run,
+    out: Annotated[Path, Option(metavar="MODEL", help="Where to write the model.", show_default=False)],
+    dtype: Annotated[Literal["float32", "bfloat16"], Option(help="The weights' format.")] = "float32",
+) -> None:
+    """Write a run's newest checkpoint as a Hugging Face model, and check it.
+
+    Example: nexa export runs/mini --out models/mini --dtype bfloat16
+    """
+    from nexa_ds.telemetry.terminal import quiet_libraries, say
+
+    quiet_libraries()
+    import torch
+
+    from nexa_ds.checkpoint.export import export
+
+    difference = export(run, out, getattr(torch, dtype), say)
+    print(f"Wrote {out}. In stock transformers its logits are within {difference:.1g} of the checkpoint's.")

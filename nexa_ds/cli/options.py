@@ -1,0 +1,35 @@
+"""Flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Config = Annotated[
+    str, Option("--config", metavar="NAME_OR_FILE", help="tiny, mini, cot, ultramax, or a YAML or JSON file.")
+]
+Overrides = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change any dotted config key. Repeatable.")
+]
+Data = Annotated[
+    list[str] | None,
+    Option(
+        "--data",
+        metavar="CORPUS_OR_FILES",
+        help="Prepared corpora, or raw files, folders and globs. Default: the built-in corpus.",
+    ),
+]
+MoreData = Annotated[list[str] | None, Argument(hidden=True, metavar="")]  # the rest of a glob that the shell expanded
+Run = Annotated[Path, Argument(metavar="RUN", help="A run directory.", show_default=False)]
+Model = Annotated[
+    Path, Argument(metavar="RUN_OR_MODEL", help="A run, one of its checkpoints, or an export.", show_default=False)
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def all_data(data: list[str] | None, more: list[str] | None) -> tuple[str, ...]:
+    from nexa_ds.errors import InputError
+
+    if more and not data:
+        raise InputError(f"Unexpected argument {more[0]!r}. Name a corpus with --data, and a config with --config.")
+    return (*(data or ()), *(more or ()))

@@ -1,0 +1,1 @@
+"""Ranks from any launcher, signals, hangs and restarts."""

@@ -1,0 +1,69 @@
+"""Survive running out of memory: save the untouched state, and start again in place with smaller micro-batches.
+
+Retrying inside the process cannot work in general, since the other ranks already wait in a collective of the
+failed micro-batch. Their watchdog threads therefore do the saving, which needs no collective of the engine.
+"""
+
+import contextlib
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from nexa_ds.cluster.ranks import ATTEMPT
+from nexa_ds.errors import NexaError
+from nexa_ds.files import write_json
+
+MICRO_TOKENS_CAP = "NEXA_MICRO_TOKENS_CAP"
+_CPU_MESSAGES = (
+    "allocate memory",
+    "not enough memory",
+    "bad_alloc",
+    "could not create a primitive",
+    "could not execute a primitive",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in _CPU_MESSAGES)
+
+
+class Rescue:
+    """`save` stores the state as it was before the current step, on this rank."""
+
+    def __init__(self, notes: Path, save: Callable[[str], None], fail: Callable[[NexaError], NoReturn]) -> None:
+        self._note, self._save, self._fail = notes / "out-of-memory", save, fail
+        self._once = threading.Lock()
+        self.step_in_progress: int | None = None
+
+    def start(self, cap_tokens: int | None, message: str) -> NoReturn:
+        """Called by the rank that ran out. Without a cap there is nothing to shrink, and the job saves and stops."""
+        note = {"step": self.step_in_progress, "cap_tokens": cap_tokens, "message": message}
+        write_json(self._note, note)
+        self._carry_out(cap_tokens, message)
+
+    def join_if_started(self) -> None:
+        if self.step_in_progress and self._note.exists():
+            note = json.loads(self._note.read_bytes())
+            if note["step"] == self.step_in_progress:
+                self._carry_out(note["cap_tokens"], note["message"])
+
+    def _carry_out(self, cap_tokens: int | None, message: str) -> NoReturn:
+        self._once.acquire()  # the second thread to come waits here until the process ends
+        try:
+            self._save(message if cap_tokens else "Out of memory: saving the last finished step.")
+        except NexaError as error:
+            self._fail(error)
+        if not cap_tokens:
+            self._fail(NexaError(message))
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):
+                os.set_inheritable(descriptor, descriptor <= 2)
+        sys.stdout.flush()
+        changes = {MICRO_TOKENS_CAP: str(cap_tokens), ATTEMPT: os.environ.get(ATTEMPT, "") + "+"}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | changes)

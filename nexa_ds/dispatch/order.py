@@ -1,0 +1,109 @@
+"""A step's content, as a pure function of corpus, seed, mixture, schedule and cursor."""
+
+import heapq
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nexa_ds.corpus.chunks import IGNORED, Chunk, next_cut
+from nexa_ds.corpus.store import Split
+from nexa_ds.dispatch.permutation import permute
+from nexa_ds.errors import InputError, did_you_mean
+from nexa_ds.keys import key64
+
+ReadSlot = Callable[[int, int], list[Chunk]]  # a domain, and how many of its slots came before
+
+
+class Position(NamedTuple):
+    """How far one domain has been read."""
+
+    slot: int = 0  # slots finished, over all epochs
+    offset: int = 0  # tokens taken from the current one
+    clock: float = 0.0  # tokens taken, over the domain's share: the domain that is furthest behind goes next
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    chunks: list[Chunk]
+    cursor: tuple[Position, ...]  # after this step, so that reading ahead cannot move the saved position
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(chunk.tokens) for chunk in self.chunks)
+
+    @property
+    def predicted_tokens(self) -> int:
+        return sum(int((chunk.labels != IGNORED).sum()) for chunk in self.chunks)
+
+
+def mixture_shares(domains: Sequence[str], tokens: Sequence[int], mixture: Mapping[str, float]) -> list[float]:
+    """Each domain's share of the training tokens: by size, or by `mixture`, where an unlisted domain weighs 1."""
+    for name in mixture:
+        if name not in domains:
+            raise InputError(f"nexa.data.mixture.{name} is not a domain of the corpus. {did_you_mean(name, domains)}")
+    weights = [
+        (mixture.get(name, 1.0) if mixture else size) * (size > 0) for name, size in zip(domains, tokens, strict=True)
+    ]
+    if not any(weights):
+        raise InputError("No domain has both text and a weight. Give one a positive nexa.data.mixture weight.")
+    return [weight / sum(weights) for weight in weights]
+
+
+def shuffled(split: Split, seed: int) -> ReadSlot:
+    """Every epoch of a domain visits each of its slots once, in an order of its own."""
+
+    def read(domain: int, nth: int) -> list[Chunk]:
+        epoch, index = divmod(nth, split.slots[domain])
+        return split.read_slot(domain, permute(index, split.slots[domain], key64(seed, domain, epoch)))
+
+    return read
+
+
+def plan_step(
+    number: int, cursor: Sequence[Position], shares: Sequence[float], budget_tokens: int, seq_len: int, read: ReadSlot
+) -> Step:
+    """Take chunks until the next would pass the budget. A `seq_len` below the slots' own cuts them further."""
+    positions = list(cursor)
+    queue = sorted((position.clock, domain) for domain, position in enumerate(positions) if shares[domain])
+    slots: dict[int, list[Chunk]] = {}
+    chunks: list[Chunk] = []
+    while True:
+        clock, domain = queue[0]
+        slot, offset, _ = positions[domain]
+        if domain not in slots:
+            slots[domain] = read(domain, slot)
+        chunk = _chunk_at(slots[domain], offset, seq_len)
+        if chunk is None:
+            positions[domain] = Position(slot + 1, 0, clock)
+            del slots[domain]
+            continue
+        length = len(chunk.tokens)
+        if length > budget_tokens:
+            return Step(number, chunks, tuple(positions))
+        budget_tokens -= length
+        chunks.append(chunk)
+        positions[domain] = Position(slot, offset + length, clock + length / shares[domain])
+        heapq.heapreplace(queue, (positions[domain].clock, domain))
+
+
+def _chunk_at(chunks: list[Chunk], offset: int, seq_len: int) -> Chunk | None:
+    for chunk in chunks:
+        if offset < len(chunk.tokens):
+            return chunk.part(offset, next_cut(chunk.marks, offset, len(chunk.tokens), seq_len))
+        offset -= len(chunk.tokens)
+    return None
+
+
+def validation_chunks(split: Split, tokens_per_domain: int | None) -> list[Chunk]:
+    """The same sample whatever the seed, and some of every domain that has any."""
+    read, chunks = shuffled(split, seed=0), []
+    for domain, slots in enumerate(split.slots):
+        taken = 0
+        for nth in range(slots):
+            found = read(domain, nth)
+            chunks += found
+            taken += sum(len(chunk.tokens) for chunk in found)
+            if tokens_per_domain and taken >= tokens_per_domain:
+                break
+    return chunks

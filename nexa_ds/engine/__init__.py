@@ -1,0 +1,1 @@
+"""The only code that touches DeepSpeed's engine and its internals."""

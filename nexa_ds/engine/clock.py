@@ -1,0 +1,88 @@
+"""Where a step's time goes on this rank."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed.comm
+import torch
+
+_COLLECTIVES = (
+    "all_reduce",
+    "reduce",
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_gather_coalesced",
+    "reduce_scatter",
+    "reduce_scatter_tensor",
+    "all_to_all_single",
+    "broadcast",
+)
+
+
+class Clock:
+    """Charges time to the innermost open phase. On CUDA it records events, and so never stalls the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._cuda = device.type == "cuda"
+        self._phases: list[str] = []
+        self._marks: list[tuple[Any, str | None]] = []
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        if self._cuda and torch.cuda.current_stream() != torch.cuda.default_stream():
+            yield  # overlapped work holds nothing up
+            return
+        self._phases.append(name)
+        self._mark()
+        try:
+            yield
+        finally:
+            self._phases.pop()
+            self._mark()
+
+    def collect(self) -> dict[str, float]:
+        """Seconds by phase since the last call."""
+        marks, self._marks = self._marks, []
+        if self._cuda and marks:
+            marks[-1][0].synchronize()
+        seconds: dict[str, float] = defaultdict(float)
+        for (start, name), (end, _) in zip(marks, marks[1:], strict=False):
+            if name:
+                seconds[name] += start.elapsed_time(end) / 1e3 if self._cuda else end - start
+        return seconds
+
+    def time_collectives(self) -> None:
+        """Waiting for a slow rank must not make a fast one look slow."""
+        backend = deepspeed.comm.comm.cdb
+        for name in _COLLECTIVES:
+            setattr(backend, name, self._timed(getattr(type(backend), name).__get__(backend)))
+
+    def _timed(self, collective: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any, **options: Any) -> Any:
+            with self.phase("communication"):
+                handle = collective(*arguments, **options)
+            return _TimedHandle(handle, self) if hasattr(handle, "wait") else handle
+
+        return run
+
+    def _mark(self) -> None:
+        moment: Any = time.perf_counter()
+        if self._cuda:
+            moment = torch.cuda.Event(enable_timing=True)
+            moment.record()
+        self._marks.append((moment, self._phases[-1] if self._phases else None))
+
+
+class _TimedHandle:
+    def __init__(self, handle: Any, clock: Clock) -> None:
+        self._handle, self._clock = handle, clock
+
+    def wait(self, *arguments: Any, **options: Any) -> Any:
+        with self._clock.phase("communication"):
+            return self._handle.wait(*arguments, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._handle, name)

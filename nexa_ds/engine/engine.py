@@ -1,0 +1,195 @@
+"""The model inside DeepSpeed's engine: accumulate, update, evaluate, and reach the state by name and range."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from typing import Any, Protocol
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
+from torch import Tensor
+
+from nexa_ds.batching.packing import MicroBatch
+from nexa_ds.config import RunConfig
+from nexa_ds.engine import ranges
+from nexa_ds.engine.clock import Clock
+from nexa_ds.engine.moe import adapt_layers
+from nexa_ds.engine.precision import DTYPES
+from nexa_ds.engine.settings import GROUP_ELEMENTS, deepspeed_settings
+from nexa_ds.engine.ulysses import across_ranks
+from nexa_ds.model import kernels
+from nexa_ds.model.attention import choose_attention
+from nexa_ds.model.build import empty_model, stock_config
+from nexa_ds.model.objective import Objective, Tally
+from nexa_ds.model.sizes import model_sizes
+from nexa_ds.optim.azure_sky import AzureSky
+from nexa_ds.optim.build import build_optimizer
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+_COMPILE_FROM_WORK = 2e12  # active parameters times tokens; a shorter run is over before compiling has paid
+
+
+class Source(Protocol):
+    def read_into(self, name: str, start: int, out: Tensor) -> None: ...
+
+
+class Engine:
+    """`config` has its vocabulary size filled in. `owned` says which experts belong to which domain."""
+
+    def __init__(self, config: RunConfig, precision: str, device: torch.device, end_id: int, owned: Tensor) -> None:
+        nexa, self.device, self.clock = config.nexa, device, Clock(device)
+        self._config, self._domains = config, len(owned) - 1
+        self.attention = choose_attention(device, DTYPES[precision])
+        self._decide_on_compiling()
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute to build, and it leaks /dev/shm
+        deepspeed.init_distributed(dist_backend=dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+        bind = self.attention.bind
+        if nexa.sequence_parallel > 1:
+            bind = across_ranks(bind, nexa.sequence_parallel)
+        self.objective = Objective(
+            empty_model(stock_config(nexa.model, end_id), DTYPES[precision]), bind, owned.to(device)
+        )
+        self.deepspeed, *_ = deepspeed.initialize(
+            model=self.objective,
+            optimizer=self._build_optimizer,  # a callable, as the experts' parameters are replaced first
+            config=deepspeed_settings(config, precision, device.type, dist.get_world_size()),
+        )
+        adapt_layers(self.objective, device, nexa.activation_checkpointing)
+        if self._compiled:
+            kernels.fuse_norms_and_rotation(self.objective)
+        self.clock.time_collectives()
+        self._extend_timeouts()
+        self.shapes = ranges.whole_shapes(self.deepspeed)
+        self._ranges = ranges.owned_ranges(self.deepspeed)
+        self._optimizer = self.deepspeed.basic_optimizer
+        self._take_over_optimizer()
+
+    def accumulate(self, batches: Iterable[MicroBatch], load: Tensor, weights: Tensor) -> Tally:
+        """Forward and backward over this rank's micro-batches. Returns the sums over all ranks."""
+        kernels.use_compiled(self._compiled)
+        load = load.to(self.device, torch.float32)
+        weights = (weights * dist.get_world_size()).to(self.device, torch.float32)  # ZeRO averages over ranks
+        tallies = []
+        try:
+            for batch in batches:
+                with self.clock.phase("compute"):
+                    loss, tally = self.deepspeed(batch, load, weights)
+                    self.deepspeed.backward(loss, scale_wrt_gas=False)
+                tallies.append(tally)
+        finally:
+            kernels.use_compiled(False)
+        return self._total(tallies)
+
+    def update(self, number: int, lr: float, approve: Callable[[float], bool]) -> float:
+        """Reduce, clip and, if `approve` accepts the gradient's norm, apply update `number`. Returns the norm."""
+        for group in self._optimizer.param_groups:
+            group.update(lr=lr, update=number)
+        scale = self.loss_scale
+        self._approve, self._approved = approve, None
+        with self.clock.phase("optimizer"):
+            self.deepspeed.step()
+        if self._approved is False:
+            self.loss_scale = scale
+        return math.inf if self._approved is None else self._grad_norm()  # None: ZeRO found an overflow itself
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[MicroBatch]) -> Tally:
+        model = self._config.nexa.model
+        load = torch.zeros(model.num_hidden_layers, model.num_experts, device=self.device)
+        self.deepspeed.eval()
+        tally = self._total([self.deepspeed(batch, load, load.new_zeros(4))[1] for batch in batches])
+        self.deepspeed.train()
+        self.clock.collect()
+        return tally
+
+    def owned(self, kinds: Iterable[str] = ("weight", *MOMENTS)) -> Iterator[tuple[str, str, int, Tensor]]:
+        """(kind, parameter, start, values) for all that this rank owns. The values are views, not copies."""
+        for kind in kinds:
+            for name, start, length, partition, offset in self._ranges:
+                flat = partition.data if kind == "weight" else self._optimizer.state[partition][kind]
+                yield kind, name, start, flat[offset : offset + length]
+
+    def load(self, sources: dict[str, Source], updates: int) -> None:
+        """Fill each kind of state from its source. Adam's moments stay 0 where none is given."""
+        for kind, name, start, values in self.owned(sources):
+            sources[kind].read_into(name, start, values)
+        for partition in ranges.partitions(self.deepspeed):
+            self._optimizer.state[partition]["step"].fill_(updates)
+        ranges.refresh_working_weights(self.deepspeed)
+        self.clock.collect()
+
+    @property
+    def loss_scale(self) -> dict[str, float]:
+        """The state of dynamic fp16 scaling; empty without it."""
+        scaler = self.deepspeed.optimizer.loss_scaler
+        return {field: getattr(scaler, field) for field in _SCALER_FIELDS} if scaler.dynamic else {}
+
+    @loss_scale.setter
+    def loss_scale(self, state: dict[str, float]) -> None:
+        if self.loss_scale:
+            vars(self.deepspeed.optimizer.loss_scaler).update(state)
+
+    def _total(self, tallies: list[Tensor]) -> Tally:
+        total = torch.stack(tallies).sum(0)
+        with self.clock.phase("communication"):
+            dist.all_reduce(total)
+        return Tally.unflatten(total.cpu(), self._domains, self._config.nexa.model.num_experts)
+
+    def _grad_norm(self) -> float:
+        norm = float(self.deepspeed.optimizer._global_grad_norm)
+        return norm if norm >= 0 else math.inf  # DeepSpeed writes -1 for a norm that is not finite
+
+    def _decide_on_compiling(self) -> None:
+        nexa = self._config.nexa
+        small = (
+            model_sizes(nexa.model, nexa.model.vocab_size or 0).active * nexa.batch.tokens * nexa.steps
+            < _COMPILE_FROM_WORK
+        )
+        if nexa.compile is False or (nexa.compile == "auto" and small):
+            obstacle = "nexa.compile is false" if nexa.compile is False else "the run is too short for it to pay"
+        else:
+            obstacle = kernels.prepare_compiler(self.device)
+        self._compiled = not obstacle
+        self.compilation = f"off: {obstacle}" if obstacle else "on"
+
+    def _build_optimizer(self, _: Any) -> torch.optim.Optimizer:
+        named = list(self.objective.named_parameters())
+        decay = self._config.nexa.optimizer.decay
+        groups = [
+            {"name": "matrices", "weight_decay": decay, "params": [p for name, p in named if "norm" not in name]},
+            {"name": "norms", "weight_decay": 0.0, "params": [p for name, p in named if "norm" in name]},
+        ]
+        groups = split_params_into_different_moe_groups_for_optimizer(groups, GROUP_ELEMENTS[self.device.type])
+        return build_optimizer([group for group in groups if group["params"]], self._config.nexa)
+
+    def _take_over_optimizer(self) -> None:
+        """Create its state, tell it what its partitions hold, and put a veto between the norm and the update."""
+        for partition in ranges.partitions(self.deepspeed):
+            moments = {kind: torch.zeros_like(partition) for kind in MOMENTS}
+            self._optimizer.state[partition] = {"step": torch.zeros((), device=partition.device), **moments}
+        if isinstance(self._optimizer, AzureSky):
+            spans = defaultdict(list)
+            for owned in self._ranges:
+                spans[owned.partition].append(owned)
+            self._optimizer.spans = {partition: spans[partition] for partition in ranges.partitions(self.deepspeed)}
+        self.deepspeed.optimizer.loss_scaler.raise_error_at_min_scale = False  # the guard stops the job instead
+        apply = self._optimizer.step
+
+        def step_if_approved() -> None:
+            if self._approved is None:  # ZeRO calls step() once a group
+                self._approved = self._approve(self._grad_norm())
+            if self._approved:
+                apply()
+
+        self._optimizer.step = step_if_approved
+
+    def _extend_timeouts(self) -> None:
+        """DeepSpeed's groups ignore the job's timeout. The watchdog, which names the hung rank, must come first."""
+        timeout = timedelta(seconds=2 * self._config.nexa.guard.hang_seconds + 60)
+        for group in list(dist.distributed_c10d._world.pg_map):
+            if not group.group_desc.startswith("nexa"):
+                dist.distributed_c10d._set_pg_timeout(timeout, group)

@@ -1,0 +1,26 @@
+"""Which number format a run computes in."""
+
+import torch
+
+from nexa_ds.config import RunConfig
+from nexa_ds.errors import InputError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def choose_precision(config: RunConfig, device_type: str, fast_bf16: bool) -> str:
+    if config.fp16.enabled is True:
+        from deepspeed.accelerator import get_accelerator
+
+        if not get_accelerator().is_fp16_supported():
+            raise InputError("fp16.enabled is true, but this hardware cannot train in fp16. Leave it at auto.")
+        return "fp16"
+    if config.bf16.enabled is True or (config.bf16.enabled == "auto" and fast_bf16):
+        return "bf16"
+    return "fp16" if config.fp16.enabled == "auto" and device_type == "cuda" and not fast_bf16 else "fp32"

@@ -1,0 +1,83 @@
+"""The range map: which elements of which parameters this rank's fp32 partitions hold.
+
+It stands on internals of ZeRO's optimizers, which is why setup.py pins DeepSpeed's minor version.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+
+class Range(NamedTuple):
+    name: str
+    start: int  # in the whole, flattened parameter, with all its experts
+    length: int
+    partition: torch.Tensor
+    offset: int
+
+
+def whole_shapes(engine: Any) -> dict[str, list[int]]:
+    shapes = {}
+    for name, param in engine.module.named_parameters():
+        first, *rest = getattr(param, "ds_shape", param.shape)
+        shapes[name] = [engine.module.config.num_experts if ".experts." in name else first, *rest]
+    return shapes
+
+
+def partitions(engine: Any) -> list[torch.Tensor]:
+    if engine.zero_optimization_stage() == 3:
+        return engine.optimizer.fp32_partitioned_groups_flat
+    return engine.optimizer.single_partition_of_fp32_groups
+
+
+def owned_ranges(engine: Any) -> list[Range]:
+    names = {id(param): name for name, param in engine.module.named_parameters()}
+    ep_rank = engine.module.model.layers[0].mlp.ep_rank
+    ranges = []
+    for param, start, length, partition, offset in (_stage3 if engine.zero_optimization_stage() == 3 else _flat)(
+        engine
+    ):
+        name = names[id(param)]
+        earlier_experts = ep_rank * math.prod(getattr(param, "ds_shape", param.shape)) if ".experts." in name else 0
+        if length > 0:
+            ranges.append(Range(name, earlier_experts + start, length, partition, offset))
+    return ranges
+
+
+def _flat(engine: Any) -> Iterator[tuple[Any, int, int, torch.Tensor, int]]:
+    """Stages 1 and 2: a group's parameters are views of one buffer, which is split evenly over its ranks."""
+    zero = engine.optimizer
+    for index, partition in enumerate(partitions(engine)):
+        flat = zero.bit16_groups_flat[index]
+        low = dist.get_rank(zero.real_dp_process_group[index]) * partition.numel()
+        for param in zero.bit16_groups[index]:
+            at = (param.data_ptr() - flat.data_ptr()) // flat.element_size()
+            first, last = max(at, low), min(at + param.numel(), low + partition.numel())
+            yield param, first - at, last - first, partition, first - low
+
+
+def _stage3(engine: Any) -> Iterator[tuple[Any, int, int, torch.Tensor, int]]:
+    """Stage 3: each parameter is split on its own."""
+    for group, partition in zip(engine.optimizer.fp16_groups, partitions(engine), strict=True):
+        offset = 0
+        for param in group:
+            size = param.partition_numel()
+            start = dist.get_rank(param.ds_process_group) * size
+            yield param, start, min(size, param.ds_numel - start), partition, offset
+            offset += size
+
+
+@torch.no_grad()
+def refresh_working_weights(engine: Any) -> None:
+    """Copy the fp32 partitions to the weights that the model computes with."""
+    zero = engine.optimizer
+    if engine.zero_optimization_stage() < 3:
+        zero.update_lp_params()
+        return
+    zero.checkpoint_event_prologue()
+    for working, partition in zip(zero.fp16_partitioned_groups_flat, partitions(engine), strict=True):
+        working.copy_(partition)
+    zero.checkpoint_event_epilogue()

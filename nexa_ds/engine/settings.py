@@ -1,0 +1,52 @@
+"""From a run config to the dictionary that DeepSpeed takes, with every "auto" decided."""
+
+from pathlib import Path
+from typing import Any
+
+from nexa_ds.config import RunConfig
+
+GROUP_ELEMENTS = {"cpu": 2**24, "cuda": 2**27}  # of an optimizer group; each is copied to fp32 in its turn
+BUCKET_ELEMENTS = {"cpu": 2**23, "cuda": 2**26}
+MONITORS = ("tensorboard", "csv_monitor", "wandb")
+
+
+def deepspeed_settings(config: RunConfig, precision: str, device_type: str, ranks: int) -> dict[str, Any]:
+    zero, on_gpu, bucket = config.zero_optimization.model_dump(), device_type == "cuda", BUCKET_ELEMENTS[device_type]
+    automatic = {
+        # Stage 1 reduces once, after the last micro-batch, so there is no backward pass left to overlap with.
+        "overlap_comm": on_gpu and ranks > 1 and zero["stage"] > 1,
+        "reduce_bucket_size": bucket,
+        "allgather_bucket_size": bucket,
+        "sub_group_size": GROUP_ELEMENTS[device_type],
+        "stage3_prefetch_bucket_size": bucket,
+        "stage3_param_persistence_threshold": 10 * config.nexa.model.hidden_size,
+        "stage3_max_live_parameters": 4 * bucket,
+        "stage3_max_reuse_distance": 4 * bucket,
+    }
+    zero = {key: automatic[key] if value == "auto" else value for key, value in zero.items()}
+    offload = zero.pop("offload_optimizer")
+    if offload["device"] == "cpu":
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu and offload["pin_memory"] is not False}
+    settings = {
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,  # the number of micro-batches changes from step to step
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "gradient_clipping": config.gradient_clipping,
+        "zero_optimization": zero,
+        "expert_parallel": config.expert_parallel.model_dump(),
+        "bf16": {"enabled": precision == "bf16"},
+        "fp16": config.fp16.model_dump() | {"enabled": precision == "fp16"},
+        "timers": {"throughput": {"enabled": False}},  # it synchronises the device
+    }
+    if config.data_types.grad_accum_dtype == "fp32":
+        settings["data_types"] = {"grad_accum_dtype": "fp32"}
+    return settings
+
+
+def monitor_settings(config: RunConfig, run: Path) -> dict[str, Any]:
+    """Kept from the engine, which would log each rank's scaled loss by sample."""
+    settings = {name: getattr(config, name).model_dump() for name in MONITORS}
+    for name in ("tensorboard", "csv_monitor"):
+        settings[name]["output_path"] = settings[name]["output_path"] or str(run / name)
+    return settings

@@ -1,0 +1,28 @@
+"""Sequence parallelism: ranks hold parts of one packed sequence, and trade them for heads around attention."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from deepspeed.sequence.layer import DistributedAttention
+from torch import Tensor
+
+from nexa_ds.model.attention import Attend
+
+Bind = Callable[[Sequence[int], torch.device], Attend]
+
+
+def across_ranks(bind: Bind, size: int) -> Bind:
+    """Consecutive ranks form a group. DeepSpeed's own `mpu` route does not work with expert parallelism."""
+    group, _ = dist.new_subgroups(size)
+
+    def bind_group(lengths: Sequence[int], device: torch.device) -> Attend:
+        attend = bind(lengths, device)
+
+        def whole_sequence(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            return attend(query.squeeze(0), key.squeeze(0), value.squeeze(0)).unsqueeze(0)
+
+        ulysses = DistributedAttention(whole_sequence, group, scatter_idx=2, gather_idx=1)
+        return lambda query, key, value: ulysses(query[None], key[None], value[None], batch_dim_idx=0).squeeze(0)
+
+    return bind_group

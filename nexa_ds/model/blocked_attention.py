@@ -1,0 +1,72 @@
+"""Causal attention as bf16 matmuls over blocks of queries. PyTorch's own CPU kernel runs at fp32 speed."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+BLOCK = 128
+KEEP_UP_TO = 512  # longer chunks recompute their probabilities, which keeps memory linear in length
+
+
+def blocked_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Each [chunks, length, heads, head size]; key and value may have fewer heads."""
+    chunks, length, kv_heads, size = key.shape
+    # The heads that share a key become rows of one matrix.
+    rows = query.view(chunks, length, kv_heads, -1).transpose(1, 2).reshape(chunks * kv_heads, -1, size)
+    key, value = (x.transpose(1, 2).reshape(-1, length, size).contiguous() for x in (key, value))
+    out = _Blocked.apply(rows * size**-0.5, key, value)
+    return out.view(chunks, kv_heads, length, -1).transpose(1, 2).reshape(query.shape)
+
+
+class _Blocked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        out, kept = torch.empty_like(query), []
+        for rows, end in _blocks(query, key):
+            probabilities = _probabilities(query, key, rows, end)
+            out[:, rows] = torch.bmm(probabilities, value[:, :end])
+            if key.shape[1] <= KEEP_UP_TO:
+                kept.append(probabilities)
+        ctx.save_for_backward(query, key, value, *kept)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        query, key, value, *kept = ctx.saved_tensors
+        grad_query = torch.empty_like(query)
+        dtype = key.dtype if kept else torch.float32  # many blocks need the wider sum
+        grad_key, grad_value = torch.zeros_like(key, dtype=dtype), torch.zeros_like(value, dtype=dtype)
+        for index, (rows, end) in enumerate(_blocks(query, key)):
+            probabilities = kept[index] if kept else _probabilities(query, key, rows, end)
+            grad_out = grad[:, rows].contiguous()
+            grad_value[:, :end] += torch.bmm(probabilities.mT, grad_out)
+            grad_scores = torch.bmm(grad_out, value[:, :end].contiguous().mT)
+            grad_scores = torch._softmax_backward_data(grad_scores, probabilities, -1, key.dtype)
+            grad_query[:, rows] = torch.bmm(grad_scores, key[:, :end])
+            grad_key[:, :end] += torch.bmm(grad_scores.mT, query[:, rows])
+        return grad_query, grad_key.to(key.dtype), grad_value.to(key.dtype)
+
+
+def _blocks(query: Tensor, key: Tensor) -> Iterator[tuple[slice, int]]:
+    """Each block's rows and how many keys it sees. Largest first, so that freed buffers fit the next."""
+    length = key.shape[1]
+    group = query.shape[1] // length
+    for start in reversed(range(0, length, BLOCK)):
+        end = min(start + BLOCK, length)
+        yield slice(start * group, end * group), end
+
+
+def _probabilities(query: Tensor, key: Tensor, rows: slice, end: int) -> Tensor:
+    group = query.shape[1] // key.shape[1]
+    start = rows.start // group
+    scores = torch.bmm(query[:, rows], key[:, :end].contiguous().mT)
+    scores[:, :, start:] += _future(end - start, group, scores.dtype)
+    return scores.softmax(-1)
+
+
+@cache
+def _future(size: int, group: int, dtype: torch.dtype) -> Tensor:
+    return torch.full((size, size), -torch.inf, dtype=dtype).triu(1).repeat_interleave(group, 0)

@@ -1,0 +1,46 @@
+"""The stock model, its tensors' names and shapes, and their keyed initial values."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+from nexa_ds.config.nexa_section import Model
+from nexa_ds.keys import blocks, key64
+
+_INIT_BLOCK = 2**18
+
+
+def stock_config(model: Model, end_id: int) -> Any:
+    fields = model.model_dump(exclude_none=True) | {"head_dim": model.head_size}
+    rope = fields["rope_parameters"]
+    if rope["rope_type"] == "yarn":
+        rope.setdefault("original_max_position_embeddings", round(model.max_position_embeddings / rope["factor"]))
+    return Qwen3MoeConfig(**fields, intermediate_size=model.moe_intermediate_size, eos_token_id=end_id)
+
+
+def empty_model(config: Any, dtype: torch.dtype, device: str = "cpu") -> Any:
+    """A model whose weights are yet to be loaded. Their pages are untouched, and so take no memory."""
+    with torch.device("meta"):
+        model = Qwen3MoeForCausalLM(config).to(dtype)
+    model.to_empty(device=device)
+    model.tie_weights()
+    model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    return model
+
+
+class InitialWeights:
+    """Each element depends on the seed, its tensor's name and its index, so a rank draws only what it owns."""
+
+    def __init__(self, seed: int, deviation: float) -> None:
+        self._seed, self._deviation = seed, deviation
+
+    def read_into(self, name: str, start: int, out: torch.Tensor) -> None:
+        if name.endswith("norm.weight"):
+            out.fill_(1.0)
+            return
+        for block, within, done, count in blocks(start, len(out), _INIT_BLOCK):
+            generator = np.random.Generator(np.random.PCG64(key64(self._seed, name, block)))
+            values = generator.standard_normal(within + count, np.float32)[within:] * np.float32(self._deviation)
+            out[done : done + count] = torch.from_numpy(values)

@@ -1,0 +1,54 @@
+"""Batch chunks of like length, for attention kernels that take one length at a time."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate, groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MULTIPLE = 32
+_GROUP_TOKENS = 1024  # keeps a group's scores in the cache
+
+
+class ChunkGroups:
+    """Rounds each length up a little. The spare places follow the chunk, where causal attention never looks."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        rounded = [-(-length // _MULTIPLE) * _MULTIPLE for length in lengths]
+        order = sorted(range(len(lengths)), key=rounded.__getitem__)
+        self.shapes: list[tuple[int, int]] = []
+        for length, members in groupby(order, rounded.__getitem__):
+            count = len(list(members))
+            most = max(1, _GROUP_TOKENS // length) if device.type == "cpu" else count
+            self.shapes += [(min(most, count - done), length) for done in range(0, count, most)]
+        starts = dict(zip(order, accumulate((rounded[index] for index in order), initial=0), strict=False))
+        places = torch.cat([torch.arange(length) + starts[index] for index, length in enumerate(lengths)])
+        sources = torch.full((sum(rounded),), -1).index_copy_(0, places, torch.arange(len(places)))
+        self.places, self.sources = places.to(device), sources.clamp(min=0).to(device)
+        self.spare = (sources < 0).nonzero()[:, 0].to(device)
+
+    def attend(self, kernel: Callable[[Tensor, Tensor, Tensor], Tensor], *tensors: Tensor) -> Tensor:
+        """Query, key and value are [tokens, heads, head size]. The kernel sees [chunks, length, heads, head size]."""
+        sizes = [count * length for count, length in self.shapes]
+        groups = zip(*(_Move.apply(tensor, self, True).split(sizes) for tensor in tensors), strict=True)
+        outputs = [
+            kernel(*(part.unflatten(0, shape) for part in group)).flatten(0, 1)
+            for shape, group in zip(self.shapes, groups, strict=True)
+        ]
+        return _Move.apply(torch.cat(outputs), self, False)
+
+
+class _Move(torch.autograd.Function):
+    """Into the groups' order or back. Both directions are gathers, which beat a scatter-add."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, groups: ChunkGroups, inward: bool) -> Tensor:
+        ctx.groups, ctx.inward = groups, inward
+        if inward:
+            return x.index_select(0, groups.sources).index_fill_(0, groups.spare, 0)
+        return x.index_select(0, groups.places)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Move.apply(grad, ctx.groups, not ctx.inward), None, None

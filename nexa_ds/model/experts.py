@@ -1,0 +1,69 @@
+"""Grouped SwiGLU experts on CPU, with gather and combine folded in and weight gradients written in place."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from nexa_ds.model.kernels import swiglu, swiglu_backward
+
+_ROW_MULTIPLE = 32  # oneDNN generates code for each new matmul shape, which takes longer than the matmul
+
+
+def routed_experts(x: Tensor, chosen: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
+    """x [tokens, hidden]; chosen and weights [tokens, k]; w1 and w3 [experts, width, hidden]; w2 transposed."""
+    return _RoutedExperts.apply(x, chosen, weights.float(), w1, w2, w3)
+
+
+class _RoutedExperts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, chosen: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
+        experts, order = chosen.flatten().sort(stable=True)
+        counts = torch.bincount(experts, minlength=len(w1))
+        spare = -counts % _ROW_MULTIPLE
+        ctx.sizes = sizes = (counts + spare).tolist()
+        # Each choice's row among the experts' inputs. Spare rows read token 0 and weigh nothing.
+        places = torch.empty_like(order).index_copy_(
+            0, order, torch.arange(len(order)) + (spare.cumsum(0) - spare)[experts]
+        )
+        sources = torch.zeros(sum(sizes), dtype=torch.long).index_copy_(
+            0, places, torch.arange(len(order)) // chosen.shape[1]
+        )
+        row_weights = torch.zeros(sum(sizes)).index_copy_(0, places, weights.flatten())
+        places = places.view_as(chosen)
+        rows = x.index_select(0, sources)
+        gate, up = _grouped(rows, w1.mT, sizes), _grouped(rows, w3.mT, sizes)
+        del rows
+        ctx.save_for_backward(x, gate, up, row_weights, sources, places, w1, w2, w3)
+        return embedding_bag(places, _grouped(swiglu(gate, up, row_weights), w2.mT, sizes), mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, up, row_weights, sources, places, w1, w2, w3 = ctx.saved_tensors
+        sizes, grad = ctx.sizes, grad.index_select(0, sources)
+        grad_gate, grad_up, grad_weights, hidden = swiglu_backward(
+            _grouped(grad, w2, sizes), gate.detach(), up.detach(), row_weights
+        )
+        grad_w2 = _outer(grad, hidden, sizes)
+        del grad, hidden
+        grad_rows = _grouped(grad_gate, w1, sizes)
+        for out, part, weight in zip(grad_rows.split(sizes), grad_up.split(sizes), w3, strict=True):
+            out.addmm_(part, weight)
+        grad_x = embedding_bag(places, grad_rows, mode="sum")
+        rows = torch.index_select(x, 0, sources, out=grad_rows)
+        return grad_x, None, grad_weights[places], _outer(grad_gate, rows, sizes), grad_w2, _outer(grad_up, rows, sizes)
+
+
+def _grouped(rows: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:
+    result = rows.new_empty(len(rows), weights.shape[2])
+    for part, weight, out in zip(rows.split(sizes), weights, result.split(sizes), strict=True):
+        torch.mm(part, weight, out=out)
+    return result
+
+
+def _outer(left: Tensor, right: Tensor, sizes: list[int]) -> Tensor:
+    result = left.new_empty(len(sizes), left.shape[1], right.shape[1])
+    for a, b, out in zip(left.split(sizes), right.split(sizes), result, strict=True):
+        torch.mm(a.T, b, out=out)
+    return result

@@ -1,0 +1,145 @@
+"""Element-wise hot spots. Each runs as written, or compiled once for any number of tokens."""
+
+import os
+import shutil
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.models.qwen3_moe import modeling_qwen3_moe
+
+from nexa_ds.files import cache_directory
+
+_CACHED_LOGITS = 2**19
+_use_compiled = False
+
+
+def _fused(*token_dims: int | None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`token_dims` names the dimension of each argument that varies. Only that one is compiled as dynamic."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = cache(lambda: torch.compile(function, fullgraph=True))
+
+        @wraps(function)
+        def run(*arguments: Any) -> Any:
+            if not _use_compiled or arguments[0].shape[token_dims[0]] < 2:
+                return function(*arguments)
+            for argument, dim in zip(arguments, token_dims, strict=False):
+                if dim is not None:
+                    torch._dynamo.maybe_mark_dynamic(argument, dim)
+            return compiled()(*arguments)
+
+        return run
+
+    return decorate
+
+
+@_fused(0)
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+_stock_rotate = modeling_qwen3_moe.apply_rotary_pos_emb
+
+
+@_fused(0, 0, 0)
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """x is [tokens, heads, head size]; cos and sin are [tokens, head size]."""
+    halves = x.unflatten(-1, (2, -1))
+    signs = torch.arange(2, device=x.device).view(2, 1) * 2 - 1
+    return x * cos[:, None] + (halves.flip(-2) * signs).flatten(-2) * sin[:, None]
+
+
+@_fused(0, 0, 0)
+def swiglu(gate: Tensor, up: Tensor, row_weights: Tensor) -> Tensor:
+    return (torch.nn.functional.silu(gate.float()) * up * row_weights[:, None]).to(gate.dtype)
+
+
+@_fused(0, 0, 0, 0)
+def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor, row_weights: Tensor) -> tuple[Tensor, ...]:
+    """The gradients of gate, up and the weights, and the output again."""
+    dtype, gate, up, weights = gate.dtype, gate.float(), up.float(), row_weights[:, None]
+    sigmoid = torch.sigmoid(gate)
+    silu, weighted = gate * sigmoid, grad * weights
+    product = silu * up
+    grad_gate = weighted * up * (sigmoid + silu * (1 - sigmoid))
+    return grad_gate.to(dtype), (weighted * silu).to(dtype), (grad * product).sum(-1), (product * weights).to(dtype)
+
+
+def cross_entropy_(logits: Tensor, labels: Tensor) -> Tensor:
+    """Each row's loss, 0 for a negative label. The logits become the loss's gradient, but for the label's -1."""
+    if not _use_compiled and logits.is_cpu and len(logits) > (rows := max(1, _CACHED_LOGITS // logits.shape[1])):
+        return torch.cat(list(map(cross_entropy_, logits.split(rows), labels.split(rows))))
+    counted, picked = labels >= 0, logits.gather(1, labels.clamp(min=0)[:, None])[:, 0].float()
+    if not _use_compiled:
+        log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
+        normaliser = logits[:, 0] - log_probabilities[:, 0]
+        logits.copy_(log_probabilities.exp_().mul_(counted[:, None]))
+    else:
+        normaliser = _log_sum_exp(logits)
+        _to_probabilities_(logits, normaliser, counted.float())
+    return (normaliser - picked) * counted
+
+
+@_fused(0)
+def _log_sum_exp(logits: Tensor) -> Tensor:
+    return logits.float().logsumexp(-1)
+
+
+@_fused(0, 0, 0)
+def _to_probabilities_(logits: Tensor, normaliser: Tensor, counted: Tensor) -> None:
+    logits.copy_((logits.float() - normaliser[:, None]).exp() * counted[:, None])
+
+
+@_fused(0, 0)
+def accumulate_(total: Tensor, part: Tensor) -> None:
+    """Compiled, it needs no widened copy of `part`."""
+    total.add_(part)
+
+
+def use_compiled(wanted: bool) -> None:
+    global _use_compiled
+    _use_compiled = wanted
+
+
+def prepare_compiler(device: torch.device) -> str:
+    """Why compiling is impossible here, or nothing. Compiled kernels are kept across restarts."""
+    compiler = os.environ.get("CC", "gcc") if device.type == "cuda" else os.environ.get("CXX", "g++")
+    if not shutil.which(compiler):
+        return f"{compiler} is not installed"
+    if "torchinductor_" in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_"):  # the default is temporary
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_directory() / "inductor")
+    from torch._inductor import config
+
+    config.compile_threads = 1  # a pool of compiler processes could outlive a killed rank
+    config.cpp.dynamic_threads = True  # so that the code does not depend on the first batch's size
+    use_compiled(True)
+    try:
+        swiglu(*torch.ones(2, 64, 8, device=device), torch.ones(64, device=device))
+    except RuntimeError as error:
+        return f"a trial failed: {str(error).strip().splitlines()[0]}"
+    finally:
+        use_compiled(False)
+    return ""
+
+
+def fuse_norms_and_rotation(model: Any) -> None:
+    """Route a stock model's RMS norms and RoPE through the kernels above."""
+
+    def norm(module: Any, x: Tensor) -> Tensor:
+        return rms_norm(x.flatten(0, -2), module.weight, module.variance_epsilon).view_as(x)
+
+    def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        if not _use_compiled:
+            return _stock_rotate(query, key, cos, sin)
+        return [
+            _rotate(x.squeeze(0).transpose(0, 1), cos[0], sin[0]).transpose(0, 1).unsqueeze(0) for x in (query, key)
+        ]
+
+    for module in model.modules():
+        if isinstance(module, modeling_qwen3_moe.Qwen3MoeRMSNorm):
+            module.forward = partial(norm, module)
+    modeling_qwen3_moe.apply_rotary_pos_emb = rotate  # transformers offers no hook for it

@@ -1,0 +1,43 @@
+"""The output head and its loss, a block of tokens at a time, so that all logits never exist at once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nexa_ds.model.kernels import accumulate_, cross_entropy_
+from nexa_ds.model.sizes import BLOCK_LOGITS
+
+
+def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """hidden [tokens, width], weight [vocabulary, width]. The summed loss, and each token's without a gradient."""
+    return _HeadLoss.apply(hidden, weight, labels, torch.is_grad_enabled())
+
+
+class _HeadLoss(torch.autograd.Function):
+    """Takes the gradients in the forward pass, while a block's logits are at hand, and only scales them later."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, training: bool) -> tuple[Tensor, Tensor]:
+        rows = max(32, BLOCK_LOGITS[hidden.device.type] // len(weight) // 32 * 32)
+        losses, grad_hidden = [], torch.empty_like(hidden)
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if training else None
+        space, product = hidden.new_empty(min(rows, len(hidden)), len(weight)), torch.empty_like(weight)
+        for block, targets, grad in zip(hidden.split(rows), labels.split(rows), grad_hidden.split(rows), strict=True):
+            logits = torch.mm(block, weight.T, out=space[: len(block)])
+            losses.append(cross_entropy_(logits, targets))
+            if grad_weight is not None:
+                # From the loss, since a probability near 1 has lost its last digits in 16 bits.
+                logits.scatter_(1, targets.clamp(min=0)[:, None], torch.expm1(-losses[-1]).to(logits.dtype)[:, None])
+                torch.mm(logits, weight, out=grad)
+                accumulate_(grad_weight, torch.mm(logits.T, block, out=product))
+        ctx.gradients = grad_hidden, grad_weight
+        token_losses = torch.cat(losses)
+        ctx.mark_non_differentiable(token_losses)
+        return token_losses.sum(), token_losses
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        (grad_hidden, grad_weight), ctx.gradients = ctx.gradients, None
+        dtype = grad_hidden.dtype
+        return (grad_hidden.float() * scale).to(dtype), grad_weight.mul_(scale).to(dtype), None, None

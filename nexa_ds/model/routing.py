@@ -1,0 +1,38 @@
+"""Router losses. Each is a sum over tokens, so none depends on how a step is cut."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from nexa_ds.batching.packing import NO_DOMAIN
+
+TERMS = ("balance_loss", "z_loss", "domain_loss")
+
+
+def ownership(domains: Sequence[str], assigned: Mapping[str, list[int]], experts: int) -> Tensor:
+    """[domains + 1, experts]. Filler and domains without experts own all, which makes their domain loss 0."""
+    rows = [assigned.get(name, range(experts)) for name in domains] + [range(experts)]
+    return torch.tensor([[expert in own for expert in range(experts)] for own in rows])
+
+
+def router_losses(logits: Tensor, domains: Tensor, load: Tensor, owned: Tensor) -> Tensor:
+    """The three TERMS, summed over tokens and averaged over layers.
+
+    logits is [layers, tokens, experts]. load is [layers, experts]: each expert's share of the previous step.
+    """
+    logits = logits.float()
+    normaliser = logits.logsumexp(-1)
+    probabilities = (logits - normaliser[..., None]).exp()
+    balance = (probabilities * load[:, None]).sum(-1) * logits.shape[-1]
+    away = -((probabilities * owned[domains]).sum(-1) + 1e-9).log()
+    return (torch.stack([balance, normaliser.square(), away]).mean(1) * (domains != NO_DOMAIN)).sum(-1)
+
+
+def count_choices(chosen: Tensor, domains: Tensor, owned: Tensor) -> Tensor:
+    """From chosen [layers, tokens, k] to counts [domains, layers, experts], with no host synchronisation."""
+    (rows, experts), layers = owned.shape, len(chosen)
+    layer = torch.arange(layers, device=chosen.device)[:, None, None]
+    cells = (((domains % rows)[:, None] * layers + layer) * experts + chosen).flatten()
+    counts = cells.new_zeros(rows * layers * experts).scatter_add_(0, cells, torch.ones_like(cells))
+    return counts.view(rows, layers, experts)[:-1]

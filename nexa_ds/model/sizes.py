@@ -1,0 +1,38 @@
+"""Parameter counts and arithmetic of a model, from its config alone."""
+
+from dataclasses import dataclass
+
+from nexa_ds.config.nexa_section import Model
+
+BLOCK_LOGITS = {"cpu": 2**25, "cuda": 2**27}  # the most that the loss holds at once
+
+
+@dataclass(frozen=True)
+class Sizes:
+    dense: int
+    experts: int
+    active: int
+    attention_flops: int  # forward and backward, for a token, times the length of its chunk
+
+    @property
+    def total(self) -> int:
+        return self.dense + self.experts
+
+    @property
+    def attention_tokens(self) -> float:
+        """The chunk length at which attention costs as much as all else."""
+        return 6 * self.active / self.attention_flops
+
+
+def model_sizes(model: Model, vocab_size: int) -> Sizes:
+    hidden, layers = model.hidden_size, model.num_hidden_layers
+    attention = 2 * hidden * model.head_size * (model.num_attention_heads + model.num_key_value_heads)
+    layer = attention + 2 * model.head_size + 2 * hidden + model.num_experts * hidden
+    dense = vocab_size * hidden * (1 if model.tie_word_embeddings else 2) + layers * layer + hidden
+    expert = 3 * layers * hidden * model.moe_intermediate_size
+    return Sizes(
+        dense=dense,
+        experts=model.num_experts * expert,
+        active=dense + model.num_experts_per_tok * expert,
+        attention_flops=6 * layers * model.num_attention_heads * model.head_size,
+    )

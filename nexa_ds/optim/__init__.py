@@ -1,0 +1,1 @@
+"""Optimizers, learning-rate schedules, the guard against bad steps, and tuning."""

@@ -1,0 +1,58 @@
+"""Which steps to skip. Pure functions of a history that checkpoints carry."""
+
+import math
+from dataclasses import dataclass, replace
+from statistics import median
+
+from nexa_ds.config.nexa_section import Guard
+
+_WINDOW, _ENOUGH = 64, 8
+
+
+@dataclass(frozen=True)
+class History:
+    """The latest applied steps, and why each step since then was skipped."""
+
+    losses: tuple[float, ...] = ()
+    grad_norms: tuple[float, ...] = ()
+    skips: tuple[str, ...] = ()
+
+
+def objection(history: History, guard: Guard, loss: float, grad_norm: float) -> str:
+    """Why the step must not be applied, or nothing."""
+    if not math.isfinite(loss):
+        return "the loss is not finite"
+    if not math.isfinite(grad_norm):
+        return "the gradient is not finite"
+    if len(history.losses) < _ENOUGH:
+        return ""
+    for name, value, recent, factor in (
+        ("loss", loss, history.losses, guard.loss_spike),
+        ("gradient", grad_norm, history.grad_norms, guard.grad_spike),
+    ):
+        # Small batches and losses near 0 vary widely in any case, so a spike must also stand clear of that.
+        usual = median(recent)
+        if factor and value > max(
+            factor * usual, usual + 2 * (max(recent[-_ENOUGH:]) - min(recent[-_ENOUGH:])), usual + 0.5
+        ):
+            return f"{name} spike: {value:.3g} against a usual {usual:.3g}"
+    return ""
+
+
+def remember(history: History, loss: float, grad_norm: float, skipped: str) -> History:
+    if skipped:
+        return replace(history, skips=(*history.skips, skipped))
+    return History((*history.losses, loss)[-_WINDOW:], (*history.grad_norms, grad_norm)[-_WINDOW:])
+
+
+def diagnosis(history: History, step: int) -> str:
+    remedy = (
+        "If the text changes in kind here, raise nexa.guard.loss_spike or grad_spike (0 turns one off). Otherwise lower"
+        if "spike" in history.skips[-1]
+        else "In fp16, switch to bf16 or lower fp16.initial_scale_power. Otherwise lower"
+    )
+    return (
+        f"Stopped: steps {step - len(history.skips) + 1} to {step} were all skipped, the last because of this: "
+        f"{history.skips[-1]}. None of them changed the model, and its checkpoints are intact. "
+        f"{remedy} nexa.optimizer.lr and resume with --allow-changes."
+    )

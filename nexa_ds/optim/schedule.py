@@ -1,0 +1,19 @@
+"""The learning rate, as a function of the step. There is no scheduler state to save."""
+
+import math
+
+from nexa_ds.config.nexa_section import Nexa
+
+
+def learning_rate(nexa: Nexa, step: int) -> float:
+    """For steps from 1 to `nexa.steps`."""
+    schedule, peak = nexa.schedule, nexa.optimizer.lr
+    warmup = min(2000, nexa.steps // 10) if schedule.warmup_steps == "auto" else schedule.warmup_steps
+    if step <= warmup:
+        return peak * step / warmup
+    if schedule.name == "cosine":
+        height = (1 + math.cos(math.pi * (step - warmup) / (nexa.steps - warmup))) / 2
+    else:
+        decay = min(nexa.steps - warmup, round(schedule.decay_fraction * nexa.steps))
+        height = min(1.0, (nexa.steps - step) / decay) if decay else 1.0
+    return peak * (schedule.min_lr_ratio + (1 - schedule.min_lr_ratio) * height)

@@ -1,0 +1,1 @@
+"""Estimates of memory and communication, and the layout that they recommend."""

@@ -1,0 +1,137 @@
+"""The cheapest layout that fits."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+from nexa_ds.config import RunConfig, parse_config
+from nexa_ds.model.sizes import model_sizes
+from nexa_ds.planning.memory import Memory, estimate_memory, vocabulary
+
+_FULL_SPEED_TOKENS = 8192  # on a GPU, smaller micro-batches leave the experts' matmuls short
+# Assumed rates, which only rank layouts against each other: sustained FLOP/s, then bytes/s in a node, between
+# nodes, and to the host.
+_FLOPS, _LINK, _NETWORK, _PCIE = 150e12, 150e9, 20e9, 12e9
+
+
+@dataclass(frozen=True)
+class Cluster:
+    ranks: int
+    device_bytes: float
+    ranks_per_node: int = 8
+    device: str = "cuda"
+    width: int = 2
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: RunConfig
+    memory: Memory
+    micro_tokens: int
+    fits: bool
+    traffic: dict[str, float]  # bytes that a rank sends in a step, by purpose
+
+    @property
+    def peak_bytes(self) -> float:
+        return self.memory.peak(self.micro_tokens)
+
+    @property
+    def flags(self) -> str:
+        config = self.config
+        settings = _settings(
+            config.zero_optimization.stage,
+            config.expert_parallel.autoep_size,
+            config.nexa.sequence_parallel,
+            config.nexa.activation_checkpointing,
+            config.zero_optimization.offload_optimizer.device,
+        )
+        return " ".join(f"--set {setting}" for setting in settings)
+
+
+def assess(config: RunConfig, cluster: Cluster) -> Plan:
+    """The layout that `config` has, at its micro-batch size or else the largest that fits."""
+    nexa, batch = config.nexa, config.nexa.batch
+    memory = estimate_memory(config, cluster.ranks, cluster.device, cluster.width)
+    share = batch.tokens * nexa.sequence_parallel / cluster.ranks
+    room = memory.tokens_on(cluster.device_bytes)
+    micro = batch.seq_len
+    while micro < share and 2 * micro <= room:
+        micro *= 2
+    micro = min(batch.tokens, micro if batch.micro_tokens == "auto" else batch.micro_tokens)
+    fits = memory.peak(micro) <= 0.95 * cluster.device_bytes
+    return Plan(config, memory, micro, fits, _traffic(config, cluster, math.ceil(share / micro)))
+
+
+def recommend(config: RunConfig, cluster: Cluster) -> Plan:
+    """The fastest layout that fits; if none does, the one that needs least."""
+    plans = [assess(candidate, cluster) for candidate in _candidates(config, cluster)]
+    if fitting := [plan for plan in plans if plan.fits]:
+        return min(fitting, key=lambda plan: _seconds(plan, cluster))
+    return min(plans, key=lambda plan: plan.peak_bytes)
+
+
+def advice(config: RunConfig, cluster: Cluster) -> str:
+    best = recommend(config, cluster)
+    if best.fits:
+        return f"This layout should fit (an estimate): {best.flags}"
+    return f"No layout is estimated to fit; the leanest needs {best.peak_bytes / 2**30:.1f} GiB a device. Use more ranks or a shorter nexa.batch.seq_len."
+
+
+def _settings(stage: int, experts: int, sequence: int, recompute: bool | str, offload: str) -> list[str]:
+    return [
+        f"zero_optimization.stage={stage}",
+        f"expert_parallel.autoep_size={experts}",
+        f"nexa.sequence_parallel={sequence}",
+        f"nexa.activation_checkpointing={str(recompute).lower()}",
+        f"zero_optimization.offload_optimizer.device={offload}",
+    ]
+
+
+def _candidates(config: RunConfig, cluster: Cluster) -> Iterator[RunConfig]:
+    """Expert and sequence groups stay within a node, whose links are fast enough for their all-to-alls."""
+    node, model = math.gcd(cluster.ranks, cluster.ranks_per_node), config.nexa.model
+    experts, sequences = (
+        [n for n in range(1, node + 1) if node % n == 0 == size % n]
+        for size in (model.num_experts, model.num_key_value_heads)
+    )
+    stages = (2, 3) if config.data_types.grad_accum_dtype == "fp32" else (1, 2, 3)
+    offloads = ("none", "cpu") if cluster.device == "cuda" else ("none",)
+    for choice in product(stages, experts, sequences, (False, "selective", True), offloads):
+        yield parse_config(config.model_dump(), _settings(*choice))
+
+
+def _traffic(config: RunConfig, cluster: Cluster, micro_batches: int) -> dict[str, float]:
+    nexa, model, ranks = config.nexa, config.nexa.model, cluster.ranks
+    sizes, groups = model_sizes(model, vocabulary(config)), config.expert_parallel.autoep_size
+    one_pass = cluster.width * (sizes.dense * (1 - 1 / ranks) + sizes.experts / groups * (1 - groups / ranks))
+    # Gradients take two passes (an all-reduce) under stages 1 and 2, and weights one.
+    passes = {1: 3, 2: 2 * micro_batches + 1, 3: 3 * micro_batches}[config.zero_optimization.stage]
+    rows = cluster.width * model.num_hidden_layers * nexa.batch.tokens / ranks
+    heads = 2 * model.head_size * (model.num_attention_heads + model.num_key_value_heads)
+    return {
+        "ZeRO": passes * one_pass,
+        "experts": rows
+        * model.num_experts_per_tok
+        * model.hidden_size
+        * (1 - 1 / groups)
+        * (6 if nexa.activation_checkpointing else 4),
+        "sequence": rows
+        * heads
+        * (1 - 1 / nexa.sequence_parallel)
+        * (3 if nexa.activation_checkpointing is True else 2),
+    }
+
+
+def _seconds(plan: Plan, cluster: Cluster) -> float:
+    nexa = plan.config.nexa
+    sizes = model_sizes(nexa.model, vocabulary(plan.config))
+    workers = cluster.ranks / nexa.sequence_parallel
+    share = nexa.batch.tokens / workers + nexa.batch.seq_len / 2 * (workers > 1)  # whole chunks never split evenly
+    share = max(share, nexa.batch.seq_len) / nexa.sequence_parallel
+    flops = (6 * sizes.active + sizes.attention_flops * nexa.batch.seq_len) * share
+    recompute = {False: 1, "selective": 1.15, True: 1.33}[nexa.activation_checkpointing]
+    short = max(1, _FULL_SPEED_TOKENS * nexa.sequence_parallel / plan.micro_tokens) ** 0.25
+    wire = _LINK if cluster.ranks <= cluster.ranks_per_node else _NETWORK
+    moving = plan.traffic["ZeRO"] / wire + (plan.traffic["experts"] + plan.traffic["sequence"]) / _LINK
+    return flops * recompute * short / _FLOPS + moving + plan.memory.offloaded / _PCIE

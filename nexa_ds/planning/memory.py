@@ -1,0 +1,86 @@
+"""Peak memory of one rank, from the config alone. benchmarks/memory.py compares it with measured runs."""
+
+from dataclasses import dataclass
+
+from nexa_ds.config import RunConfig
+from nexa_ds.engine.settings import BUCKET_ELEMENTS, GROUP_ELEMENTS
+from nexa_ds.model.sizes import BLOCK_LOGITS, model_sizes
+
+_RUNTIME_BYTES = {"cpu": 0.55e9, "cuda": 1.5e9}  # interpreter and libraries; CUDA's context and NCCL's buffers
+_SLACK = {"cpu": 1.25, "cuda": 1.1}  # what the allocator cannot reuse, on all that comes and goes
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    runtime: float
+    weights: float
+    optimizer: float  # fp32 weights and Adam's moments
+    offloaded: float  # the same, in host memory
+    gradients: float
+    buffers: float  # of the loss and of communication
+    per_token: float  # activations, for each token of a micro-batch
+    update: float  # what the optimizer step adds, once activations are gone
+
+    def peak(self, micro_tokens: float) -> float:
+        passing = max(self.buffers + self.per_token * micro_tokens, self.update)
+        return self.runtime + self.weights + self.optimizer + self.gradients + passing
+
+    def tokens_within(self, spare_bytes: float) -> float:
+        """The largest micro-batch for the memory that is spare once the model is loaded."""
+        return (0.9 * spare_bytes - self.gradients - self.buffers) / self.per_token
+
+    def tokens_on(self, device_bytes: float) -> float:
+        return self.tokens_within(device_bytes - self.runtime - self.weights - self.optimizer)
+
+
+def vocabulary(config: RunConfig) -> int:
+    return config.nexa.model.vocab_size or config.nexa.data.vocab_size
+
+
+def estimate_memory(config: RunConfig, ranks: int, device: str, width: int) -> Memory:
+    """`width` is the bytes of a working weight: 2, or 4 in fp32."""
+    model, zero = config.nexa.model, config.zero_optimization
+    sizes = model_sizes(model, vocabulary(config))
+    held, owned = sizes.dense + sizes.experts / config.expert_parallel.autoep_size, sizes.total / ranks
+    head = vocabulary(config) * model.hidden_size
+    bucket, slack = min(held, BUCKET_ELEMENTS[device]), _SLACK[device]
+    offload = zero.offload_optimizer.device == "cpu"
+    accumulator = 4 if config.data_types.grad_accum_dtype == "fp32" else width
+    largest_group = max(sizes.dense / ranks if zero.stage < 3 else 0, min(owned, GROUP_ELEMENTS[device]))
+    weights = width * (owned if zero.stage == 3 else held)
+    gradients = {1: width * held, 2: (accumulator + width) * owned, 3: accumulator * owned}[zero.stage]
+    logits = min(BLOCK_LOGITS[device], config.nexa.batch.tokens * vocabulary(config))
+    buffers = (4 + width) * head + 2 * width * logits + 2 * width * bucket
+    if zero.stage == 3:
+        buffers += width * min(held, head + 4 * bucket)
+    state = (16 if offload else 12) * owned
+    on_host = offload and device == "cuda"
+    return Memory(
+        runtime=_RUNTIME_BYTES[device],
+        weights=weights,
+        optimizer=0 if on_host else state,
+        offloaded=state if on_host else 0,
+        gradients=gradients,
+        buffers=buffers,
+        per_token=slack * _activation_bytes(config, device, width) / config.nexa.sequence_parallel,
+        update=(width * owned if zero.stage == 1 else 0) + (0 if on_host else (4 + width) * largest_group),
+    )
+
+
+def _activation_bytes(config: RunConfig, device: str, width: int) -> float:
+    model, recompute = config.nexa.model, config.nexa.activation_checkpointing
+    hidden, heads = model.hidden_size, model.num_attention_heads
+    query, key = heads * model.head_size, model.num_key_value_heads * model.head_size
+    routed, inner = model.num_experts_per_tok * hidden, model.num_experts_per_tok * model.moe_intermediate_size
+    attention = width * (4 * hidden + 3 * query + 3 * key)
+    if device == "cpu" and width == 2 and config.nexa.batch.seq_len <= 512:
+        attention += width * heads * 0.6 * config.nexa.batch.seq_len  # short chunks keep their probabilities
+    if device == "cpu":
+        experts = width * (2 * inner + (2 * routed if config.expert_parallel.autoep_size > 1 else 0))
+    else:
+        experts = width * (2 * routed + 3 * inner)
+    kept = {False: attention + experts, "selective": attention, True: width * hidden}[recompute]
+    in_backward = attention + experts - kept + width * (2 * routed + 4 * inner + 4 * hidden)
+    return model.num_hidden_layers * (kept + 24 * model.num_experts) + in_backward

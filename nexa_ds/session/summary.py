@@ -1,0 +1,43 @@
+"""The few lines that a run prints before its first step."""
+
+import torch
+
+from nexa_ds.cluster.ranks import World
+from nexa_ds.engine.engine import Engine
+from nexa_ds.model.sizes import model_sizes
+from nexa_ds.session.origin import Origin
+
+
+def run_summary(origin: Origin, world: World, engine: Engine, precision: str, unvalidated: list[str]) -> str:
+    config, nexa, corpus = origin.config, origin.config.nexa, origin.corpus
+    sizes = model_sizes(nexa.model, nexa.model.vocab_size or 0)
+    device = (
+        torch.cuda.get_device_name(world.device)
+        if world.device.type == "cuda"
+        else f"CPU, {torch.get_num_threads()} thread(s) each"
+    )
+    extras = {
+        f"{config.expert_parallel.autoep_size}-way experts": config.expert_parallel.autoep_size > 1,
+        f"{nexa.sequence_parallel}-way sequences": nexa.sequence_parallel > 1,
+        "optimizer offload": config.zero_optimization.offload_optimizer.device == "cpu",
+        "recomputation": nexa.activation_checkpointing,
+    }
+    layout = [f"ZeRO-{config.zero_optimization.stage}", precision, *(name for name, used in extras.items() if used)]
+    lines = {
+        "model": f"{sizes.total / 1e6:,.1f}M parameters, {sizes.active / 1e6:,.1f}M active; "
+        f"{nexa.model.num_experts_per_tok} of {nexa.model.num_experts} experts",
+        "corpus": f"{corpus.tokens:,} tokens in {len(corpus.domains)} domain(s); "
+        f"{nexa.steps * nexa.batch.tokens / corpus.tokens:,.1f} epochs planned",
+        "recipe": f"{nexa.steps:,} steps of {nexa.batch.tokens:,} tokens, {nexa.optimizer.name} at {nexa.optimizer.lr:g}",
+        "layout": f"{world.team.size} rank(s) on {device}; {', '.join(layout)}",
+        "attention": f"{engine.attention.name}: {engine.attention.reason}",
+        "compile": engine.compilation,
+    }
+    if unvalidated:
+        lines["notice"] = f"too few documents to hold one out for validation in: {', '.join(unvalidated[:8])}"
+    for group in (config.expert_parallel.autoep_size, nexa.sequence_parallel):
+        if world.device.type == "cuda" and world.local_size % group:
+            lines["warning"] = (
+                f"groups of {group} ranks cross nodes of {world.local_size}, which is slow; see `nexa plan`"
+            )
+    return "\n".join(f"{name:<10}{text}" for name, text in lines.items())

@@ -1,0 +1,1 @@
+"""Probes, the run's logs, the terminal and the dashboard."""

@@ -1,0 +1,66 @@
+"""A run's JSON Lines files."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nexa_ds.errors import NexaError
+
+_BY_STEP = ("metrics", "evals", "ranks")
+
+
+def read_log(run: Path, name: str) -> Iterator[dict[str, Any]]:
+    """Passes over a line that is still being written, or that a kill cut short."""
+    return (row for row, _ in _rows(run / f"{name}.jsonl"))
+
+
+def append(run: Path, name: str, row: dict[str, Any]) -> None:
+    try:
+        with open(run / f"{name}.jsonl", "a", encoding="utf-8") as file:
+            file.write(json.dumps(_finite(row)) + "\n")
+    except OSError as error:
+        raise NexaError(
+            f"Could not write {run}/{name}.jsonl ({error}). Make room, then run the same command to resume."
+        ) from error
+
+
+def log_event(run: Path, step: int, kind: str, message: str) -> None:
+    append(run, "events", {"time": round(time.time(), 3), "step": step, "kind": kind, "message": message})
+
+
+def rewind(run: Path, step: int) -> None:
+    """Drop what was logged after `step`, as those steps will be taken again. Events stay."""
+    for name in (*_BY_STEP, "events"):
+        path = run / f"{name}.jsonl"
+        if path.exists():
+            os.truncate(
+                path, max((end for row, end in _rows(path) if name == "events" or row["step"] <= step), default=0)
+            )
+
+
+def _rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    if not path.exists():
+        return
+    with open(path, "rb") as file:
+        end = 0
+        for line in file:
+            end += len(line)
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if line.endswith(b"\n") and isinstance(row, dict) and "step" in row:
+                yield row, end
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(inner) for inner in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,77 @@
+"""Sample the machine on a thread of its own."""
+
+import os
+import threading
+import time
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from nexa_ds.telemetry.gpu import GpuMeter, GpuSample
+from nexa_ds.telemetry.host import Cgroup, CpuMeter, host_memory
+
+_PERIOD_SECONDS = 1.0
+
+
+class Sample(NamedTuple):
+    cpu_load: float
+    io_wait: float
+    host_memory: float  # the fraction in use
+    gpu_load: float
+    gpu_memory: float
+    gpu_watts: float
+    spare_bytes: float  # on the device, for all that a step allocates, counting what the allocator has kept
+
+
+class Probes:
+    """Create it once the model is loaded: what the process holds by then is not spare."""
+
+    def __init__(self, device: torch.device, local_ranks: int) -> None:
+        self._device, self._local_ranks, self._cgroup = device, local_ranks, Cgroup()
+        self._cpu, self._gpu = CpuMeter(self._cgroup), None
+        self._at_rest_bytes = psutil.Process().memory_info().data
+        if device.type == "cuda":
+            uuid = str(torch.cuda.get_device_properties(device).uuid)
+            self._gpu = GpuMeter(device.index, os.environ.get("CUDA_VISIBLE_DEVICES"), uuid)
+            self._at_rest_bytes = torch.cuda.memory_allocated(device)
+        self.latest = self._sample()
+        self._closed = threading.Event()
+        threading.Thread(target=self._run, name="nexa-probes", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _run(self) -> None:
+        while not self._closed.wait(_PERIOD_SECONDS):
+            self.latest = self._sample()
+
+    def _sample(self) -> Sample:
+        memory = host_memory(self._cgroup, self._local_ranks)
+        if self._gpu:
+            within_reach = torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
+        else:
+            within_reach = memory.free_bytes + psutil.Process().memory_info().data
+        gpu = self._gpu.sample() if self._gpu else GpuSample()
+        return Sample(
+            *self._cpu.sample(), 1 - memory.free_bytes / memory.total_bytes, *gpu, within_reach - self._at_rest_bytes
+        )
+
+
+def device_bytes(device: torch.device, local_ranks: int) -> float:
+    """All the memory that this rank's device has for it."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return host_memory(Cgroup(), local_ranks).total_bytes
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype, size: int | None = None, repeats: int = 4) -> float:
+    """The best FLOP/s of a square matmul: the yardstick for utilisation."""
+    size = size or (4096 if device.type == "cuda" else 256 if dtype == torch.float16 else 1024)
+    a, b, out = torch.randn(3, size, size, device=device).to(dtype)
+    seconds = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        float(torch.mm(a, b.T, out=out)[0, 0])  # reading the result waits for the device
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

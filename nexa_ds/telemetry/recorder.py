@@ -1,0 +1,99 @@
+"""Rank 0's record of a run: its logs, its monitors and the terminal."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import mean
+from typing import Any, NamedTuple
+
+from nexa_ds.errors import NexaError
+from nexa_ds.telemetry import logs
+from nexa_ds.telemetry.terminal import ProgressBar, duration
+
+_ROUTINE = ("checkpoint", "shape", "balance", "io")  # logged, but not printed
+_MONITORED = (
+    "loss",
+    "grad_norm",
+    "lr",
+    "balance_loss",
+    "z_loss",
+    "domain_loss",
+    "tokens_per_second",
+    "mfu",
+    "data_wait_ms",
+)
+_EVERY_STEP_UP_TO_RANKS = 16
+
+
+class Report(NamedTuple):
+    """What each rank tells all the others after a step."""
+
+    stop: float
+    save_overdue: float
+    save_failed: float
+    data_wait_seconds: float
+    compute_seconds: float
+    communication_seconds: float
+    optimizer_seconds: float
+    step_seconds: float
+    cpu_load: float
+    io_wait: float
+    host_memory: float
+    gpu_load: float
+    gpu_memory: float
+    gpu_watts: float
+    spare_bytes: float
+
+
+class Recorder:
+    """Does nothing on the other ranks."""
+
+    def __init__(self, run: Path, steps: int, active: bool) -> None:
+        self._run, self._steps, self._active = run, steps, active
+        self._bar = ProgressBar()
+        self._recent: deque[tuple[int, float]] = deque(maxlen=20)
+        self.monitor: Callable[[int, dict[str, float]], None] = lambda step, values: None
+        self.step = 0
+
+    def say(self, message: str) -> None:
+        if self._active:
+            self._bar.print(message)
+
+    def event(self, kind: str, message: str, step: int | None = None) -> None:
+        if self._active:
+            if kind not in _ROUTINE:
+                self._bar.print(message)
+            with contextlib.suppress(NexaError):  # a full disk is reported by the next step or save
+                logs.log_event(self._run, self.step if step is None else step, kind, message)
+
+    def record_step(self, metrics: dict[str, Any], reports: Sequence[Report], share_tokens: Sequence[int]) -> None:
+        self.step = step = metrics["step"]
+        if not self._active:
+            return
+        self._recent.append((metrics["tokens"], metrics["step_seconds"]))
+        tokens, seconds = map(mean, zip(*self._recent, strict=True))
+        metrics = metrics | {"seconds_left": round((self._steps - step) * seconds, 1)}
+        logs.append(self._run, "metrics", metrics)
+        if len(reports) <= _EVERY_STEP_UP_TO_RANKS or step % 10 == 1:
+            columns = {name: [round(getattr(report, name), 5) for report in reports] for name in Report._fields[3:]}
+            logs.append(self._run, "ranks", {"step": step, "tokens": list(share_tokens), **columns})
+        self.monitor(step, {f"train/{name}": metrics[name] for name in _MONITORED})
+        text = f"step {step}/{self._steps}  loss {metrics['loss']:.3f}  {tokens / seconds:,.0f} tok/s  {duration(metrics['seconds_left'])} left"
+        self._bar.update(step, self._steps, text)
+
+    def record_evaluation(self, step: int, evaluation: dict[str, Any]) -> None:
+        if not self._active:
+            return
+        logs.append(self._run, "evals", {"step": step, **evaluation})
+        if evaluation["val_loss"] is not None:
+            by_domain = evaluation["val_loss_by_domain"]
+            overall = {
+                "validation/loss": evaluation["val_loss"],
+                "validation/specialisation": evaluation["specialisation"],
+            }
+            self.monitor(step, overall | {f"validation_loss/{name}": loss for name, loss in by_domain.items()})
+            self._bar.print(f"step {step}: validation loss {evaluation['val_loss']:.3f}")
+
+    def close(self) -> None:
+        self._bar.close()

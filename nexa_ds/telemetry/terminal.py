@@ -1,0 +1,88 @@
+"""What a person sees in the terminal: notices, tables and a progress bar, or plain lines in a log file."""
+
+import contextlib
+import logging
+import os
+import sys
+import time
+import warnings
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+_LINE_SECONDS = 10.0
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """After an interrupt over pdsh nobody reads, and the save must still finish."""
+        self.quiet = True
+
+
+def quiet_libraries() -> None:
+    """Set NEXA_VERBOSE=1 to see what DeepSpeed, PyTorch and transformers have to say."""
+    if not os.environ.get("NEXA_VERBOSE"):
+        for name, value in (
+            ("TRANSFORMERS_VERBOSITY", "error"),
+            ("TORCH_CPP_LOG_LEVEL", "ERROR"),
+            ("HF_HUB_DISABLE_PROGRESS_BARS", "1"),
+        ):
+            os.environ.setdefault(name, value)
+        logging.disable(logging.WARNING)
+        warnings.simplefilter("ignore")
+
+
+def say(message: str) -> None:
+    """To standard error, so that results on standard output stay fit for a pipe."""
+    with contextlib.suppress(OSError):
+        print(message, file=sys.stderr, flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for index, name in enumerate(header):
+        table.add_column(name, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else str(cell)) for cell in row))
+    _Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
+
+
+class ProgressBar:
+    def __init__(self) -> None:
+        self._console = _Console(markup=False, highlight=False, soft_wrap=True)
+        self._bar = Progress(
+            BarColumn(16),
+            TaskProgressColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            refresh_per_second=2,
+        )
+        self._task = self._bar.add_task("")
+        self._printed_at = -_LINE_SECONDS
+
+    def print(self, message: str) -> None:
+        with contextlib.suppress(OSError):
+            self._console.print(message)
+
+    def update(self, done: float, total: float, text: str) -> None:
+        if self._console.is_terminal:
+            self._bar.update(self._task, completed=done, total=total, description=text)
+            if not self._bar.live.is_started:
+                self._bar.start()
+        elif done >= total or time.monotonic() - self._printed_at >= _LINE_SECONDS:
+            filled = int(16 * done / max(total, 1))
+            self.print(f"[{'#' * filled:-<16}] {text}")
+            self._printed_at = time.monotonic()
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            with contextlib.suppress(OSError):
+                self._bar.stop()
