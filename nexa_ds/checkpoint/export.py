@@ -62,6 +62,7 @@ def _write(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
     end_id = stored.tokenizer.end_id
     config = stock_config(stored.model, end_id)
     config.architectures, config.dtype = ["Qwen3MoeForCausalLM"], dtype
+    config.nexa_seq_len = stored.seq_len
     # Servers look for num_experts, and transformers saves it under another name.
     write_json(out / "config.json", json.loads(config.to_json_string()) | {"num_experts": stored.model.num_experts})
     GenerationConfig(eos_token_id=end_id, pad_token_id=end_id).save_pretrained(out)

@@ -1,5 +1,6 @@
 """A trained model on disk, be it a run, one checkpoint or an export."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from nexa_ds.checkpoint.tensors import Piece, RangeReader, tensor_shapes
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
 from nexa_ds.model.build import empty_model, stock_config
+from nexa_ds.model.sizes import model_sizes
 
 # DeepSpeed's name for each expert matrix, and that of a Qwen3-MoE on the Hugging Face Hub.
 EXPERT_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
@@ -29,6 +31,19 @@ class StoredModel:
     tokenizer: Tokenizer
     weights: RangeReader
     manifest: dict[str, Any]
+
+    @property
+    def seq_len(self) -> int:
+        """The longest chunk that it was trained on, or its context where that is not recorded."""
+        if self.manifest:
+            return self.manifest["config"]["nexa"]["batch"]["seq_len"]
+        return json.loads((self.path / "config.json").read_bytes()).get(
+            "nexa_seq_len", self.model.max_position_embeddings
+        )
+
+    @property
+    def parameters(self) -> int:
+        return model_sizes(self.model, self.model.vocab_size or 0).total
 
 
 def open_model(path: Path, notify: Callable[[str], None] = print) -> StoredModel:

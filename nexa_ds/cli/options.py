@@ -1,7 +1,7 @@
 """Flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -25,6 +25,7 @@ Model = Annotated[
     Path, Argument(metavar="RUN_OR_MODEL", help="A run, one of its checkpoints, or an export.", show_default=False)
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Dtype = Annotated[Literal["auto", "float32", "bfloat16", "int8"], Option(help="The weights' format in memory.")]
 
 
 def all_data(data: list[str] | None, more: list[str] | None) -> tuple[str, ...]:

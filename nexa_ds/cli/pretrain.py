@@ -41,13 +41,13 @@ def command(
     from nexa_ds.cluster.launcher import Placement, placement
     from nexa_ds.cluster.stopping import StopRequest
 
-    stop = StopRequest()  # first of all, so that no signal finds a rank unprepared
+    before_importing_torch()
+    stop = StopRequest()  # before anything slow, so that no signal finds a rank unprepared
     from nexa_ds.cluster.supervisor import supervise
     from nexa_ds.session.request import Request
     from nexa_ds.telemetry.terminal import quiet_libraries
 
     quiet_libraries()
-    before_importing_torch()
     flags = {"nexa.steps": steps, "nexa.time_limit_minutes": time_limit}
     settings = (*(overrides or ()), *(f"{key}={value}" for key, value in flags.items() if value is not None))
     run = out or Path("runs", Path(config).stem)

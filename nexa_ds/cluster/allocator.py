@@ -2,19 +2,28 @@
 
 import ctypes
 import os
+import sys
+from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# Huge pages; and no caches of small blocks, which keep freed tensors from merging and so grow the heap.
+TUNABLES = "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+_OWN_SCRIPTS = ("nexa", "__main__.py", "pretrain.py")
 
 
 def before_importing_torch() -> None:
+    """glibc reads its tunables only when a process starts, so on a CPU host the command starts itself again."""
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "2048")
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    only_just_started = Path(sys.argv[0]).name in _OWN_SCRIPTS and "torch" not in sys.modules
+    if only_just_started and "GLIBC_TUNABLES" not in os.environ and not Path("/proc/driver/nvidia").exists():
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": TUNABLES})
 
 
-def keep_freed_pages() -> bool:
-    """Call once the model is loaded, so that what loading freed goes back first. False without glibc."""
+def keep_freed_pages() -> None:
+    """Call once the model is loaded, so that what loading freed goes back first."""
     libc = ctypes.CDLL(None)
-    if not hasattr(libc, "gnu_get_libc_version"):
-        return False
-    libc.malloc_trim(0)
-    return bool(libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1))
+    if hasattr(libc, "gnu_get_libc_version"):
+        libc.malloc_trim(0)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -9,6 +9,8 @@ import psutil
 
 from nexa_ds.errors import InputError
 
+_FOLLOW_PARENT = "NEXA_FOLLOW_PARENT"
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -40,12 +42,18 @@ def export_rendezvous(place: Placement) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
+def child_environment() -> dict[str, str]:
+    """For a run of this process's own: it is no rank of an outer job, and it stops if this process dies."""
+    outer = ("RANK", "WORLD_SIZE", "CROSS_RANK", "SLURM_STEP_NUM_TASKS")
+    return {key: value for key, value in os.environ.items() if key not in outer} | {_FOLLOW_PARENT: "1"}
+
+
 def launcher_processes() -> list[psutil.Process]:
     """The processes above this rank whose death means that nobody is waiting for it."""
     parents = psutil.Process().parents()
     if "CROSS_RANK" in os.environ:  # the `deepspeed` command, and its helper on this node
         return parents[:2]
-    return parents[:1] if "TORCHELASTIC_RUN_ID" in os.environ else []
+    return parents[:1] if "TORCHELASTIC_RUN_ID" in os.environ or _FOLLOW_PARENT in os.environ else []
 
 
 def honour_grant(assigned: str, granted: str) -> str:

@@ -131,6 +131,7 @@ class Session:
             self.saver.finish()
         if len(history.skips) >= self.config.nexa.guard.max_skips:
             self.saver.finish()
+            self.recorder.event("diverged", diagnosis(history, step.number))
             raise NexaError(diagnosis(history, step.number))
         due = self.saver.is_due(step.number) or any(report.save_overdue for report in reports)
         # Weights that make steps fail must not push a good checkpoint out.

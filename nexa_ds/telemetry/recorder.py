@@ -11,7 +11,7 @@ from nexa_ds.errors import NexaError
 from nexa_ds.telemetry import logs
 from nexa_ds.telemetry.terminal import ProgressBar, duration
 
-_ROUTINE = ("checkpoint", "shape", "balance", "io")  # logged, but not printed
+_UNPRINTED = ("checkpoint", "shape", "balance", "io", "diverged")  # logged, but not printed as events
 _MONITORED = (
     "loss",
     "grad_norm",
@@ -62,7 +62,7 @@ class Recorder:
 
     def event(self, kind: str, message: str, step: int | None = None) -> None:
         if self._active:
-            if kind not in _ROUTINE:
+            if kind not in _UNPRINTED:
                 self._bar.print(message)
             with contextlib.suppress(NexaError):  # a full disk is reported by the next step or save
                 logs.log_event(self._run, self.step if step is None else step, kind, message)

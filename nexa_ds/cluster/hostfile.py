@@ -1,0 +1,29 @@
+"""DeepSpeed's hostfile, read strictly. The launcher itself passes over several mistakes in silence."""
+
+import codecs
+import re
+from pathlib import Path
+
+from nexa_ds.errors import InputError
+
+
+def read_hostfile(path: Path) -> dict[str, int]:
+    if not path.is_file():
+        raise InputError(f"{path} does not exist, so `deepspeed` would run on this machine alone. Check the path.")
+    content = path.read_bytes()
+    if content.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise InputError(
+            f"{path} starts with a byte-order mark, which becomes part of a host's name. Save it as plain ASCII."
+        )
+    hosts: dict[str, int] = {}
+    for number, line in enumerate(content.decode(errors="replace").splitlines(), 1):
+        if line.strip() and not line.strip().startswith("#"):
+            match = re.fullmatch(r"\s*(\w[\w.@:-]*)\s+slots=([1-9]\d*)\s*(#.*)?", line)
+            if not match:
+                raise InputError(f"{path}:{number}: {line.strip()!r} is not a host. Write `NAME slots=GPUS`.")
+            if match[1] in hosts:
+                raise InputError(f"{path}:{number}: {match[1]} is listed twice. Remove one line.")
+            hosts[match[1]] = int(match[2])
+    if not hosts:
+        raise InputError(f"{path} lists no host. Add a line such as `localhost slots=1`.")
+    return hosts

@@ -1,0 +1,1 @@
+"""Use a trained model: preloading, generation and evaluation."""

@@ -1,0 +1,60 @@
+"""`nexa eval`: validation loss and expert use of a stored model, in one process."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nexa_ds.batching.packing import pack
+from nexa_ds.batching.split import split_step
+from nexa_ds.corpus.locate import locate_corpus
+from nexa_ds.corpus.prepare import Options
+from nexa_ds.corpus.store import Corpus
+from nexa_ds.dispatch.order import validation_chunks
+from nexa_ds.errors import InputError
+from nexa_ds.inference.preload import preload
+from nexa_ds.model.attention import choose_attention
+from nexa_ds.model.objective import Objective, Tally
+from nexa_ds.model.routing import ownership
+from nexa_ds.telemetry.terminal import say
+
+_MICRO_TOKENS = 4096
+
+
+@torch.no_grad()
+def evaluate(
+    path: Path,
+    data: Sequence[str],
+    dtype: str = "float32",
+    seq_len: int | None = None,
+    tokens_per_domain: int | None = None,
+) -> dict[str, Any]:
+    """On the validation split of `data`; without it, of the corpus that the run was trained on."""
+    model, stored = preload(path, dtype)
+    context = stored.model.max_position_embeddings
+    seq_len = seq_len or stored.seq_len
+    if seq_len > context:
+        raise InputError(f"--seq-len {seq_len} exceeds the model's context of {context}. Lower it.")
+    if not data and not stored.manifest:
+        raise InputError(f"{path} does not record its corpus. Pass --data CORPUS.")
+    with tempfile.TemporaryDirectory() as scratch:
+        inputs = data or stored.manifest["corpus"]["paths"]
+        corpus = Corpus(locate_corpus(inputs, Path(scratch), Options(tokenizer=str(stored.path)), say))
+        chunks = validation_chunks(corpus.split("validation", seq_len), tokens_per_domain)
+    if corpus.tokenizer_fingerprint != stored.tokenizer.fingerprint:
+        raise InputError(f"The corpus has another tokenizer than the model. Prepare it with --tokenizer {path}")
+    if not chunks:
+        raise InputError("The corpus has no validation documents. Prepare it with more than one document a domain.")
+    device, experts = model.device, stored.model.num_experts
+    objective = Objective(
+        model, choose_attention(device, model.dtype).bind, ownership(corpus.domains, {}, experts).to(device)
+    )
+    objective.listen_to_stock_routers()
+    load = torch.zeros(stored.model.num_hidden_layers, experts, device=device)
+    cut = split_step([len(chunk.tokens) for chunk in chunks], [list(range(len(chunks)))], max(seq_len, _MICRO_TOKENS))[
+        0
+    ]
+    tallies = [objective(pack([chunks[index] for index in micro], device), load, load.new_zeros(4))[1] for micro in cut]
+    return Tally.unflatten(torch.stack(tallies).sum(0).cpu(), len(corpus.domains), experts).evaluation(corpus.domains)

@@ -1,0 +1,139 @@
+"""Generation with the stock model, in memory that stays flat."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from nexa_ds.corpus.chat import chat_prompt
+from nexa_ds.errors import InputError
+from nexa_ds.inference.kv_cache import KeyValuePool
+from nexa_ds.inference.preload import preload
+from nexa_ds.inference.sampling import Sampling, cut_at_stop, pick, settled
+from nexa_ds.keys import key64
+
+_PASS_TOKENS = 1024  # prompts are read this many tokens at a time, which bounds activations
+_MAX_ROWS = 128
+_GREEDY = Sampling()
+
+
+@dataclass
+class Completion:
+    """`token_ids` are the new tokens, the end token included if it came."""
+
+    prompt: str
+    completion: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: str = ""  # "end", "stop" or "length"
+
+
+def batch_by_length(lengths: Sequence[int], new_tokens: int, cache_tokens: int) -> list[list[int]]:
+    """Longest first; each batch takes as many as fit in the cache at the length of its first."""
+    order, batches = sorted(range(len(lengths)), key=lambda index: -lengths[index]), []
+    while order:
+        rows = min(_MAX_ROWS, cache_tokens // (lengths[order[0]] + new_tokens))
+        batches.append(order[:rows])
+        order = order[rows:]
+    return batches
+
+
+class Generator:
+    """A run or an export, ready to answer. It serves one call at a time.
+
+    `dtype` is auto, float32, bfloat16 or int8. `cache_tokens` is shared by a batch's prompts and completions.
+    """
+
+    def __init__(self, path: str | Path, dtype: str = "auto", cache_tokens: int | None = None) -> None:
+        self.model, stored = preload(Path(path), dtype)
+        self.model.config._attn_implementation = "nexa_cached"
+        self.tokenizer, self.context = stored.tokenizer, stored.model.max_position_embeddings
+        self._cache_tokens = cache_tokens or max(16_384, self.context)
+        self._pool = KeyValuePool(self.model, self._cache_tokens)
+        if min(self.context, self._cache_tokens) >= 3:
+            self.generate([""] * 2, Sampling(max_new_tokens=2))
+
+    def generate(self, prompts: Sequence[str], sampling: Sampling = _GREEDY, chat: bool = False) -> list[Completion]:
+        """In the order given. With `chat`, each prompt is a user's turn for a fine-tuned model."""
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        encoded = [self._encode(prompt, index, sampling, chat) for index, prompt in enumerate(prompts)]
+        results = [Completion(prompt) for prompt in prompts]
+        for batch in batch_by_length(list(map(len, encoded)), sampling.max_new_tokens, self._cache_tokens):
+            for _ in self._decode(
+                [encoded[index] for index in batch], [results[index] for index in batch], batch, sampling
+            ):
+                pass
+        return results
+
+    def stream(self, prompt: str, sampling: Sampling = _GREEDY, chat: bool = False) -> Iterator[str]:
+        """Pieces that add up to what `generate` returns."""
+        result, sent = Completion(prompt), 0
+        for _ in self._decode([self._encode(prompt, 0, sampling, chat)], [result], [0], sampling):
+            text = (
+                result.completion
+                if result.finish_reason
+                else settled(self.tokenizer.decode(result.token_ids), sampling.stop)
+            )
+            if len(text) > sent:
+                yield text[sent:]
+                sent = len(text)
+
+    def _encode(self, prompt: str, index: int, sampling: Sampling, chat: bool) -> list[int]:
+        ids = self.tokenizer.encode(chat_prompt(prompt) if chat else prompt) or [self.tokenizer.end_id]
+        for limit, what in ((self.context, "the model's context"), (self._cache_tokens, "the cache (--cache-tokens)")):
+            if len(ids) + sampling.max_new_tokens > limit:
+                raise InputError(
+                    f"Prompt {index + 1} is too long: {len(ids):,} tokens and {sampling.max_new_tokens:,} new ones exceed "
+                    f"{what} of {limit:,}. Shorten it, or lower --max-new-tokens."
+                )
+        return ids
+
+    @torch.no_grad()
+    def _decode(
+        self, prompts: list[list[int]], results: list[Completion], numbers: list[int], sampling: Sampling
+    ) -> Iterator[None]:
+        """Extend each result by a token, and yield, until all have finished. Prompts end in the same column."""
+        device, width = self.model.device, len(prompts[0])
+        firsts = torch.tensor([width - len(ids) for ids in prompts], device=device)
+        tokens = torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts], device=device)
+        memory = self._pool.lend(len(prompts), width + sampling.max_new_tokens)
+        hidden, row = [], 0
+        while row < len(prompts):
+            # Neighbours are of like length, so a few rows at a time read little padding.
+            rows = slice(row, row + max(1, _PASS_TOKENS // len(prompts[row])))
+            for start in range(width - len(prompts[row]), width, _PASS_TOKENS):
+                last = self._forward(
+                    tokens[rows, start : start + _PASS_TOKENS], start, firsts[rows], memory[:, :, rows]
+                )
+            hidden.append(last)
+            row = rows.stop
+        last = torch.cat(hidden)
+        for count in range(sampling.max_new_tokens):
+            draws = torch.tensor([key64(sampling.seed, number, count) / 2**64 for number in numbers])
+            chosen = pick(self.model.lm_head(last)[:, : self.tokenizer.size], sampling, draws)
+            for result, token in zip(results, chosen.tolist(), strict=True):
+                if not result.finish_reason:
+                    self._extend(result, token, sampling)
+            yield
+            if all(result.finish_reason for result in results):
+                return
+            last = self._forward(chosen[:, None], width + count, firsts, memory)
+
+    def _forward(self, tokens: torch.Tensor, start: int, firsts: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
+        columns = torch.arange(start + tokens.shape[1], device=tokens.device)
+        new = columns[start:, None]
+        visible = ((columns >= firsts[:, None, None, None]) & (columns <= new)) | (columns == new)
+        positions = (columns[start:] - firsts[:, None]).clamp(min=0)
+        outputs = self.model.model(
+            tokens, position_ids=positions, use_cache=False, memory=memory, start=start, visible=visible
+        )
+        return outputs.last_hidden_state[:, -1].clone()
+
+    def _extend(self, result: Completion, token: int, sampling: Sampling) -> None:
+        result.token_ids.append(token)
+        reason = (
+            "end" if token == self.tokenizer.end_id else "length" * (len(result.token_ids) == sampling.max_new_tokens)
+        )
+        if reason or sampling.stop:
+            result.completion, stopped = cut_at_stop(self.tokenizer.decode(result.token_ids), sampling.stop)
+            result.finish_reason = "stop" if stopped else reason

@@ -1,0 +1,48 @@
+"""One key-value buffer, allocated up front, that every batch borrows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+
+class KeyValuePool:
+    """Holds `tokens` in all: many short sequences or a few long ones."""
+
+    def __init__(self, model: Any, tokens: int) -> None:
+        config = model.config
+        self._heads, self._size = config.num_key_value_heads, config.head_dim
+        # Zeros, so that the pages are really taken now and masked places never hold NaN.
+        shape = (config.num_hidden_layers, 2, tokens * self._heads * self._size)
+        self._buffer = torch.zeros(shape, dtype=model.dtype, device=model.device)
+
+    def lend(self, rows: int, length: int) -> Tensor:
+        """[layers, key or value, rows, heads, length, head size]"""
+        return self._buffer[..., : rows * length * self._heads * self._size].unflatten(
+            -1, (rows, self._heads, length, self._size)
+        )
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    memory: Tensor,
+    start: int,
+    visible: Tensor,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Store the new keys and values at `start`, and attend to the `visible` ones, [rows, 1, new, so far]."""
+    end = start + key.shape[2]
+    keys, values = memory[module.layer_idx]
+    keys[:, :, start:end], values[:, :, start:end] = key, value
+    out = scaled_dot_product_attention(query, keys[:, :, :end], values[:, :, :end], visible, enable_gqa=True)
+    return out.transpose(1, 2), None
+
+
+AttentionInterface.register("nexa_cached", _attend)

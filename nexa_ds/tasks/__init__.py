@@ -1,0 +1,1 @@
+"""Scientific tasks: each makes its data and scores a model."""

@@ -1,0 +1,42 @@
+"""What a task is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Example:
+    """`group` names what must stay on one side of the split, such as a protein chain. `facts` is for the scorer."""
+
+    prompt: str
+    response: str
+    reasoning: str = ""
+    group: str = ""
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Score:
+    """Each metric for the model and for a naive baseline. `curves` are plotted: {title: {label: values}}."""
+
+    model: dict[str, float]
+    baseline: dict[str, float]
+    baseline_name: str
+    curves: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+
+
+class Task(ABC):
+    max_new_tokens = 64
+    default_count: int | None = 20_000
+
+    @abstractmethod
+    def examples(self, random: Random, source: Path | None) -> Iterator[Example]:
+        """May go on for ever. `source` is the user's file, for a task that needs one."""
+
+    @abstractmethod
+    def score(self, test: Sequence[Example], answers: Sequence[str], train: Sequence[Example]) -> Score:
+        """`answers` are the model's responses to `test`, without their reasoning."""

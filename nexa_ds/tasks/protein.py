@@ -1,0 +1,59 @@
+"""Protein secondary structure: helix, strand or coil for each residue. This is not 3-D structure prediction."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from random import Random
+from statistics import mean
+
+from nexa_ds.corpus.columns import read_columns
+from nexa_ds.errors import InputError
+from nexa_ds.keys import key64
+from nexa_ds.tasks.base import Example, Score, Task
+from nexa_ds.telemetry.terminal import say
+
+_REACH = 6  # residues on each side
+_SEQUENCE = ("input", "sequence", "seq", "primary")
+_LABELS = ("dssp3", "sst3", "ss3", "q3", "structure", "labels", "dssp8", "sst8", "ss8", "q8")
+_THREE_STATES = dict.fromkeys("HGI", "H") | dict.fromkeys("EB", "E") | dict.fromkeys("CTSLP-_~", "C")
+
+
+class Protein(Task):
+    """One example a residue. The prompt lists its neighbours, furthest first, and ends with the residue itself."""
+
+    max_new_tokens = 1
+    default_count = None
+
+    def examples(self, random: Random, source: Path | None) -> Iterator[Example]:
+        if source is None:
+            raise InputError("The protein task needs --source: a table with a `sequence` and a `dssp3` column.")
+        for line, cells in read_columns(source, say, _SEQUENCE, _LABELS):
+            chain, labels = ("".join(cell.split()).upper() for cell in cells)
+            if len(chain) != len(labels) or not set(labels) <= set(_THREE_STATES):
+                raise InputError(
+                    f"{source}:{line}: {len(chain)} residues need as many DSSP letters, such as H, E and C."
+                )
+            padded, group = "_" * _REACH + chain + "_" * _REACH, f"{key64(chain):016x}"
+            for at, label in enumerate(labels, _REACH):
+                around = [padded[at + side * far] for far in range(_REACH, 0, -1) for side in (-1, 1)]
+                yield Example(" ".join([*around, padded[at]]), _THREE_STATES[label], group=group)
+
+    def score(self, test: Sequence[Example], answers: Sequence[str], train: Sequence[Example]) -> Score:
+        seen: dict[str, Counter[str]] = defaultdict(Counter)
+        for example in train:
+            seen[example.prompt[-1]][example.response] += 1
+        naive = [(seen[example.prompt[-1]].most_common(1) or [("C", 0)])[0][0] for example in test]
+        hits = {
+            name: [guess.strip() == example.response for guess, example in zip(guesses, test, strict=True)]
+            for name, guesses in (("model", answers), ("baseline", naive))
+        }
+        chains = defaultdict(list)
+        for index, example in enumerate(test):
+            chains[example.group].append(index)
+        curves = {
+            name: sorted(mean(own[index] for index in chain) for chain in chains.values()) for name, own in hits.items()
+        }
+        accuracy = [{"three_state_accuracy": float(mean(own))} for own in hits.values()]
+        return Score(
+            accuracy[0], accuracy[1], "the best answer per amino acid", {"Accuracy of each chain, sorted": curves}
+        )

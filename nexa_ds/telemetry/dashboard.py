@@ -1,0 +1,51 @@
+"""The dashboard as one file, or served live. Neither needs the internet."""
+
+import json
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from plotly.offline import get_plotlyjs
+
+from nexa_ds.errors import InputError
+from nexa_ds.telemetry.charts import dashboard_content
+
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+
+def page(content: dict[str, Any] | None) -> str:
+    """With no content, the page fetches it and keeps it fresh."""
+    before, after = Path(__file__).with_name("dashboard.html").read_text(encoding="utf-8").split("/*CONTENT*/")
+    return before.replace("/*PLOTLY*/", get_plotlyjs()) + json.dumps(content).replace("<", "\\u003c") + after
+
+
+def make_server(run: Path, host: str, port: int) -> ThreadingHTTPServer:
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            path = urlsplit(self.path).path
+            # Another site's page could otherwise point its own name at this port.
+            if host in _LOOPBACK and urlsplit("//" + self.headers.get("Host", "")).hostname not in _LOOPBACK:
+                self.send_error(403, "Use localhost, or serve with --host")
+            elif path == "/":
+                self._send(page(None), "text/html")
+            elif path == "/content.json":
+                self._send(json.dumps(dashboard_content(run)), "application/json")
+            else:
+                self.send_error(404)
+
+        def _send(self, text: str, kind: str) -> None:
+            self.send_response(200)
+            self.send_header("Content-Type", f"{kind}; charset=utf-8")
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+        def log_message(self, format: str, *args: Any) -> None:
+            """A line for each poll would fill the terminal."""
+
+    try:
+        return ThreadingHTTPServer((host, port), Handler)
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port or --host."
+        ) from None

@@ -1,0 +1,68 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import SMALL, layout, nexa, sample_records, write_jsonl
+from hypothesis import settings
+
+from nexa_ds.corpus.prepare import Options, prepare
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["NEXA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _cpu_unless_marked(request, monkeypatch):
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture(scope="session")
+def corpus(home):
+    source = write_jsonl(home / "sample.jsonl", sample_records())
+    prepare([str(source)], home / "corpus", Options(vocab_size=400, validation_fraction=0.1))
+    return home / "corpus"
+
+
+@pytest.fixture(scope="session")
+def config(home):
+    (home / "small.yaml").write_text(SMALL)
+    return home / "small.yaml"
+
+
+@pytest.fixture(scope="session")
+def job(config, corpus):
+    """The flags of a small fp32 run with Azure Sky and domain routing, ending in --out."""
+    return ["--config", config, "--data", corpus, "--out"]
+
+
+@pytest.fixture(scope="session")
+def reference(home, job):
+    """An unbroken run on one rank."""
+    nexa("pretrain", *job, home / "reference", env={"CUDA_VISIBLE_DEVICES": ""})
+    return home / "reference"
+
+
+@pytest.fixture(scope="session")
+def expert_parallel(home, job):
+    """The same on two ranks, with ZeRO-2 and 2-way experts."""
+    nexa("pretrain", *job, home / "parallel", "--ranks", 2, *layout(2, 2), env={"CUDA_VISIBLE_DEVICES": ""})
+    return home / "parallel"
+
+
+@pytest.fixture(scope="session")
+def exported(home, expert_parallel):
+    nexa("export", expert_parallel, "--out", home / "model")
+    return home / "model"

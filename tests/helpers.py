@@ -1,0 +1,145 @@
+"""Run Nexa as a user does, and read what it wrote without its help."""
+
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+ROOT = Path(__file__).parent.parent
+NEXA = [sys.executable, "-m", "nexa_ds"]
+WORDS = {
+    "biology": "cell gene protein enzyme membrane divides folds binds the a living",
+    "chemistry": "acid base ion bond molecule reacts dissolves burns the a polar",
+    "physics": "force mass energy field wave moves falls orbits the a quantum",
+}
+SMALL = """\
+extends: tiny
+bf16: {enabled: false}
+nexa:
+  steps: 20
+  model: {hidden_size: 32, num_hidden_layers: 2, num_experts: 8, moe_intermediate_size: 24, max_position_embeddings: 128}
+  data: {vocab_size: 400}
+  batch: {tokens: 512, seq_len: 64, adaptive: false}
+  optimizer: {name: azure_sky, lr: 3e-3, explore_steps: 16}
+  checkpoint: {every: 5, keep: 9}
+  eval: {every: 10}
+"""
+
+
+def sample_records(count=40, seed=0):
+    rng = random.Random(seed)
+
+    def text(words):
+        def sentence():
+            return " ".join(rng.choices(words, k=rng.randint(4, 12))).capitalize() + "."
+
+        return "\n\n".join(" ".join(sentence() for _ in range(rng.randint(1, 5))) for _ in range(rng.randint(1, 6)))
+
+    return [{"text": text(words.split()), "domain": name} for _ in range(count) for name, words in WORDS.items()]
+
+
+def write_jsonl(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def sets(**settings):
+    return [part for key, value in settings.items() for part in ("--set", f"{key.replace('__', '.')}={value}")]
+
+
+def layout(stage=1, experts=1, **nexa):
+    return sets(zero_optimization__stage=stage, expert_parallel__autoep_size=experts, **{f"nexa__{k}": v for k, v in nexa.items()})
+
+
+def run(*command, status=0, timeout=400, env=None, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, env=os.environ | (env or {}), **options)
+    done.text = done.stdout + done.stderr
+    assert done.returncode == status, done.text[-4000:]
+    assert status != 2 or "Traceback" not in done.text
+    return done
+
+
+def nexa(*arguments, **options):
+    return run(*NEXA, *arguments, **options)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(*command, env=None):
+    return subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | (env or {}))
+
+
+def start_ranks(count, *command, env=None):
+    """As a launcher would, but with each rank's process in hand."""
+    shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())} | (env or {})
+    return [start(*command, env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}) for rank in range(count)]
+
+
+def finish(processes, timeout=400):
+    try:
+        outputs = [process.communicate(timeout=timeout)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return [process.returncode for process in processes], outputs
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def log(run_directory, name="metrics"):
+    path = run_directory / f"{name}.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def events(run_directory, kind):
+    return [event["message"] for event in log(run_directory, "events") if event["kind"] == kind]
+
+
+def state(run_directory, step):
+    """Each whole tensor of a checkpoint. Its ranges must tile it."""
+    folder = run_directory / "checkpoints" / f"step-{step:08d}"
+    shapes, pieces = json.loads((folder / "manifest.json").read_text())["shapes"], defaultdict(list)
+    for file in folder.glob("*.safetensors"):
+        for key, values in load_file(file).items():
+            name, _, first = key.rpartition("@")
+            pieces[name].append((int(first), values))
+    whole = {}
+    for name, parts in pieces.items():
+        parts.sort(key=lambda part: part[0])
+        assert [first for first, _ in parts] == [0, *np.cumsum([len(values) for _, values in parts])[:-1]]
+        whole[name] = np.concatenate([values for _, values in parts]).reshape(shapes[name.partition("/")[2]])
+    assert len(whole) == 3 * len(shapes)
+    return whole
+
+
+def assert_identical(first, second):
+    assert first.keys() == second.keys()
+    assert [name for name in first if not np.array_equal(first[name], second[name])] == []
+
+
+def assert_same_run(reference, other):
+    """The design's promise."""
+    ours, theirs = log(reference), log(other)
+    assert [(row["step"], row["tokens"]) for row in theirs] == [(row["step"], row["tokens"]) for row in ours] != []
+    assert [row["loss"] for row in theirs] == pytest.approx([row["loss"] for row in ours], abs=1e-3)
+    assert [row["grad_norm"] for row in theirs] == pytest.approx([row["grad_norm"] for row in ours], rel=0.01)
+    assert log(other, "evals")[-1]["val_loss_by_domain"] == pytest.approx(log(reference, "evals")[-1]["val_loss_by_domain"], abs=1e-3)

@@ -1,0 +1,65 @@
+"""`nexa pretrain` with a fault. FAULT holds its name and numbers, such as "nan 7 8"."""
+
+import errno
+import os
+import resource
+import sys
+import time
+
+import psutil
+import torch
+
+from nexa_ds.checkpoint import saver
+from nexa_ds.cli import main
+from nexa_ds.session.learner import Learner
+
+fault, *words = os.environ["FAULT"].split()
+numbers, is_last = list(map(int, words)), int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+accumulate = Learner.accumulate
+
+
+def faulty(self, step, cut):
+    hooks, layer = [], self._engine.objective.model.layers[1]
+    if fault == "slow":
+        time.sleep(numbers[0] / 1000)
+    if fault == "straggler" and is_last:
+        hooks.append(layer.register_forward_hook(lambda module, inputs, out: time.sleep(out.shape[1] * 5e-4)))
+    if fault == "hang" and is_last and step.number in numbers:
+        time.sleep(600)
+    if fault in ("nan", "spike") and is_last and step.number in numbers:
+        factor = torch.nan if fault == "nan" else 1e4
+
+        def corrupt(module, inputs, out):
+            out.register_hook(lambda grad: grad * factor)
+
+        hooks.append(layer.register_forward_hook(corrupt))
+    if fault == "memory" and is_last and step.number >= numbers[0]:
+        # A real failed allocation: under a real limit, a micro-batch asks for 8 MB a token.
+        room = psutil.Process().memory_info().data + numbers[1] * 2**23
+        if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_DATA, (room, resource.RLIM_INFINITY))
+
+        def allocate(module, inputs, out):
+            torch.empty(out.shape[1] * 2**21)
+
+        hooks.append(layer.register_forward_hook(allocate))
+    try:
+        return accumulate(self, step, cut)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def write_until_full(path, *arguments, write=saver.write_tensors):
+    if fault == "full" and is_last and f"{numbers[0]:08d}" in str(path):
+        path.touch()
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    return write(path, *arguments)
+
+
+if fault == "fp16":  # stands in for hardware that has it
+    from deepspeed.accelerator import get_accelerator
+
+    get_accelerator().is_fp16_supported = lambda: True
+Learner.accumulate, saver.write_tensors = faulty, write_until_full
+main(["pretrain", *sys.argv[1:]])

@@ -1,0 +1,72 @@
+"""A step's loss and raw gradients, under every layout, against stock transformers in one process."""
+
+import json
+import sys
+
+import pytest
+import torch
+from helpers import ROOT, finish, start_ranks
+from transformers import AutoModelForCausalLM
+
+OFFLOAD = "zero_optimization.offload_optimizer.device=cpu"
+
+
+def case(stage, experts, *more, **options):
+    return {"settings": [f"zero_optimization.stage={stage}", f"expert_parallel.autoep_size={experts}", *more], **options}
+
+
+EXACT = {
+    **{f"zero{stage}-ep{experts}": case(stage, experts) for stage in (1, 2, 3) for experts in (1, 2)},
+    **{f"zero{stage}-offload": case(stage, 2, OFFLOAD, "nexa.batch.micro_tokens=128") for stage in (1, 2, 3)},
+    **{f"zero{stage}-small-micro": case(stage, 2, "nexa.batch.micro_tokens=70") for stage in (1, 2, 3)},
+    **{f"zero{stage}-recompute": case(stage, 2, "nexa.activation_checkpointing=true") for stage in (1, 3)},
+    **{f"zero{stage}-selective": case(stage, 2, "nexa.activation_checkpointing=selective") for stage in (2, 3)},
+    **{f"zero{stage}-ulysses": case(stage, 2, "nexa.sequence_parallel=2", "nexa.batch.micro_tokens=200") for stage in (1, 2, 3)},
+    **{f"zero{stage}-idle": case(stage, 2, idle=True) for stage in (1, 2, 3)},
+    "ulysses-recompute": case(3, 1, "nexa.sequence_parallel=2", "nexa.activation_checkpointing=true"),
+    "a-rank-without-chunks": case(2, 2, one_chunk=True),
+    "untied": case(3, 1, "nexa.model.tie_word_embeddings=false"),
+    "compiled": case(3, 2, "nexa.compile=true", "nexa.activation_checkpointing=true", "nexa.batch.micro_tokens=128"),
+}
+HALF = {
+    **{f"{kind}-zero{stage}": case(stage, 2, "fp16.initial_scale_power=10", precision=kind) for stage in (1, 2, 3) for kind in ("bf16", "fp16")},
+    "bf16-fp32-sums": case(2, 2, "data_types.grad_accum_dtype=fp32", "nexa.batch.micro_tokens=128", precision="bf16"),
+    "bf16-offload": case(2, 1, OFFLOAD, precision="bf16"),
+}
+
+
+def measure(ranks, config, corpus, cases, out, env=None):
+    command = [sys.executable, ROOT / "tests/engine_checks.py", config, corpus, json.dumps(cases), out]
+    statuses, outputs = finish(start_ranks(ranks, *command, env=env), timeout=800)
+    assert statuses == [0] * ranks, "\n".join(output[-3000:] for output in outputs)
+    return json.loads(out.read_text())
+
+
+@pytest.fixture(scope="module")
+def measured(config, corpus, home, expert_parallel):
+    cases = {"logits": case(2, 2, run=str(expert_parallel))} | HALF | EXACT
+    return measure(2, config, corpus, cases, home / "measured.json", {"CUDA_VISIBLE_DEVICES": ""})
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_fp32_matches_one_process(measured, name):
+    result = measured[name]
+    assert result["loss"] < 1e-5 and result["norm"] < 1e-4 and result["gradient"] < 1e-3, result
+    assert result["counts"] == 0 and result["owned_once"]
+    assert "idle" not in name or result["idle_experts"] == 12
+
+
+@pytest.mark.parametrize("name", HALF)
+def test_16_bits_stay_close(measured, name):
+    result = measured[name]
+    assert result["loss"] < 0.01 and result["norm"] < 0.02 and result["gradient"] < 0.25 and result["owned_once"], result
+
+
+@pytest.mark.parametrize("name", EXACT | HALF)
+def test_vetoed_and_non_finite_steps_touch_no_state(measured, name):
+    assert measured[name]["untouched"]
+
+
+def test_export_has_the_logits_of_the_expert_parallel_engine(measured, exported):
+    logits = AutoModelForCausalLM.from_pretrained(exported)(torch.tensor([measured["logits"]["tokens"]])).logits[0]
+    assert (logits - torch.tensor(measured["logits"]["logits"])[:, : logits.shape[1]]).abs().max() < 1e-4
