@@ -36,7 +36,8 @@ setup(
         "int8": ["torchao>=0.14"],
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb"],
-        "test": ["pytest", "hypothesis", "ruff", "mypy", "types-PyYAML", "types-psutil", "build"],
+        "test": ["pytest", "hypothesis", "ruff", "mypy", "types-PyYAML", "types-psutil"],
+        "clients": ["transformers[serving]", "lm-eval", "accelerate"],  # what the slow tests try an export with
     },
     entry_points={"console_scripts": ["nexa = nexa_ds.cli:main"]},
 )

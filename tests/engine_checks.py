@@ -19,7 +19,12 @@ from nexa_ds.dispatch.order import Position, plan_step, shuffled
 from nexa_ds.model.routing import ownership
 
 OWN = [[0, 4], [2, 6], [1]]
-BASE = ["nexa.model.vocab_size=400", "gradient_clipping=0", "nexa.optimizer.name=adamw", "nexa.routing.domain_weight=0.1"]
+BASE = [
+    "nexa.model.vocab_size=400",
+    "gradient_clipping=0",
+    "nexa.optimizer.name=adamw",
+    "nexa.routing.domain_weight=0.1",
+]
 
 
 class IdleExperts:
@@ -40,13 +45,20 @@ def measure(world, config_file, corpus, settings, precision="fp32", idle=False, 
     get_accelerator().is_fp16_supported = lambda: True  # stands in for hardware that has it
     config = load_config(config_file, BASE + settings)
     nexa, team = config.nexa, world.team
-    engine = Engine(config, precision, world.device, 0, ownership(corpus.domains, dict(zip(corpus.domains, OWN, strict=True)), 8))
-    step = plan_step(1, [Position()] * 3, [1 / 3] * 3, 64 if one_chunk else 512, 64, shuffled(corpus.split("train", 64), 0))
+    engine = Engine(
+        config, precision, world.device, 0, ownership(corpus.domains, dict(zip(corpus.domains, OWN, strict=True)), 8)
+    )
+    step = plan_step(
+        1, [Position()] * 3, [1 / 3] * 3, 64 if one_chunk else 512, 64, shuffled(corpus.split("train", 64), 0)
+    )
     if run:
         engine.load({"weight": open_model(Path(run)).weights}, 0)
         with torch.no_grad():
             hidden = engine.objective.hidden_states(pack(step.chunks[:1], world.device))[: len(step.chunks[0].tokens)]
-            return {"tokens": step.chunks[0].tokens.tolist(), "logits": (hidden @ engine.objective.lm_head.weight.T).tolist()}
+            return {
+                "tokens": step.chunks[0].tokens.tolist(),
+                "logits": (hidden @ engine.objective.lm_head.weight.T).tolist(),
+            }
     model, weights = plain.initial_model(nexa), plain.InitialWeights(0, 0.02)
     for layer in model.model.layers if idle else ():
         layer.mlp.gate.weight.data.zero_()
@@ -68,15 +80,22 @@ def measure(world, config_file, corpus, settings, precision="fp32", idle=False, 
 
     tally = engine.accumulate(batches, load, scales)
     norm = engine.update(1, 1e-3, lambda norm: True)
-    covered, errors = {name: torch.zeros(value.numel()) for name, value in expected.items()}, dict.fromkeys(expected, 0.0)
+    covered, errors = (
+        {name: torch.zeros(value.numel()) for name, value in expected.items()},
+        dict.fromkeys(expected, 0.0),
+    )
     for _, name, start, moment in engine.owned(["exp_avg"]):  # after one update it is a tenth of the raw gradient
         covered[name][start : start + len(moment)] += 1
-        errors[name] += float((10 * moment.cpu() - expected[name].flatten()[start : start + len(moment)]).square().sum())
+        errors[name] += float(
+            (10 * moment.cpu() - expected[name].flatten()[start : start + len(moment)]).square().sum()
+        )
     covered, errors = team.gather(covered), team.gather(errors)
     return {
         "loss": abs(float(tally.losses.sum()) / step.predicted_tokens - loss),
         "norm": abs(norm / float(torch.cat([value.flatten() for value in expected.values()]).norm()) - 1),
-        "gradient": max(sum(own[name] for own in errors) ** 0.5 / float(value.norm() + 1e-9) for name, value in expected.items()),
+        "gradient": max(
+            sum(own[name] for own in errors) ** 0.5 / float(value.norm() + 1e-9) for name, value in expected.items()
+        ),
         "counts": float((tally.choices.sum(0) - counts).abs().sum()),
         "idle_experts": int((counts == 0).sum()),
         "owned_once": all(bool((sum(own[name] for own in covered) == 1).all()) for name in expected),

@@ -6,6 +6,7 @@ import random
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -26,7 +27,7 @@ extends: tiny
 bf16: {enabled: false}
 nexa:
   steps: 20
-  model: {hidden_size: 32, num_hidden_layers: 2, num_experts: 8, moe_intermediate_size: 24, max_position_embeddings: 128}
+  model: {hidden_size: 32, num_hidden_layers: 2, moe_intermediate_size: 24, max_position_embeddings: 128}
   data: {vocab_size: 400}
   batch: {tokens: 512, seq_len: 64, adaptive: false}
   optimizer: {name: azure_sky, lr: 3e-3, explore_steps: 16}
@@ -58,11 +59,22 @@ def sets(**settings):
 
 
 def layout(stage=1, experts=1, **nexa):
-    return sets(zero_optimization__stage=stage, expert_parallel__autoep_size=experts, **{f"nexa__{k}": v for k, v in nexa.items()})
+    return sets(
+        zero_optimization__stage=stage,
+        expert_parallel__autoep_size=experts,
+        **{f"nexa__{k}": v for k, v in nexa.items()},
+    )
 
 
 def run(*command, status=0, timeout=400, env=None, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, env=os.environ | (env or {}), **options)
+    done = subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        env=os.environ | (env or {}),
+        **options,
+    )
     done.text = done.stdout + done.stderr
     assert done.returncode == status, done.text[-4000:]
     assert status != 2 or "Traceback" not in done.text
@@ -80,7 +92,15 @@ def free_port():
 
 
 def start(*command, env=None):
-    return subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | (env or {}))
+    """Its output goes to a file, since a full pipe would stall it."""
+    output = tempfile.TemporaryFile("w+")  # noqa: SIM115
+    process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=os.environ | (env or {}))
+    process.output = output
+    return process
+
+
+def printed(process):
+    return os.pread(process.output.fileno(), 2**24, 0).decode()
 
 
 def start_ranks(count, *command, env=None):
@@ -91,11 +111,11 @@ def start_ranks(count, *command, env=None):
 
 def finish(processes, timeout=400):
     try:
-        outputs = [process.communicate(timeout=timeout)[0] for process in processes]
+        statuses = [process.wait(timeout) for process in processes]
     finally:
         for process in processes:
             process.kill()
-    return [process.returncode for process in processes], outputs
+    return statuses, list(map(printed, processes))
 
 
 def wait_until(condition, seconds=120):
@@ -142,4 +162,6 @@ def assert_same_run(reference, other):
     assert [(row["step"], row["tokens"]) for row in theirs] == [(row["step"], row["tokens"]) for row in ours] != []
     assert [row["loss"] for row in theirs] == pytest.approx([row["loss"] for row in ours], abs=1e-3)
     assert [row["grad_norm"] for row in theirs] == pytest.approx([row["grad_norm"] for row in ours], rel=0.01)
-    assert log(other, "evals")[-1]["val_loss_by_domain"] == pytest.approx(log(reference, "evals")[-1]["val_loss_by_domain"], abs=1e-3)
+    assert log(other, "evals")[-1]["val_loss_by_domain"] == pytest.approx(
+        log(reference, "evals")[-1]["val_loss_by_domain"], abs=1e-3
+    )

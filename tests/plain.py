@@ -38,9 +38,14 @@ def backward(model, chunks, routing, load, own):
         total += loss.item()
         for layer, logits in enumerate(outputs.router_logits):
             shares = logits.softmax(-1)
-            terms = routing.balance_weight * load.shape[1] * shares @ load[layer] + routing.z_weight * logits.logsumexp(-1) ** 2
+            terms = (
+                routing.balance_weight * load.shape[1] * shares @ load[layer]
+                + routing.z_weight * logits.logsumexp(-1) ** 2
+            )
             terms = terms - routing.domain_weight * shares[:, own[chunk.domain]].sum(-1).log()
             loss = loss + terms.sum() / tokens / len(load)
-            counts[layer] += logits.topk(model.config.num_experts_per_tok).indices.flatten().bincount(minlength=load.shape[1])
+            counts[layer] += (
+                logits.topk(model.config.num_experts_per_tok).indices.flatten().bincount(minlength=load.shape[1])
+            )
         loss.backward()
     return total, counts

@@ -10,7 +10,7 @@ import time
 
 import psutil
 import pytest
-from helpers import NEXA, assert_identical, events, finish, layout, log, nexa, run, sets, start, state, wait_until
+from helpers import NEXA, assert_identical, events, finish, layout, log, nexa, run, start, state, wait_until
 
 pytestmark = pytest.mark.slow
 KILLS = int(os.environ.get("NEXA_CAMPAIGN_KILLS", 4))
@@ -34,7 +34,13 @@ def harm_newest(out, kind, rng):
 
 def test_kills_damage_and_a_stopped_rank(job, tmp_path):
     rng, steps, out = random.Random(7), 20 * KILLS + 60, tmp_path / "run"
-    flags = ["--steps", steps, "--ranks", 2, *layout(2, 2, checkpoint__every=3, checkpoint__keep=4, guard__hang_seconds=8)]
+    flags = [
+        "--steps",
+        steps,
+        "--ranks",
+        2,
+        *layout(2, 2, checkpoint__every=3, checkpoint__keep=4, guard__hang_seconds=8),
+    ]
     nexa("pretrain", *job, tmp_path / "unbroken", *flags)
     command = start(*NEXA, "pretrain", *job, out, *flags, "--max-restarts", KILLS + 1)
     harmed = during_saves = 0
@@ -66,7 +72,9 @@ def test_kills_damage_and_a_stopped_rank(job, tmp_path):
     assert statuses == [0], outputs
     assert len(events(out, "restart")) == KILLS + 1 and events(out, "hang") and len(events(out, "damage")) == harmed > 0
     assert_identical(state(tmp_path / "unbroken", steps), state(out, steps))
-    assert [(row["step"], row["loss"]) for row in log(out)] == [(row["step"], row["loss"]) for row in log(tmp_path / "unbroken")]
+    assert [(row["step"], row["loss"]) for row in log(out)] == [
+        (row["step"], row["loss"]) for row in log(tmp_path / "unbroken")
+    ]
 
 
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("unshare"), reason="mounting a small disk needs root")
@@ -78,7 +86,21 @@ def test_a_really_full_disk(reference, job, tmp_path):
         mount -o remount,size=64m disk
         "$@" && cp -r disk/run run
     """
-    done = run("unshare", "--mount", "bash", "-c", script, "-", sys.executable, "-m", "nexa_ds", "pretrain", *job, "disk/run", cwd=tmp_path)
+    done = run(
+        "unshare",
+        "--mount",
+        "bash",
+        "-c",
+        script,
+        "-",
+        sys.executable,
+        "-m",
+        "nexa_ds",
+        "pretrain",
+        *job,
+        "disk/run",
+        cwd=tmp_path,
+    )
     assert "first status 1" in done.stdout and "no space left" in done.stderr and "Traceback" not in done.text
     assert events(tmp_path / "run", "resume")
     assert_identical(state(reference, 20), state(tmp_path / "run", 20))

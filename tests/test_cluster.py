@@ -15,8 +15,12 @@ from nexa_ds.cluster.stopping import parse_time_left
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.errors import InputError
 
-HAS_TESTBED = os.geteuid() == 0 and all(shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin") for name in ("sshd", "pdsh", "slurmd", "munged", "ip"))
-needs_testbed = pytest.mark.skipif(not HAS_TESTBED and not os.environ.get("CI"), reason="needs root and the packages in testbed.sh")
+HAS_TESTBED = os.geteuid() == 0 and all(
+    shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin") for name in ("sshd", "pdsh", "slurmd", "munged", "ip")
+)
+needs_testbed = pytest.mark.skipif(
+    not HAS_TESTBED and not os.environ.get("CI"), reason="needs root and the packages in testbed.sh"
+)
 
 
 def in_testbed(kind, script, *arguments, cwd):
@@ -33,7 +37,11 @@ def test_two_ssh_hosts(reference, job, tmp_path):
         deepspeed --hostfile $TESTBED/hostfile $NEXA_ROOT/launch/pretrain.py "$@"
     """
     done = in_testbed("hosts", script, *job, tmp_path / "run", *layout(2, 2), cwd=tmp_path)
-    assert "GB/s over 2 ranks" in done.stdout and "not shared with this node" in done.stdout and "doctor status 1" in done.stdout
+    assert (
+        "GB/s over 2 ranks" in done.stdout
+        and "not shared with this node" in done.stdout
+        and "doctor status 1" in done.stdout
+    )
     assert_same_run(reference, tmp_path / "run")
 
 
@@ -58,9 +66,14 @@ def test_slurm_signals_requeues_and_finishes(reference, job, tmp_path):
         scontrol show job $id
     """
     slow_python = tmp_path / "python"  # steps of 2.5 s until the first save, as SLURM looks at its clock twice a minute
-    slow_python.write_text(f'#!/bin/bash\nFAULT="slow $([[ -d run/checkpoints ]] && echo 0 || echo 2500)" exec {sys.executable} {ROOT}/tests/inject.py "${{@:4}}"\n')
+    slow_python.write_text(
+        f'#!/bin/bash\nFAULT="slow $([[ -d run/checkpoints ]] && echo 0 || echo 2500)" exec {sys.executable} '
+        f'{ROOT}/tests/inject.py "${{@:4}}"\n'
+    )
     slow_python.chmod(0o755)
-    done = in_testbed("slurm", f"export NEXA_PYTHON={slow_python}\n{script}", *job, tmp_path / "run", *layout(2, 2), cwd=tmp_path)
+    done = in_testbed(
+        "slurm", f"export NEXA_PYTHON={slow_python}\n{script}", *job, tmp_path / "run", *layout(2, 2), cwd=tmp_path
+    )
     good, bad = done.stdout.split("JobId=")[1:]
     assert "JobState=COMPLETED" in good and "Restarts=1" in good and "JobState=FAILED" in bad and "Restarts=0" in bad
     assert len(events(tmp_path / "run", "stop")) == 1 and "a signal" in events(tmp_path / "run", "stop")[0]
@@ -88,7 +101,16 @@ def test_the_deepspeed_launcher_keeps_to_the_granted_gpus(tmp_path):
         "import os\nfrom nexa_ds.cluster.launcher import restore_granted_devices\n"
         "restore_granted_devices()\nprint('sees', os.environ['CUDA_VISIBLE_DEVICES'], 'only')\n"
     )
-    launcher = ["deepspeed", "--hostfile", tmp_path / "hosts", "--no_ssh_check", "--master_addr", "127.0.0.1", "--master_port", free_port()]
+    launcher = [
+        "deepspeed",
+        "--hostfile",
+        tmp_path / "hosts",
+        "--no_ssh_check",
+        "--master_addr",
+        "127.0.0.1",
+        "--master_port",
+        free_port(),
+    ]
     # The CUDA accelerator's class, so that the launcher sets the variable that it would on a GPU node.
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nif 'deepspeed.launcher.launch' in sys.orig_argv:\n"
@@ -114,7 +136,12 @@ def test_ranks_come_from_any_launcher():
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("\ufeffa slots=1", "byte-order mark"), ("a slots=1\nb slot=2", ":2:"), ("a slots=1\na slots=1", "twice"), ("# a", "no host")],
+    [
+        ("\ufeffa slots=1", "byte-order mark"),
+        ("a slots=1\nb slot=2", ":2:"),
+        ("a slots=1\na slots=1", "twice"),
+        ("# a", "no host"),
+    ],
 )
 def test_hostfile_mistakes(tmp_path, content, message):
     (tmp_path / "hosts").write_text(content)
@@ -126,6 +153,18 @@ def test_hostfile_mistakes(tmp_path, content, message):
 def test_doctor(tmp_path):
     assert "GB/s over 2 ranks" in nexa("doctor", cwd=tmp_path).stdout
     assert "does not exist" in nexa("doctor", "--hostfile", tmp_path / "typo", status=1).stdout
-    node = {"versions": {"deepspeed": "0.19.0"}, "gpus": ["A100"] * 2, "bf16": True, "flash_problem": "broken", "unlinked": [[0, 1]], "sees_marker": True}
+    node = {
+        "versions": {"deepspeed": "0.19.0"},
+        "gpus": ["A100"] * 2,
+        "bf16": True,
+        "flash_problem": "broken",
+        "unlinked": [[0, 1]],
+        "sees_marker": True,
+    }
     found = {one.topic: one.status for one in check_node("n", 4, node, node["versions"], tmp_path)}
-    assert [found[f"n: {topic}"] for topic in ("versions", "devices", "flash-attn", "peer-to-peer")] == ["FAIL", "FAIL", "warn", "warn"]
+    assert [found[f"n: {topic}"] for topic in ("versions", "devices", "flash-attn", "peer-to-peer")] == [
+        "FAIL",
+        "FAIL",
+        "warn",
+        "warn",
+    ]

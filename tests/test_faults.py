@@ -6,7 +6,23 @@ import sys
 
 import psutil
 import pytest
-from helpers import NEXA, ROOT, assert_identical, assert_same_run, events, finish, layout, log, nexa, run, sets, start, start_ranks, state, wait_until
+from helpers import (
+    NEXA,
+    ROOT,
+    assert_identical,
+    assert_same_run,
+    events,
+    finish,
+    layout,
+    log,
+    nexa,
+    run,
+    sets,
+    start,
+    start_ranks,
+    state,
+    wait_until,
+)
 
 from nexa_ds.cluster.watchdog import culprits
 from nexa_ds.config.nexa_section import Guard
@@ -20,7 +36,9 @@ def newest(out):
     return max(int(path.name[-8:]) for path in (out / "checkpoints").glob("step-*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGUSR1, *(pytest.param(one, marks=pytest.mark.slow) for one in (signal.SIGINT, signal.SIGTERM))])
+@pytest.mark.parametrize(
+    "number", [signal.SIGUSR1, *(pytest.param(one, marks=pytest.mark.slow) for one in (signal.SIGINT, signal.SIGTERM))]
+)
 def test_a_signal_to_one_rank_saves_all_and_a_second_job_is_refused(job, tmp_path, number):
     ranks = start_ranks(2, *NEXA, "pretrain", *job, tmp_path, *LONG, *sets(nexa__checkpoint__every=0))
     try:
@@ -62,7 +80,10 @@ def test_bad_steps_are_skipped_and_a_run_of_them_stops_the_job(job, tmp_path):
     run(*INJECT, *job, tmp_path, *flags, "--stop-after", 13, env={"FAULT": "spike 13"})
     assert "gradient spike" in log(tmp_path)[12]["skipped"]
     assert_identical(state(tmp_path, 12), state(tmp_path, 13))
-    before, after = (json.loads((tmp_path / f"checkpoints/step-000000{step}/manifest.json").read_text())["progress"] for step in (12, 13))
+    before, after = (
+        json.loads((tmp_path / f"checkpoints/step-000000{step}/manifest.json").read_text())["progress"]
+        for step in (12, 13)
+    )
     assert before["router_load"] == after["router_load"] and before["updates"] == after["updates"] == 11
 
 
@@ -96,7 +117,9 @@ def test_a_hung_rank_is_named(job, tmp_path):
 
 def test_a_failed_write_is_reported_by_all_and_spares_the_older_checkpoint(job, tmp_path):
     statuses, outputs = finish(start_ranks(2, *INJECT, *job, tmp_path, env={"FAULT": "full 10"}))
-    assert statuses == [1, 1] and all("No space left" in output and "Traceback" not in output for output in outputs), outputs
+    assert statuses == [1, 1] and all("No space left" in output and "Traceback" not in output for output in outputs), (
+        outputs
+    )
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000005"] and state(tmp_path, 5)
 
 

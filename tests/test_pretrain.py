@@ -6,7 +6,20 @@ import sys
 import plain
 import pytest
 import torch
-from helpers import ROOT, assert_same_run, events, free_port, layout, log, nexa, run, sample_records, sets, state, write_jsonl
+from helpers import (
+    ROOT,
+    assert_same_run,
+    events,
+    free_port,
+    layout,
+    log,
+    nexa,
+    run,
+    sample_records,
+    sets,
+    state,
+    write_jsonl,
+)
 
 from nexa_ds.config import parse_config
 from nexa_ds.corpus.store import Corpus
@@ -17,7 +30,9 @@ from nexa_ds.optim.schedule import learning_rate
 def test_logs_have_the_promised_fields(reference):
     rows = log(reference)
     assert [row["step"] for row in rows] == list(range(1, 21)) and rows[-1]["loss"] < rows[0]["loss"] - 0.5
-    assert {"loss", "grad_norm", "lr", "tokens", "step_seconds", "data_wait_ms", "mfu", "seconds_left"} <= rows[0].keys()
+    assert {"loss", "grad_norm", "lr", "tokens", "step_seconds", "data_wait_ms", "mfu", "seconds_left"} <= rows[
+        0
+    ].keys()
     last = log(reference, "evals")[-1]
     assert last["step"] == 20 and list(last["val_loss_by_domain"]) == ["biology", "chemistry", "physics"]
     assert torch.tensor(last["expert_tokens"]["physics"]).shape == (2, 8)
@@ -29,7 +44,16 @@ def test_two_ranks_with_expert_parallelism_agree(reference, expert_parallel):
 
 def test_deepspeed_launcher_with_zero3_and_recomputation_agrees(reference, job, tmp_path):
     (tmp_path / "hosts").write_text((ROOT / "hostfiles/cluster").read_text().replace("slots=1", "slots=2"))
-    launcher = ["deepspeed", "--hostfile", tmp_path / "hosts", "--no_ssh_check", "--master_addr", "127.0.0.1", "--master_port", free_port()]
+    launcher = [
+        "deepspeed",
+        "--hostfile",
+        tmp_path / "hosts",
+        "--no_ssh_check",
+        "--master_addr",
+        "127.0.0.1",
+        "--master_port",
+        free_port(),
+    ]
     flags = layout(3, activation_checkpointing=True, batch__micro_tokens=100)
     run(*launcher, ROOT / "launch/pretrain.py", *job, tmp_path / "run", *flags)
     assert_same_run(reference, tmp_path / "run")
@@ -45,11 +69,20 @@ def test_torchrun_prepares_raw_files_once_and_matches_plain_pytorch(config, tmp_
     manifest = json.loads((out / "checkpoints/step-00000020/manifest.json").read_text())
     settings, corpus = parse_config(manifest["config"]).nexa, Corpus(list((out / "corpus").glob("*/")))
     model = plain.initial_model(settings)
-    groups = [{"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": 0.1 * decays} for decays in (True, False)]
+    groups = [
+        {"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": 0.1 * decays}
+        for decays in (True, False)
+    ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
-    cursor, load, own = [Position()] * 3, torch.full((2, 8), 1 / 8), [manifest["experts"][name] for name in corpus.domains]
+    cursor, load, own = (
+        [Position()] * 3,
+        torch.full((2, 8), 1 / 8),
+        [manifest["experts"][name] for name in corpus.domains],
+    )
     for row in log(out):
-        step = plan_step(row["step"], cursor, manifest["corpus"]["shares"], 512, 64, shuffled(corpus.split("train", 64), 0))
+        step = plan_step(
+            row["step"], cursor, manifest["corpus"]["shares"], 512, 64, shuffled(corpus.split("train", 64), 0)
+        )
         loss, counts = plain.backward(model, step.chunks, settings.routing, load, own)
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         assert (row["loss"], row["grad_norm"]) == pytest.approx((loss, float(norm)), abs=2e-4)
@@ -59,14 +92,19 @@ def test_torchrun_prepares_raw_files_once_and_matches_plain_pytorch(config, tmp_
         optimizer.zero_grad()
         cursor, load = step.cursor, counts / counts.sum(1, keepdim=True)
     stored = state(out, 20)
-    assert all(abs(stored[f"weight/{name}"] - value.numpy()).mean() < 1e-5 for name, value in plain.training_names(model).items())
+    assert all(
+        abs(stored[f"weight/{name}"] - value.numpy()).mean() < 1e-5
+        for name, value in plain.training_names(model).items()
+    )
 
 
 def test_adaptation_unloads_a_slow_rank_and_changes_no_loss(reference, job, tmp_path):
     from helpers import finish, start_ranks
 
     flags = layout(2, 2, batch__adaptive=True)
-    statuses, outputs = finish(start_ranks(2, sys.executable, ROOT / "tests/inject.py", *job, tmp_path, *flags, env={"FAULT": "straggler"}))
+    statuses, outputs = finish(
+        start_ranks(2, sys.executable, ROOT / "tests/inject.py", *job, tmp_path, *flags, env={"FAULT": "straggler"})
+    )
     assert statuses == [0, 0], outputs
     assert_same_run(reference, tmp_path)
     fast, slow = log(tmp_path, "ranks")[-1]["tokens"]
@@ -76,10 +114,21 @@ def test_adaptation_unloads_a_slow_rank_and_changes_no_loss(reference, job, tmp_
 def test_monitors_profile_warm_ups_and_a_missing_compiler(job, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    flags = sets(tensorboard__enabled=True, wandb__enabled=True, nexa__profile_steps=[2], nexa__compile=True, bf16__enabled=True)
-    flags += sets(nexa__batch__tokens_warmup="{start: 64, steps: 4}", nexa__batch__seq_len_warmup="{start: 16, steps: 4}")
-    offline = {"WANDB_MODE": "offline", "WANDB_DIR": str(tmp_path), "WANDB_ERROR_REPORTING": "false", "CXX": "no-such-compiler"}
-    done = nexa("pretrain", *job, tmp_path / "run", "--steps", 5, *flags, *sets(nexa__optimizer__name="adam"), env=offline)
+    flags = sets(
+        tensorboard__enabled=True, wandb__enabled=True, nexa__profile_steps=[2], nexa__compile=True, bf16__enabled=True
+    )
+    flags += sets(
+        nexa__batch__tokens_warmup="{start: 64, steps: 4}", nexa__batch__seq_len_warmup="{start: 16, steps: 4}"
+    )
+    offline = {
+        "WANDB_MODE": "offline",
+        "WANDB_DIR": str(tmp_path),
+        "WANDB_ERROR_REPORTING": "false",
+        "CXX": "no-such-compiler",
+    }
+    done = nexa(
+        "pretrain", *job, tmp_path / "run", "--steps", 5, *flags, *sets(nexa__optimizer__name="adam"), env=offline
+    )
     assert "off: no-such-compiler is not installed" in done.stdout and "blocked matmuls" in done.stdout
     rows, board = log(tmp_path / "run"), EventAccumulator(str(tmp_path / "run/tensorboard/nexa")).Reload()
     assert [event.value for event in board.Scalars("train/loss")] == pytest.approx([row["loss"] for row in rows])

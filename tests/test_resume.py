@@ -4,7 +4,18 @@ import json
 import shutil
 
 import pytest
-from helpers import assert_identical, assert_same_run, events, layout, log, nexa, sample_records, sets, state, write_jsonl
+from helpers import (
+    assert_identical,
+    assert_same_run,
+    events,
+    layout,
+    log,
+    nexa,
+    sample_records,
+    sets,
+    state,
+    write_jsonl,
+)
 
 from nexa_ds.checkpoint.restore import check_resume, state_readers
 from nexa_ds.checkpoint.store import find_damage, read_manifest, steps_to_keep
@@ -37,7 +48,9 @@ def test_resume_past_damage_is_bit_exact(expert_parallel, job, tmp_path):
     done = nexa("pretrain", *job, out, "--ranks", 2, *layout(2, 2))
     assert "falling back to step-00000010" in done.stdout and (out / "checkpoints/damaged-step-00000015").is_dir()
     assert_identical(state(expert_parallel, 20), state(out, 20))
-    assert [(row["step"], row["loss"]) for row in log(out)] == [(row["step"], row["loss"]) for row in log(expert_parallel)]
+    assert [(row["step"], row["loss"]) for row in log(out)] == [
+        (row["step"], row["loss"]) for row in log(expert_parallel)
+    ]
     assert nexa("verify", out).stdout.count(" ok") == 4
 
 
@@ -63,7 +76,10 @@ def test_any_range_reads_back_exactly(expert_parallel):
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "rank-00000.safetensors", "tokenizer.json"])
-@pytest.mark.parametrize("harm", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:-9]), lambda path: flip(path, 0.4)])
+@pytest.mark.parametrize(
+    "harm",
+    [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:-9]), lambda path: flip(path, 0.4)],
+)
 def test_every_kind_of_damage_is_found(reference, tmp_path, name, harm):
     folder = shutil.copytree(reference / "checkpoints/step-00000020", tmp_path / "copy")
     assert find_damage(folder) == []
@@ -81,7 +97,18 @@ def test_with_nothing_usable_it_stops_and_keeps_everything(reference, job, tmp_p
 def test_a_changed_recipe_or_corpus_needs_asking(reference, config, tmp_path):
     out, other = copy_up_to(reference, tmp_path / "run", 20), tmp_path / "other"
     nexa("prepare", write_jsonl(tmp_path / "other.jsonl", sample_records(seed=1)), "--out", other, "--tokenizer", out)
-    command = ["pretrain", "--config", config, "--data", other, "--out", out, "--steps", 22, *sets(nexa__checkpoint__keep=1)]
+    command = [
+        "pretrain",
+        "--config",
+        config,
+        "--data",
+        other,
+        "--out",
+        out,
+        "--steps",
+        22,
+        *sets(nexa__checkpoint__keep=1),
+    ]
     refusal = nexa(*command, status=2).stderr
     assert "nexa.steps: was 20, is 22" in refusal and "corpus: was" in refusal and "--allow-changes" in refusal
     nexa(*command, "--allow-changes")
@@ -91,9 +118,21 @@ def test_a_changed_recipe_or_corpus_needs_asking(reference, config, tmp_path):
 def test_another_model_or_tokenizer_is_never_allowed(reference):
     manifest = json.loads((reference / "checkpoints/step-00000020/manifest.json").read_text())
     with pytest.raises(InputError, match="num_hidden_layers: 2 there, 3 here"):
-        check_resume(manifest, parse_config(manifest["config"], ["nexa.model.num_hidden_layers=3"]), manifest["corpus"], reference, True)
+        check_resume(
+            manifest,
+            parse_config(manifest["config"], ["nexa.model.num_hidden_layers=3"]),
+            manifest["corpus"],
+            reference,
+            True,
+        )
     with pytest.raises(InputError, match="another tokenizer"):
-        check_resume(manifest, parse_config(manifest["config"]), manifest["corpus"] | {"tokenizer_fingerprint": ""}, reference, True)
+        check_resume(
+            manifest,
+            parse_config(manifest["config"]),
+            manifest["corpus"] | {"tokenizer_fingerprint": ""},
+            reference,
+            True,
+        )
 
 
 def test_pruning_keeps_the_last_the_milestones_and_the_best():

@@ -12,7 +12,10 @@ OFFLOAD = "zero_optimization.offload_optimizer.device=cpu"
 
 
 def case(stage, experts, *more, **options):
-    return {"settings": [f"zero_optimization.stage={stage}", f"expert_parallel.autoep_size={experts}", *more], **options}
+    return {
+        "settings": [f"zero_optimization.stage={stage}", f"expert_parallel.autoep_size={experts}", *more],
+        **options,
+    }
 
 
 EXACT = {
@@ -21,7 +24,10 @@ EXACT = {
     **{f"zero{stage}-small-micro": case(stage, 2, "nexa.batch.micro_tokens=70") for stage in (1, 2, 3)},
     **{f"zero{stage}-recompute": case(stage, 2, "nexa.activation_checkpointing=true") for stage in (1, 3)},
     **{f"zero{stage}-selective": case(stage, 2, "nexa.activation_checkpointing=selective") for stage in (2, 3)},
-    **{f"zero{stage}-ulysses": case(stage, 2, "nexa.sequence_parallel=2", "nexa.batch.micro_tokens=200") for stage in (1, 2, 3)},
+    **{
+        f"zero{stage}-ulysses": case(stage, 2, "nexa.sequence_parallel=2", "nexa.batch.micro_tokens=200")
+        for stage in (1, 2, 3)
+    },
     **{f"zero{stage}-idle": case(stage, 2, idle=True) for stage in (1, 2, 3)},
     "ulysses-recompute": case(3, 1, "nexa.sequence_parallel=2", "nexa.activation_checkpointing=true"),
     "a-rank-without-chunks": case(2, 2, one_chunk=True),
@@ -29,7 +35,11 @@ EXACT = {
     "compiled": case(3, 2, "nexa.compile=true", "nexa.activation_checkpointing=true", "nexa.batch.micro_tokens=128"),
 }
 HALF = {
-    **{f"{kind}-zero{stage}": case(stage, 2, "fp16.initial_scale_power=10", precision=kind) for stage in (1, 2, 3) for kind in ("bf16", "fp16")},
+    **{
+        f"{kind}-zero{stage}": case(stage, 2, "fp16.initial_scale_power=10", precision=kind)
+        for stage in (1, 2, 3)
+        for kind in ("bf16", "fp16")
+    },
     "bf16-fp32-sums": case(2, 2, "data_types.grad_accum_dtype=fp32", "nexa.batch.micro_tokens=128", precision="bf16"),
     "bf16-offload": case(2, 1, OFFLOAD, precision="bf16"),
 }
@@ -59,7 +69,9 @@ def test_fp32_matches_one_process(measured, name):
 @pytest.mark.parametrize("name", HALF)
 def test_16_bits_stay_close(measured, name):
     result = measured[name]
-    assert result["loss"] < 0.01 and result["norm"] < 0.02 and result["gradient"] < 0.25 and result["owned_once"], result
+    assert result["loss"] < 0.01 and result["norm"] < 0.02 and result["gradient"] < 0.25 and result["owned_once"], (
+        result
+    )
 
 
 @pytest.mark.parametrize("name", EXACT | HALF)

@@ -23,7 +23,8 @@ def newest_usable(run: Path, team: Team, was_saved: bool, notify: Callable[[str]
         if not problems:
             for broken, problem in damaged.items() if team.is_first else ():
                 notify(
-                    f"{broken.name} is damaged ({problem}). It is now {set_aside(broken).name}; falling back to {directory.name}."
+                    f"{broken.name} is damaged ({problem}). It is now {set_aside(broken).name}; "
+                    f"falling back to {directory.name}."
                 )
             return directory
         damaged[directory] = "; ".join(sorted(problems))

@@ -20,7 +20,7 @@ _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 def write_tensors(
     path: Path, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype, values: Iterable[torch.Tensor]
 ) -> str:
-    """Write one tensor at a time, with no copy, and return the file's SHA-256. The library's writer needs all at once."""
+    """Write a tensor at a time, which the library's writer cannot. Returns the file's SHA-256."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, shape in shapes.items():

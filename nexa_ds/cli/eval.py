@@ -39,5 +39,6 @@ def command(
     print_table(["domain", "loss", "most used experts"], [*rows, ("all", f"{result['val_loss']:.4f}", "")])
     dead = ", ".join(f"layer {layer} expert {expert}" for layer, expert in result["dead_experts"]) or "none"
     print(
-        f"specialisation {result['specialisation']:.3f}; busiest expert {result['busiest_expert_load']:.2f} x the mean load; dead experts: {dead}"
+        f"specialisation {result['specialisation']:.3f}; "
+        f"busiest expert {result['busiest_expert_load']:.2f} x the mean load; dead experts: {dead}"
     )

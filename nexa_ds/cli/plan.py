@@ -52,7 +52,8 @@ def command(
         f"sent in a step: {name}": size for name, size in plan.traffic.items()
     }
     print(
-        f"{config}: {sizes.total / 1e6:,.0f}M parameters, {sizes.active / 1e6:,.0f}M active, on {gpus} x {gpu_memory:g} GiB\n"
+        f"{config}: {sizes.total / 1e6:,.0f}M parameters, {sizes.active / 1e6:,.0f}M active, "
+        f"on {gpus} x {gpu_memory:g} GiB\n"
     )
     print_table(
         ["Estimates for each device", "GiB"], [(name, f"{size / 2**30:.2f}") for name, size in (parts | others).items()]

@@ -7,7 +7,10 @@ from typer import Argument, Option, Typer
 from nexa_ds.cli.options import Dtype, Json, Model
 
 app = Typer(
-    help="Make a scientific task's data, or score a model on it.\n\nExample: nexa task make physics --out corpora/physics",
+    help=(
+        "Make a scientific task's data, or score a model on it.\n\nExample: "
+        "nexa task make physics --out corpora/physics"
+    ),
     no_args_is_help=True,
     rich_markup_mode=None,
 )

@@ -63,7 +63,8 @@ def honour_grant(assigned: str, granted: str) -> str:
         return assigned
     if not all(slot.isdigit() and int(slot) < len(allowed) for slot in wanted):
         raise InputError(
-            f"The hostfile asks for {len(wanted)} GPUs here, but CUDA_VISIBLE_DEVICES grants {granted}. Lower its slots."
+            f"The hostfile asks for {len(wanted)} GPUs here, but CUDA_VISIBLE_DEVICES grants {granted}. "
+            "Lower its slots."
         )
     return ",".join(allowed[int(slot)] for slot in wanted)
 

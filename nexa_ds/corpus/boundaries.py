@@ -22,22 +22,23 @@ class BoundaryFinder:
         self._blank = np.array([text.isspace() for text in texts])
         self._newlines = np.array([min(2, text[len(text.rstrip()) :].count("\n")) for text in texts], np.uint8)
         self._stop = np.array([text.rstrip("\"')]*”’").endswith((".", "!", "?", "。")) for text in texts])
-        self._heading = np.array([text.startswith(("#", "\\section", "\\subsection", "\\chapter")) for text in texts])
-        self._backslash = np.array([text == "\\" for text in texts])
-        self._command = np.array([text.startswith(("sec", "sub", "chap")) for text in texts])
+        self._hash = np.array([text.startswith("#") for text in texts])
+        self._commands = [tokenizer.encode(f"\\{name}") for name in ("chapter", "section", "subsection")]
 
     def marks(self, ids: np.ndarray) -> np.ndarray:
         newlines, blank, spaced = self._newlines[ids], self._blank[ids], self._spaced[ids]
         newlines[1:] += newlines[:-1] * blank[1:]
         before = _shifted(newlines) * ~blank  # line ends directly before each token
-        heading = self._heading[ids]
-        heading[:-1] |= self._backslash[ids[:-1]] & self._command[ids[1:]]
         after_stop = _shifted(self._stop[ids])
         marks = spaced.astype(np.uint8) * WORD
         marks[before > 0] = LINE
         marks[(after_stop & spaced & ~blank) | ((before > 0) & _shifted(after_stop))] = SENTENCE
         marks[before > 1] = PARAGRAPH
-        marks[(before > 0) & heading] = SECTION
+        starts = np.flatnonzero(before)
+        marks[starts[self._hash[ids[starts]]]] = SECTION
+        for command in self._commands:
+            following = ids.take(starts[:, None] + np.arange(len(command)), mode="clip")
+            marks[starts[(following == command).all(1)]] = SECTION
         return marks
 
 

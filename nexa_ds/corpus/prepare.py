@@ -60,7 +60,7 @@ def describe_job(sources: Sequence[Source], options: Options) -> str:
 def prepare(
     inputs: Sequence[str],
     out: Path,
-    options: Options = Options(),  # noqa: B008 (frozen)
+    options: Options = Options(),
     *,
     workers: int | None = None,
     overwrite: bool = False,

@@ -36,7 +36,8 @@ def tune_io(plan: IoPlan, load: IoLoad) -> tuple[IoPlan, str]:
     if workers > plan.workers or depth > plan.depth:
         workers, depth = max(workers, plan.workers), max(depth, plan.depth)
         reason = (
-            f"reads take {load.read_seconds * 1e3:.0f} ms a step, the slowest {load.slowest_read_seconds * 1e3:.0f} ms, "
+            f"reads take {load.read_seconds * 1e3:.0f} ms a step, "
+            f"the slowest {load.slowest_read_seconds * 1e3:.0f} ms, "
             f"and training waits {load.wait_seconds * 1e3:.1f} ms"
         )
         return IoPlan(workers, 4 * workers, depth), reason

@@ -83,7 +83,8 @@ class Generator:
         for limit, what in ((self.context, "the model's context"), (self._cache_tokens, "the cache (--cache-tokens)")):
             if len(ids) + sampling.max_new_tokens > limit:
                 raise InputError(
-                    f"Prompt {index + 1} is too long: {len(ids):,} tokens and {sampling.max_new_tokens:,} new ones exceed "
+                    f"Prompt {index + 1} is too long: {len(ids):,} tokens and {sampling.max_new_tokens:,} new "
+                    "ones exceed "
                     f"{what} of {limit:,}. Shorten it, or lower --max-new-tokens."
                 )
         return ids

@@ -80,7 +80,8 @@ def tune(
         raise Interrupted("Interrupted. The same command goes on with the study.")
     if not study.get_trials(states=(TrialState.COMPLETE,)):
         raise NexaError(
-            f"No trial has finished yet. If no other job is at work, see {search.out}/trial-*.log and lower nexa.optimizer.lr."
+            "No trial has finished yet. If no other job is at work, "
+            f"see {search.out}/trial-*.log and lower nexa.optimizer.lr."
         )
     return study.best_trial
 

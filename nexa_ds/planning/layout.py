@@ -75,7 +75,10 @@ def advice(config: RunConfig, cluster: Cluster) -> str:
     best = recommend(config, cluster)
     if best.fits:
         return f"This layout should fit (an estimate): {best.flags}"
-    return f"No layout is estimated to fit; the leanest needs {best.peak_bytes / 2**30:.1f} GiB a device. Use more ranks or a shorter nexa.batch.seq_len."
+    return (
+        f"No layout is estimated to fit; the leanest needs {best.peak_bytes / 2**30:.1f} GiB a device. "
+        "Use more ranks or a shorter nexa.batch.seq_len."
+    )
 
 
 def _settings(stage: int, experts: int, sequence: int, recompute: bool | str, offload: str) -> list[str]:

@@ -83,7 +83,8 @@ def find_origin(
     )
     if parent and parent.tokenizer.fingerprint != corpus.tokenizer_fingerprint:
         raise InputError(
-            f"The corpus has another tokenizer than {request.init_from}. Prepare it with --tokenizer {request.init_from}"
+            f"The corpus has another tokenizer than {request.init_from}. "
+            f"Prepare it with --tokenizer {request.init_from}"
         )
     config = _with_vocabulary(config, corpus.tokenizer.size)
     nexa, model = config.nexa, config.nexa.model

@@ -100,14 +100,14 @@ class Session:
         self.recorder.event("start", run_summary(origin, world, self.engine, self._precision, unvalidated))
         if world.device.type == "cpu":
             keep_freed_pages()
-        self._steering = Steering(config, world, self._cluster, self._precision, self.feed, self.recorder)
-        stack.callback(self._steering.probes.close)
+        self.steering = Steering(config, world, self._cluster, self._precision, self.feed, self.recorder)
+        stack.callback(self.steering.probes.close)
 
     def learn(self, step: Step) -> dict[str, Any]:
         with profiled(step.number in self.config.nexa.profile_steps, self.run, step.number, self._world.team.rank):
             self._rescue.step_in_progress = step.number
             try:
-                tally = self.learner.accumulate(step, self._steering.shaper.cut(step.chunks))
+                tally = self.learner.accumulate(step, self.steering.shaper.cut(step.chunks))
             except (RuntimeError, MemoryError) as error:
                 self._rescue.join_if_started()  # this may only be the echo of another rank's restart
                 if not is_out_of_memory(error):
@@ -121,9 +121,9 @@ class Session:
 
     def conclude(self, step: Step, metrics: dict[str, Any]) -> tuple[Stop, bool]:
         """Record the step, and agree with the other ranks on whether to stop and whether a save is due."""
-        needed = self._steering.step_seconds + self.saver.expected_seconds
+        needed = self.steering.step_seconds + self.saver.expected_seconds
         flags = self._stop.reason(needed), self.saver.is_overdue(), self.saver.has_failed()
-        reports = self._steering.conclude(step, metrics, self.engine.clock, flags)
+        reports = self.steering.conclude(step, metrics, self.engine.clock, flags)
         history = self.learner.progress.history
         if history.skips:
             self.recorder.event("skip", f"Step {step.number} was skipped: {history.skips[-1]}.")
@@ -142,8 +142,8 @@ class Session:
         return step == self.last_step or bool(every and step % every == 0)
 
     def evaluate(self, step: int) -> None:
-        self.recorder.record_evaluation(step, self.learner.evaluate(self._steering.shaper.cut(self._validation)))
-        self._steering.restart_clock()
+        self.recorder.record_evaluation(step, self.learner.evaluate(self.steering.shaper.cut(self._validation)))
+        self.steering.restart_clock()
 
     def save(self) -> None:
         self._watchdog.tick()
@@ -157,13 +157,19 @@ class Session:
         cluster = Cluster(world.team.size, memory, int(per_node), world.device.type, DTYPES[self._precision].itemsize)
         plan = assess(self.config, cluster)
         if not plan.fits:
-            needs = f"This run is estimated to need {plan.peak_bytes / 2**30:.1f} GiB a device, of {memory / 2**30:.1f} GiB."
+            needs = (
+                f"This run is estimated to need {plan.peak_bytes / 2**30:.1f} GiB a device, "
+                f"of {memory / 2**30:.1f} GiB."
+            )
             self.recorder.event("memory", f"Warning: {needs} {advice(self.config, cluster)}")
         return cluster
 
     def _shrink(self, step: Step) -> NoReturn:
-        batch, tokens = self.config.nexa.batch, self._steering.shaper.largest_tokens
-        where = f"Out of memory on {self._world.name(self._world.team.rank)} in step {step.number}, with micro-batches of {tokens:,} tokens."
+        batch, tokens = self.config.nexa.batch, self.steering.shaper.largest_tokens
+        where = (
+            f"Out of memory on {self._world.name(self._world.team.rank)} in step {step.number}, "
+            f"with micro-batches of {tokens:,} tokens."
+        )
         if tokens <= batch.seq_len:
             self._rescue.start(None, f"{where} {advice(self.config, self._cluster)}")
         if not batch.adaptive:

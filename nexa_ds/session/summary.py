@@ -28,7 +28,9 @@ def run_summary(origin: Origin, world: World, engine: Engine, precision: str, un
         f"{nexa.model.num_experts_per_tok} of {nexa.model.num_experts} experts",
         "corpus": f"{corpus.tokens:,} tokens in {len(corpus.domains)} domain(s); "
         f"{nexa.steps * nexa.batch.tokens / corpus.tokens:,.1f} epochs planned",
-        "recipe": f"{nexa.steps:,} steps of {nexa.batch.tokens:,} tokens, {nexa.optimizer.name} at {nexa.optimizer.lr:g}",
+        "recipe": (
+            f"{nexa.steps:,} steps of {nexa.batch.tokens:,} tokens, {nexa.optimizer.name} at {nexa.optimizer.lr:g}"
+        ),
         "layout": f"{world.team.size} rank(s) on {device}; {', '.join(layout)}",
         "attention": f"{engine.attention.name}: {engine.attention.reason}",
         "compile": engine.compilation,

@@ -48,7 +48,8 @@ def make_task(
     train = [example for example in train if example.prompt not in held_out]
     if not train or not test:
         raise InputError(
-            f"That leaves {len(train)} examples to train on and {len(test)} to test. Give more, or change --test-fraction."
+            f"That leaves {len(train)} examples to train on and {len(test)} to test. Give more, "
+            "or change --test-fraction."
         )
     out.mkdir(parents=True, exist_ok=True)
     domain = name.rpartition(":")[2]

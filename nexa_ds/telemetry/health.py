@@ -51,7 +51,8 @@ def health(rows: Sequence[dict[str, Any]]) -> list[Check]:
             "Load split",
             f"the busiest rank computes {split:.2f} times the mean",
             split < 1.15,
-            f"Rank {compute.argmax()} is slow: keep nexa.batch.adaptive true, raise nexa.batch.tokens, or exclude its node.",
+            f"Rank {compute.argmax()} is slow: keep nexa.batch.adaptive true, raise nexa.batch.tokens, "
+            "or exclude its node.",
         ),
         check(
             "Memory",

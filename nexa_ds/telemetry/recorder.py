@@ -79,7 +79,10 @@ class Recorder:
             columns = {name: [round(getattr(report, name), 5) for report in reports] for name in Report._fields[3:]}
             logs.append(self._run, "ranks", {"step": step, "tokens": list(share_tokens), **columns})
         self.monitor(step, {f"train/{name}": metrics[name] for name in _MONITORED})
-        text = f"step {step}/{self._steps}  loss {metrics['loss']:.3f}  {tokens / seconds:,.0f} tok/s  {duration(metrics['seconds_left'])} left"
+        text = (
+            f"step {step}/{self._steps}  loss {metrics['loss']:.3f}  {tokens / seconds:,.0f} tok/s  "
+            f"{duration(metrics['seconds_left'])} left"
+        )
         self._bar.update(step, self._steps, text)
 
     def record_evaluation(self, step: int, evaluation: dict[str, Any]) -> None:

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
+
+.PHONY: install demo test test-slow test-gpu lint lock
+
+install: .venv/.installed
+
+.venv/.installed: setup.py requirements.lock
+	$(PYTHON) -m venv .venv
+	$(INSTALL) setuptools wheel torch
+	$(INSTALL) --editable ".[test,int8,tensorboard,wandb]"
+	touch $@
+
+.venv/.clients: .venv/.installed
+	$(INSTALL) --editable ".[clients]"
+	touch $@
+
+demo: install
+	$(BIN)/nexa pretrain --out runs/demo
+	$(BIN)/nexa export runs/demo --out models/demo
+	$(BIN)/nexa generate models/demo --prompt "Returns the" --max-new-tokens 60 --temperature 0.7 --top-k 20
+
+test: install
+	$(BIN)/pytest -q
+
+test-slow: .venv/.clients
+	$(BIN)/pytest -q -m slow
+
+test-gpu: install
+	$(BIN)/pytest -q -m gpu
+	$(BIN)/python benchmarks/speed.py
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+lock: .venv/.clients
+	sed -i '2,$$d' requirements.lock
+	$(BIN)/python -m pip freeze --all --exclude-editable | sed -e '/^pip==/d' -e 's/+.*//' >>requirements.lock

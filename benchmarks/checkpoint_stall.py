@@ -1,0 +1,73 @@
+"""How long saving `mini` holds training up, beside DeepSpeed's own `save_checkpoint`."""
+
+import shutil
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from statistics import median
+from typing import Any
+
+from common import MINI, parser, sets, workspace
+
+from nexa_ds.cluster.allocator import TUNABLES
+from nexa_ds.cluster.stopping import Stop
+
+ROUNDS = 4
+
+
+def measure(session: Any, train: Any) -> Any:
+    """Steps follow no save, Nexa's and DeepSpeed's in turn. A stall is the save call and any wait for its writer."""
+    blocked, whole, steps = defaultdict(list), defaultdict(list), iter(session.feed)
+    hold, holds = session.saver.hold, []
+
+    def timed_hold() -> None:
+        started = time.perf_counter()
+        hold()
+        holds.append(time.perf_counter() - started)
+
+    session.saver.hold = timed_hold
+    saves = {
+        "none": lambda: None,
+        "Nexa": session.save,
+        "DeepSpeed": lambda: session.engine.deepspeed.save_checkpoint(session.run / "own"),
+    }
+    for name in ["none"] * 2 + list(saves) * ROUNDS:
+        started = time.perf_counter()
+        saves[name]()
+        call = time.perf_counter() - started
+        step = next(steps)
+        session.conclude(step, session.learn(step))
+        whole[name].append(time.perf_counter() - started)
+        blocked[name].append(call + holds[-1])
+        session.saver.finish()
+        shutil.rmtree(session.run / "own", ignore_errors=True)
+    plain = median(whole["none"][2:])
+    for name in ("Nexa", "DeepSpeed"):
+        print(
+            f"RESULT {name}: blocked {median(blocked[name]):.3f} s; "
+            f"save and next step take {median(whole[name]) - plain:.2f} s more than a step of {plain:.2f} s"
+        )
+    print(f"RESULT blocked time, Nexa over DeepSpeed: {median(blocked['Nexa']) / median(blocked['DeepSpeed']):.3f}")
+    return Stop.SIGNAL
+
+
+if __name__ == "__main__" and "--config" in sys.argv:
+    from turns import run_with
+
+    run_with(measure)
+elif __name__ == "__main__":
+    with workspace(parser(__doc__).parse_args().data, 32_768) as (folder, corpus):
+        settings = sets(MINI | {"nexa.batch.adaptive": False, "nexa.checkpoint.keep": 1})
+        command = [
+            "env",
+            f"GLIBC_TUNABLES={TUNABLES}",
+            sys.executable,
+            __file__,
+            "--config",
+            "mini",
+            f"--data={corpus}",
+            f"--out={folder}/run",
+        ]
+        lines = subprocess.run([*command, *settings], stdout=subprocess.PIPE, text=True).stdout.splitlines()
+        print("\n".join(line.removeprefix("RESULT ") for line in lines if line.startswith("RESULT ")))

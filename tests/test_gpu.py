@@ -1,0 +1,53 @@
+"""The CUDA path. Skipped without a GPU; `make test-gpu` runs it."""
+
+import pytest
+import test_model
+import test_step
+import torch
+from helpers import assert_same_run, log, nexa, sets
+
+from nexa_ds import Generator, Sampling
+from nexa_ds.model.attention import choose_attention
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+STRICT_FP32 = {"NVIDIA_TF32_OVERRIDE": "0"}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_attention(dtype):
+    device = torch.device("cuda", 0)
+    test_model.check_attention(choose_attention(device, dtype).bind, device, dtype, [130, 1, 700, 33], 0.02)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_every_layout_matches_one_cpu_process(config, corpus, tmp_path):
+    cases = {name: case for name, case in test_step.EXACT.items() if "idle" not in name}  # ties break otherwise on CUDA
+    for name, result in test_step.measure(2, config, corpus, cases, tmp_path / "measured.json", STRICT_FP32).items():
+        assert result["loss"] < 1e-4 and result["gradient"] < 0.01 and result["owned_once"] and result["untouched"], (
+            name
+        )
+
+
+@pytest.mark.parametrize("offload", ["none", "cpu"])
+def test_a_run_moves_from_cpu_to_gpu(reference, job, tmp_path, offload):
+    nexa("pretrain", *job, tmp_path, "--stop-after", 8, env={"CUDA_VISIBLE_DEVICES": ""})
+    nexa(
+        "pretrain",
+        *job,
+        tmp_path,
+        "--ranks",
+        1,
+        *sets(zero_optimization__offload_optimizer__device=offload),
+        env=STRICT_FP32,
+    )
+    assert_same_run(reference, tmp_path)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_tuned_path_learns_exports_and_generates(job, tmp_path, precision):
+    flags = sets(**{f"{precision}__enabled": True}, nexa__compile=True, nexa__batch__adaptive=True)
+    assert "compile   on" in nexa("pretrain", *job, tmp_path / "run", "--ranks", 1, *flags).stdout
+    rows = log(tmp_path / "run")
+    assert rows[-1]["loss"] < rows[0]["loss"] - 0.3 and log(tmp_path / "run", "ranks")[-1]["gpu_memory"][0] > 0
+    nexa("export", tmp_path / "run", "--out", tmp_path / "model")
+    assert Generator(tmp_path / "model", "bfloat16").generate(["The cell"], Sampling(4))[0].token_ids

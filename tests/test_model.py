@@ -1,0 +1,138 @@
+"""Nexa's kernels against plain PyTorch. The CUDA kernels are stood in for here, and run in test_gpu.py."""
+
+import inspect
+import sys
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.attention import varlen
+from torch.nn.functional import cross_entropy
+
+from nexa_ds.config.nexa_section import Routing
+from nexa_ds.model import attention, kernels
+from nexa_ds.model.assignment import assign_experts
+from nexa_ds.model.expert_use import expert_use
+from nexa_ds.model.loss import head_loss
+from nexa_ds.model.sizes import BLOCK_LOGITS
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+
+
+def masked_attention(query, key, value, lengths):
+    chunk = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).to(query.device)
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) / query.shape[-1] ** 0.5
+    return torch.einsum(
+        "hqk,khd->qhd", scores.masked_fill(~(chunk[:, None] == chunk).tril(), -torch.inf).softmax(-1), value
+    )
+
+
+def check_attention(bind, device, dtype, lengths, tolerance):
+    torch.manual_seed(0)
+    inputs = [torch.randn(sum(lengths), heads, 16, device=device).to(dtype).requires_grad_() for heads in (4, 2, 2)]
+    ours, plain = bind(lengths, device)(*inputs), masked_attention(*(x.float() for x in inputs), lengths)
+    grad = torch.randn_like(plain)
+    for a, b in zip(
+        (ours, *torch.autograd.grad(ours, inputs, grad)),
+        (plain, *torch.autograd.grad(plain, inputs, grad)),
+        strict=True,
+    ):
+        assert (a.float() - b.float()).norm() <= tolerance * b.float().norm() + 1e-4
+
+
+@pytest.mark.parametrize("lengths", [[3], [5, 1, 31, 32, 33, 7], [130, 257, 129], [700, 40], [20] * 70])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
+def test_attention_stays_within_chunks(lengths, dtype, tolerance):
+    check_attention(attention.choose_attention(CPU, dtype).bind, CPU, dtype, lengths, tolerance)
+
+
+def test_attention_keeps_memory_linear_in_length():
+    def kept(length):
+        sizes, inputs = [], [torch.randn(length, 2, 16, dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+            attention.choose_attention(CPU, torch.bfloat16).bind([length], CPU)(*inputs)
+        return sum(sizes)
+
+    assert kept(4096) == 4 * kept(1024)
+
+
+@pytest.fixture
+def ampere(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "flash_attn", raising=False)
+    yield tmp_path / "flash_attn.py"
+    sys.modules.pop("flash_attn", None)
+
+
+def test_a_broken_flash_attn_falls_back_to_pytorch_s_kernel_and_says_so(ampere, monkeypatch):
+    ampere.write_text("raise ImportError('undefined symbol: _ZN3c104cuda')")
+    signature = inspect.signature(varlen.varlen_attn)
+
+    def stand_in(*arguments, **options):
+        call = signature.bind(*arguments, **options).arguments
+        assert call["window_size"] == (-1, 0) and call["enable_gqa"] and call["cu_seq_q"].dtype == torch.int32
+        return masked_attention(*arguments[:3], [b - a for a, b in pairwise(call["cu_seq_q"].tolist())])
+
+    monkeypatch.setattr(varlen, "varlen_attn", stand_in)
+    chosen = attention.choose_attention(CUDA, torch.bfloat16)
+    assert chosen.name == "PyTorch variable-length" and "undefined symbol" in chosen.reason
+    check_attention(chosen.bind, CPU, torch.float32, [5, 9], 1e-5)
+
+
+def test_flash_attn_is_used_when_it_imports(ampere):
+    ampere.write_text(
+        "from test_model import masked_attention\n"
+        "def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, "
+        "dropout_p=0.0, causal=False):\n"
+        "    assert causal and max_seqlen_q == max_seqlen_k == 9\n"
+        "    return masked_attention(q, k, v, cu_seqlens_q.diff().tolist())\n"
+    )
+    chosen = attention.choose_attention(CUDA, torch.float16)
+    assert "FlashAttention" in chosen.name and "SDPA" in attention.choose_attention(CUDA, torch.float32).name
+    check_attention(chosen.bind, CPU, torch.float32, [5, 9], 1e-5)
+
+
+def test_the_head_s_loss_in_blocks(monkeypatch):
+    monkeypatch.setitem(BLOCK_LOGITS, "cpu", 32 * 50)
+    monkeypatch.setattr(kernels, "_CACHED_LOGITS", 7 * 50)
+    inputs, labels = [torch.randn(size, 16, requires_grad=True) for size in (100, 50)], torch.randint(50, (100,))
+    labels[::7] = -100
+    ours, plain = head_loss(*inputs, labels)[0], cross_entropy(inputs[0] @ inputs[1].T, labels, reduction="sum")
+    torch.testing.assert_close(
+        (ours, *torch.autograd.grad(3 * ours, inputs)),
+        (plain, *torch.autograd.grad(3 * plain, inputs)),
+        atol=1e-4,
+        rtol=1e-4,
+    )
+
+
+@given(st.lists(st.floats(0.001, 1), min_size=2, max_size=50), st.sampled_from([4, 6, 8, 32]))
+def test_every_domain_gets_experts_in_proportion_and_some_stay_general(weights, experts):
+    names, shares = [f"d{index}" for index in range(len(weights))], [weight / sum(weights) for weight in weights]
+    assigned, specialists = assign_experts(names, shares, experts, Routing()), experts - experts // 4
+    assert all(
+        assigned[name] and abs(len(assigned[name]) - share * specialists) <= 1
+        for name, share in zip(names, shares, strict=True)
+    )
+    assert len({expert for own in assigned.values() for expert in own}) == specialists
+
+
+def test_assignment_spreads_over_ranks_and_heeds_the_user():
+    assigned = assign_experts(["a", "b", "c"], [1 / 3] * 3, 16, Routing())
+    assert all(sorted(expert // 4 for expert in own) == [0, 1, 2, 3] for own in assigned.values())
+    assigned = assign_experts(["a", "b", "unlabelled"], [1 / 3] * 3, 8, Routing(experts={"A": [7, 0]}))
+    assert assigned["a"] == [0, 7] and not {0, 7} & set(assigned["b"]) and "unlabelled" not in assigned
+    assert assign_experts(["a"], [1], 8, Routing()) == {}
+
+
+def test_specialisation():
+    assert expert_use({"a": [[9, 0, 0]], "b": [[0, 9, 0]]}) == {
+        "specialisation": 1,
+        "busiest_expert_load": 1.5,
+        "dead_experts": [[0, 2]],
+    }
+    assert expert_use({"a": [[2, 4]], "b": [[1, 2]]})["specialisation"] == pytest.approx(0)
