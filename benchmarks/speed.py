@@ -13,7 +13,7 @@ from nexa_ds.model.sizes import model_sizes
 ON_GPU = torch.cuda.is_available()
 SAME_ALLOCATOR = {"GLIBC_TUNABLES": f"{TUNABLES}:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}"}
 TOKENS, MICRO_TOKENS = (131_072, 16_384) if ON_GPU else (8192, 4096)
-WARM_UP = 3
+WARM_UP = 4
 
 
 def against_stock(folder: Path, corpus: Path, seq_len: int, steps: int) -> None:

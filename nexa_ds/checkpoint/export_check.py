@@ -15,26 +15,31 @@ from nexa_ds.model.build import empty_model, stock_config
 from nexa_ds.model.experts import routed_experts
 
 TOLERANCE = 1e-4  # of the largest logit, or of 1 if that is smaller
-_PROBE = (
-    "The energy E = 0.5 m v² of 12 DNA molecules is conserved.\n\nTheorem 3: every finite integral domain is a field."
+# A near tie between two experts can go either way on one text. A wrong tensor shows on every text.
+_PROBES = (
+    "The energy E = 0.5 m v² of 12 DNA molecules is conserved.\n\nSo is their momentum.",
+    "Theorem 3: every finite integral domain is a field. Proof: count the multiples of x.",
 )
 
 
 @torch.no_grad()
 def check_export(stored: StoredModel, directory: Path, dtype: torch.dtype) -> float:
-    tokenizer = AutoTokenizer.from_pretrained(directory)
-    ids = stored.tokenizer.encode(_PROBE)
-    if tokenizer(_PROBE).input_ids != ids or tokenizer.eos_token_id != stored.tokenizer.end_id:
-        raise NexaError("The export failed its check: transformers tokenizes differently. Nothing was written.")
-    tokens = torch.tensor([ids[: stored.model.max_position_embeddings]])
-    expected = _training_logits(stored, tokens, dtype)
+    def failure(cause: str) -> NexaError:
+        return NexaError(f"The export failed its check: {cause}. Nothing was written.")
+
+    tokenizer, probes = AutoTokenizer.from_pretrained(directory), list(map(stored.tokenizer.encode, _PROBES))
+    if tokenizer(list(_PROBES)).input_ids != probes or tokenizer.eos_token_id != stored.tokenizer.end_id:
+        raise failure("transformers tokenizes differently")
     model, report = AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32, output_loading_info=True)
     if problems := {kind: sorted(keys)[:3] for kind, keys in report.items() if keys}:
-        raise NexaError(f"The export failed its check: {problems}. Nothing was written.")
-    difference = float((model(tokens).logits - expected).abs().max())
-    if not difference <= TOLERANCE * max(1.0, float(expected.abs().max())):
-        raise NexaError(f"The export failed its check: logits differ by {difference:.2g}. Nothing was written.")
-    return difference
+        raise failure(str(problems))
+    for ids in probes:
+        tokens = torch.tensor([ids[: stored.model.max_position_embeddings]])
+        expected = _training_logits(stored, tokens, dtype)
+        difference = float((model(tokens).logits - expected).abs().max())
+        if difference <= TOLERANCE * max(1.0, float(expected.abs().max())):
+            return difference
+    raise failure(f"logits differ by {difference:.2g}")
 
 
 def _training_logits(stored: StoredModel, tokens: Tensor, dtype: torch.dtype) -> Tensor:

@@ -16,6 +16,7 @@ from nexa_ds.batching.packing import MicroBatch
 from nexa_ds.config import RunConfig
 from nexa_ds.engine import ranges
 from nexa_ds.engine.clock import Clock
+from nexa_ds.engine.grad_norm import take_norms_in_cache
 from nexa_ds.engine.moe import adapt_layers
 from nexa_ds.engine.precision import DTYPES
 from nexa_ds.engine.settings import GROUP_ELEMENTS, deepspeed_settings
@@ -67,6 +68,8 @@ class Engine:
         self._ranges = ranges.owned_ranges(self.deepspeed)
         self._optimizer = self.deepspeed.basic_optimizer
         self._take_over_optimizer()
+        if device.type == "cpu":
+            take_norms_in_cache(self.deepspeed.optimizer)
 
     def accumulate(self, batches: Iterable[MicroBatch], load: Tensor, weights: Tensor) -> Tally:
         """Forward and backward over this rank's micro-batches. Returns the sums over all ranks."""

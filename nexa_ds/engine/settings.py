@@ -35,7 +35,7 @@ def deepspeed_settings(config: RunConfig, precision: str, device_type: str, rank
         "gradient_clipping": config.gradient_clipping,
         "zero_optimization": zero,
         "expert_parallel": config.expert_parallel.model_dump(),
-        "bf16": {"enabled": precision == "bf16"},
+        "bf16": {"enabled": precision == "bf16", "check_grad_overflow": False},  # the norm shows one as well
         "fp16": config.fp16.model_dump() | {"enabled": precision == "fp16"},
         "timers": {"throughput": {"enabled": False}},  # it synchronises the device
     }

@@ -73,7 +73,7 @@ def cross_entropy_(logits: Tensor, labels: Tensor) -> Tensor:
     """Each row's loss, 0 for a negative label. The logits become the loss's gradient, but for the label's -1."""
     if not _use_compiled and logits.is_cpu and len(logits) > (rows := max(1, _CACHED_LOGITS // logits.shape[1])):
         return torch.cat(list(map(cross_entropy_, logits.split(rows), labels.split(rows))))
-    counted, picked = labels >= 0, logits.gather(1, labels.clamp(min=0)[:, None])[:, 0].float()
+    counted, picked = labels >= 0, logits[torch.arange(len(labels), device=labels.device), labels.clamp(min=0)].float()
     if not _use_compiled:
         log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
         normaliser = logits[:, 0] - log_probabilities[:, 0]

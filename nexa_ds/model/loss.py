@@ -28,7 +28,8 @@ class _HeadLoss(torch.autograd.Function):
             losses.append(cross_entropy_(logits, targets))
             if grad_weight is not None:
                 # From the loss, since a probability near 1 has lost its last digits in 16 bits.
-                logits.scatter_(1, targets.clamp(min=0)[:, None], torch.expm1(-losses[-1]).to(logits.dtype)[:, None])
+                places = torch.arange(len(block), device=block.device), targets.clamp(min=0)
+                logits[places] = torch.expm1(-losses[-1]).to(logits.dtype)
                 torch.mm(logits, weight, out=grad)
                 accumulate_(grad_weight, torch.mm(logits.T, block, out=product))
         ctx.gradients = grad_hidden, grad_weight

@@ -21,7 +21,7 @@ from nexa_ds.planning.memory import estimate_memory, vocabulary
 from nexa_ds.telemetry.probes import Probes, matmul_rate
 from nexa_ds.telemetry.recorder import Recorder, Report
 
-_CPU_START_TOKENS = 4096  # beyond this a CPU gains little, and loses its cache
+_CPU_START_TOKENS = 8192  # beyond this a CPU gains little, and loses its cache
 _UNREPRESENTATIVE_STEPS = 1  # the first compiles, and faults its pages in
 
 
