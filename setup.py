@@ -29,6 +29,7 @@ setup(
         "safetensors>=0.5",
         "sympy>=1.13",
         "typer>=0.15",
+        "xxhash>=3.4",
         "zstandard>=0.22",
     ],
     extras_require={

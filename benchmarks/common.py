@@ -65,6 +65,7 @@ class Contender:
     ranks: int = 1
     env: dict[str, str] = field(default_factory=dict)
     cores: Sequence[int] = ()
+    warm_up: int = 0  # steps taken before the race, and not reported
 
 
 def nexa_contender(config: str, corpus: Path, out: Path, settings: dict[str, Any], **options: Any) -> Contender:
@@ -78,15 +79,14 @@ def race(contenders: dict[str, Contender], steps: int) -> dict[str, Rows]:
     teams = {name: _start(contender) for name, contender in contenders.items()}
     rows: dict[str, Rows] = {name: [] for name in teams}
     try:
-        for team in teams.values():
-            for process in team:
-                _answer(process)
+        for process in (process for team in teams.values() for process in team):
+            _answer(process)
+        for name, team in teams.items():
+            for _ in range(contenders[name].warm_up):
+                _take_turn(team)
         for _ in range(steps):
             for name, team in teams.items():
-                for process in team:
-                    print(file=process.stdin, flush=True)
-                answers = [_answer(process) for process in team]
-                rows[name].append({key: max(answer[key] for answer in answers) for key in answers[0]})
+                rows[name].append(_take_turn(team))
     finally:
         for process in (process for team in teams.values() for process in team):
             process.kill()
@@ -123,6 +123,13 @@ def _start(contender: Contender) -> list["subprocess.Popen[str]"]:
         command = [*pin, sys.executable, *map(str, contender.command)]
         team.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env))
     return team
+
+
+def _take_turn(team: list["subprocess.Popen[str]"]) -> dict[str, Any]:
+    for process in team:
+        print(file=process.stdin, flush=True)
+    answers = [_answer(process) for process in team]
+    return {key: max(answer[key] for answer in answers) for key in answers[0]}
 
 
 def _answer(process: "subprocess.Popen[str]") -> dict[str, Any]:

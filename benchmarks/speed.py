@@ -13,7 +13,7 @@ from nexa_ds.model.sizes import model_sizes
 ON_GPU = torch.cuda.is_available()
 SAME_ALLOCATOR = {"GLIBC_TUNABLES": f"{TUNABLES}:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}"}
 TOKENS, MICRO_TOKENS = (131_072, 16_384) if ON_GPU else (8192, 4096)
-WARM_UP = 4
+SHAPER_SETTLES = 10  # steps
 
 
 def against_stock(folder: Path, corpus: Path, seq_len: int, steps: int) -> None:
@@ -26,15 +26,12 @@ def against_stock(folder: Path, corpus: Path, seq_len: int, steps: int) -> None:
         *(f"{key}={value}" for key, value in settings.items()),
     ]
     contenders = {
-        "Nexa": nexa_contender("mini", corpus, folder / f"run-{seq_len}", settings),
-        "stock": Contender(stock),
+        "Nexa": nexa_contender("mini", corpus, folder / f"run-{seq_len}", settings, warm_up=SHAPER_SETTLES),
+        "stock": Contender(stock, warm_up=1),
     }
     if not ON_GPU:
-        contenders["stock, same allocator"] = Contender(stock, env=SAME_ALLOCATOR)
-    rows = {
-        name: own[WARM_UP:]
-        for name, own in race(contenders | {"matmul": Contender(stock[:1])}, WARM_UP + steps).items()
-    }
+        contenders["stock, same allocator"] = Contender(stock, env=SAME_ALLOCATOR, warm_up=4)
+    rows = race(contenders | {"matmul": Contender(stock[:1])}, steps)
     flops, active = (
         median(row["tokens"] for row in rows.pop("matmul")),
         model_sizes(load_config("mini").nexa.model, 32_768).active,
@@ -56,7 +53,7 @@ def scaling(folder: Path, corpus: Path, steps: int) -> None:
             "mini",
             corpus,
             folder / f"ranks-{ranks}",
-            MINI | {"nexa.batch.tokens": ranks * TOKENS},
+            MINI | {"nexa.batch.tokens": ranks * TOKENS, "nexa.batch.micro_tokens": 2 * TOKENS},
             ranks=ranks,
             cores=() if ON_GPU else (0, 1),
         )
@@ -68,7 +65,7 @@ def scaling(folder: Path, corpus: Path, steps: int) -> None:
 
 if __name__ == "__main__":
     flags = parser(__doc__, "512", "2048", "scaling")
-    flags.add_argument("--steps", type=int, default=7)
+    flags.add_argument("--steps", type=int, default=5)
     options = flags.parse_args()
     with workspace(options.data, 32_768) as (scratch, prepared):
         for part in options.only:

@@ -38,13 +38,15 @@ def update_search(
             return SizeSearch(search.size), ""
         return replace(search, settled_steps=search.settled_steps + 1), ""
     trials = {**search.trials, search.size: (*search.trials.get(search.size, ()), seconds_per_cost)}
-    if len(trials[search.size]) < _TRIAL_STEPS:
+    if len(trials[search.size]) % _TRIAL_STEPS:
         return replace(search, trials=trials), ""
     # Noise and warm-up only ever add time, so a size's best step is its measure.
     times = {size: min(seen) for size, seen in trials.items() if size in allowed}
-    best = next(iter(times))
+    first = best = next(iter(times))
     for size, seconds in times.items():
         best = size if seconds < _WORTHWHILE * times[best] else best
+    if best != first and len(trials[first]) == _TRIAL_STEPS:  # it was timed while caches and the heap were cold
+        return SizeSearch(first, trials), f"measuring it again, before giving way to {best:,}"
     for neighbour in (2 * best, best // 2):
         if neighbour in allowed and neighbour not in trials:
             return SizeSearch(neighbour, trials), f"measuring it against {best:,}"

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from nexa_ds.checkpoint.store import file_digest, prune, step_directory, write_manifest
+from nexa_ds.checkpoint.direct_file import file_digest
+from nexa_ds.checkpoint.store import prune, step_directory, write_manifest
 from nexa_ds.checkpoint.tensors import write_tensors
 from nexa_ds.cluster.ranks import Team
 from nexa_ds.config.nexa_section import Checkpoint as Policy
@@ -86,7 +87,7 @@ class Saver:
             digest = write_tensors(path, shapes, torch.float32, tensors.values.values())
             self._released.set()
             sync(path)
-            return {path.name: {"bytes": path.stat().st_size, "sha256": digest}}
+            return {path.name: {"bytes": path.stat().st_size, "xxh128": digest}}
 
         if tensors.copied:
             self._released.set()
@@ -125,7 +126,7 @@ class Saver:
     def _publish(self, draft: Path, target: Path, step: int, files: dict[str, Any], progress: dict[str, Any]) -> None:
         self._tokenizer.save(draft)
         for path in draft.glob("tokenizer*"):
-            files[path.name] = {"bytes": path.stat().st_size, "sha256": file_digest(path)}
+            files[path.name] = {"bytes": path.stat().st_size, "xxh128": file_digest(path)}
         write_manifest(draft, {"step": step, **self._description, "progress": progress, "files": files})
         for log in self._run.glob("*.jsonl"):  # a resume must find every step that the checkpoint has
             sync(log)

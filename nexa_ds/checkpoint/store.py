@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nexa_ds.checkpoint.direct_file import file_digest
 from nexa_ds.config.nexa_section import Checkpoint as Policy
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
@@ -29,11 +30,6 @@ def checkpoints_of(run: Path) -> dict[int, Path]:
     """Published checkpoints by step, oldest first."""
     found = ((re.fullmatch(r"step-(\d{8,})", path.name), path) for path in (run / "checkpoints").glob("step-*"))
     return dict(sorted((int(match[1]), path) for match, path in found if match))
-
-
-def file_digest(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_manifest(directory: Path, content: dict[str, Any]) -> None:
@@ -103,7 +99,7 @@ def find_damage(directory: Path, part: int = 0, parts: int = 1) -> list[str]:
             problems.append(f"{name} is missing")
         elif path.stat().st_size != entry["bytes"]:
             problems.append(f"{name} has {path.stat().st_size:,} bytes, not {entry['bytes']:,}")
-        elif file_digest(path) != entry["sha256"]:
+        elif file_digest(path) != entry["xxh128"]:
             problems.append(f"{name} fails its checksum")
     return problems
 

@@ -1,17 +1,19 @@
 """Safetensors files, written as a stream and read by range."""
 
-import hashlib
 import json
 import math
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
+from nexa_ds.checkpoint.direct_file import write_direct
 from nexa_ds.errors import InputError
 
 _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
@@ -20,7 +22,7 @@ _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 def write_tensors(
     path: Path, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype, values: Iterable[torch.Tensor]
 ) -> str:
-    """Write a tensor at a time, which the library's writer cannot. Returns the file's SHA-256."""
+    """Write a tensor at a time, which the library's writer cannot. Returns the file's checksum."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, shape in shapes.items():
@@ -29,14 +31,9 @@ def write_tensors(
         offset = end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    digest = hashlib.sha256(head := struct.pack("<Q", len(text)) + text)
-    with open(path, "wb") as file:
-        file.write(head)
-        for _, tensor in zip(shapes, values, strict=True):
-            content = tensor.to(dtype).reshape(-1).view(torch.uint8).numpy().data
-            digest.update(content)
-            file.write(content)
-    return digest.hexdigest()
+    head = np.frombuffer(struct.pack("<Q", len(text)) + text, np.uint8)
+    tensors = (tensor.to(dtype).reshape(-1).view(torch.uint8).numpy() for _, tensor in zip(shapes, values, strict=True))
+    return write_direct(path, chain([head], tensors))
 
 
 class Piece(NamedTuple):

@@ -17,4 +17,6 @@ def take_norms_in_cache(zero: Any) -> None:
         pieces = (piece.float() for piece in gradient.reshape(-1).split(_PIECE))
         return torch.stack([piece.dot(piece) for piece in pieces]).sqrt()
 
-    zero.get_grad_norm_direct = lambda gradients, *more, **options: whole(list(map(reduced, gradients)), *more, **options)
+    zero.get_grad_norm_direct = lambda gradients, *more, **options: whole(
+        list(map(reduced, gradients)), *more, **options
+    )

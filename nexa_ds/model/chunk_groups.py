@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 _MULTIPLE = 32
-_GROUP_TOKENS = 1024  # keeps a group's scores in the cache
+_GROUP_TOKENS = 4096  # keeps a group's scores in the cache
 
 
 class ChunkGroups:
