@@ -20,7 +20,7 @@ def train(session: Session) -> Stop:
     for step in session.feed:
         metrics = session.learn(step)
         stop, save_is_due = session.conclude(step, metrics)
-        if session.evaluation_is_due(step.number):
+        if session.evaluation_is_due(step.number, stop):
             session.evaluate(step.number)
         if stop:
             break

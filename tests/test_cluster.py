@@ -54,7 +54,7 @@ def test_slurm_signals_requeues_and_finishes(reference, job, tmp_path):
         wait_for_all() { while [[ -n $(squeue -h) ]]; do sleep 0.5; done; }
         submit() { sbatch --parsable --nodes 2 --ntasks-per-node 1 --output "$1" "${@:2}"; }
         id=$(submit train.out --time 10 $NEXA_ROOT/launch/pretrain.sbatch "$@")
-        until [[ -d run/.notes ]]; do sleep 0.1; done
+        until [[ -f run/config.json ]]; do sleep 0.1; done
         scontrol update job $id TimeLimit=1
         until grep -q requeueing train.out; do sleep 0.1; done
         until [[ $(squeue -h -j $id -o %T) == PENDING ]]; do sleep 0.2; done

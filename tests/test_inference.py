@@ -53,7 +53,9 @@ def test_seeds_streams_and_stop_strings(generator):
     stopped = sampled(PROMPTS[:1], seed=1, stop=(stop,))
     assert (stopped.completion, stopped.finish_reason) == (text[: text.index(stop)], "stop")
     pieces = list(generator.stream(PROMPTS[0], Sampling(30, temperature=1, seed=1, stop=(stop,))))
-    assert "".join(pieces) == stopped.completion and len(pieces) > 1
+    assert "".join(pieces) == stopped.completion
+    pieces = list(generator.stream(PROMPTS[0], Sampling(30, temperature=1, seed=1)))
+    assert "".join(pieces) == text and len(pieces) > 1
 
 
 @pytest.mark.parametrize(

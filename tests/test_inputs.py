@@ -119,6 +119,8 @@ def test_compressed_files_whole_and_cut_off(tmp_path, name, suffix):
         ),
         ({"Content": "t", "domain": None}, {}, ("t", "unlabelled")),
         ({"content": "t"}, {}, ("t", "papers")),
+        ({"Sequence": "mk v*"}, {}, ("MKV*", "papers")),
+        ({"Instruction": "q", "Input": "i", "Output": "a"}, {}, ("User:\nq\n\ni\nAssistant:\na", "papers")),
         ({"content": "t", "domain": "x"}, {"domain": "Y"}, ("t", "y")),
         (
             {"question": "q", "answer": "a", "reasoning": "r"},
@@ -128,7 +130,7 @@ def test_compressed_files_whole_and_cut_off(tmp_path, name, suffix):
     ],
 )
 def test_fields(tmp_path, record, fields, expected):
-    assert read(tmp_path / "papers-00001-of-00009.jsonl", json.dumps(record), **fields) == [expected]
+    assert read(tmp_path / "papers-00001-of-00009-9f3a.jsonl", json.dumps(record), **fields) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -136,6 +138,10 @@ def test_fields(tmp_path, record, fields, expected):
     [
         ("a.jsonl", '{"text": "a", "abstract": "b"}', "text or abstract. The fields are: text, abstract"),
         ("a.jsonl", '{"words": "a", "meta": {"id": 1}}', "The fields are: words, meta.id"),
+        ("a.csv", "id,type,words\n1,review,a b\n2,article,c d\n", "The fields are: id, type, words"),
+        ("a.jsonl", '{"text": "a", "instruction": "b", "output": "c"}', "text or instruction"),
+        ("a.jsonl", '[{"role": "user", "content": "b"}]', "wrap each conversation"),
+        ("a.jsonl", '{"prompt": "a", "response": "b", "nexa_test_example": true}', "never trained on"),
         ("a.csv", "words,id\na,1\n", "The fields are: words, id"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "a.jsonl:3: not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"text": 7}\n', "a.jsonl:2: text holds int"),

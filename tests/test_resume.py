@@ -22,6 +22,7 @@ from nexa_ds.checkpoint.store import find_damage, read_manifest, steps_to_keep
 from nexa_ds.config import parse_config
 from nexa_ds.config.nexa_section import Checkpoint
 from nexa_ds.errors import InputError
+from nexa_ds.session.origin import check_run_directory
 
 
 def copy_up_to(source, target, step):
@@ -138,4 +139,12 @@ def test_another_model_or_tokenizer_is_never_allowed(reference):
 def test_pruning_keeps_the_last_the_milestones_and_the_best():
     losses = {10: 3.0, 20: None, 30: 1.0, 40: 2.0, 50: None, 60: 2.5, 70: None}
     assert steps_to_keep(losses, Checkpoint(keep=2, milestone_every=40)) == {30, 40, 60, 70}
+    assert steps_to_keep(losses, Checkpoint(keep=1, milestone_every=39, keep_best=False)) == {40, 70}
     assert steps_to_keep(losses, Checkpoint(keep=1, keep_best=False)) == {70}
+
+
+def test_another_program_s_folder_is_left_alone(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "metrics.jsonl").write_text("theirs")
+    with pytest.raises(InputError, match="would overwrite"):
+        check_run_directory(tmp_path)

@@ -78,7 +78,7 @@ class Saver:
             pending.result()
 
     def _write(self, step: int, tensors: "_Snapshot", progress: dict[str, Any]) -> None:
-        started, target = time.monotonic(), step_directory(self._run, step)
+        started, target, first = time.monotonic(), step_directory(self._run, step), self._team.is_first
         draft = target.with_name(f".{target.name}.partial")
         path = draft / f"rank-{self._team.rank:05d}.safetensors"
 
@@ -92,11 +92,11 @@ class Saver:
         if tensors.copied:
             self._released.set()
         try:
-            self._together(step, lambda: self._team.is_first and self._begin(draft))
+            self._together(step, lambda: self._begin(draft) if first else None)
             files = {name: entry for own in self._together(step, write_own) for name, entry in own.items()}
-            self._together(step, lambda: self._team.is_first and self._publish(draft, target, step, files, progress))
+            self._together(step, lambda: self._publish(draft, target, step, files, progress) if first else None)
         except NexaError:
-            if self._team.is_first:
+            if first:
                 shutil.rmtree(draft, ignore_errors=True)
             raise
         finally:

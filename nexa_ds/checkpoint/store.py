@@ -112,7 +112,8 @@ def set_aside(directory: Path) -> Path:
 def steps_to_keep(val_losses: Mapping[int, float | None], policy: Policy) -> set[int]:
     steps = sorted(val_losses)
     kept = set(steps[-policy.keep :])
-    kept |= {step for step in steps if policy.milestone_every and step % policy.milestone_every == 0}
+    if every := policy.milestone_every:  # the first at or after each multiple, whose own step may have been skipped
+        kept |= set({step // every: step for step in reversed(steps) if step >= every}.values())
     scored = [(loss, step) for step, loss in val_losses.items() if loss is not None]
     return kept | {min(scored)[1]} if policy.keep_best and scored else kept
 

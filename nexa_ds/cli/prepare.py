@@ -34,6 +34,7 @@ def command(
     from nexa_ds.corpus.documents import Reading
     from nexa_ds.corpus.fields import Fields
     from nexa_ds.corpus.prepare import Options, prepare
+    from nexa_ds.corpus.store import is_corpus
     from nexa_ds.telemetry.terminal import ProgressBar, quiet_libraries
 
     for pair, both in (
@@ -48,6 +49,8 @@ def command(
     except LookupError:
         raise InputError(f"--encoding {encoding} is unknown. Use a Python name, such as latin2 or shift_jis.") from None
     index, parts = _parse_part(part)
+    if part and is_corpus(out):
+        raise InputError(f"{out} is a whole corpus, which would hide parts inside it. Choose another --out.")
     quiet_libraries()
     fields = Fields(tuple(text_field or ()), domain_field, domain, prompt_field, response_field, reasoning_field)
     options = Options(

@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -43,6 +44,5 @@ def command(
     best = tune(
         Search(out, loaded, corpus.paths, corpus.fingerprint, steps, ranks), trials, lambda: bool(stop.reason()), say
     )
-    print(
-        f"Best: trial {best.number}, validation loss {best.value:.4f}. Next: nexa pretrain --config {out / 'best.json'}"
-    )
+    flags = shlex.join(["--config", str(out / "best.json"), *(f"--data={path}" for path in corpus.paths)])
+    print(f"Best: trial {best.number}, validation loss {best.value:.4f}. Next: nexa pretrain {flags}")

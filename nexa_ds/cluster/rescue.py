@@ -20,7 +20,9 @@ from nexa_ds.errors import NexaError
 from nexa_ds.files import write_json
 
 MICRO_TOKENS_CAP = "NEXA_MICRO_TOKENS_CAP"
-_CPU_MESSAGES = (
+_MESSAGES = (
+    "out of memory",
+    "ALLOC_FAILED",
     "allocate memory",
     "not enough memory",
     "bad_alloc",
@@ -30,7 +32,7 @@ _CPU_MESSAGES = (
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in _CPU_MESSAGES)
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in _MESSAGES)
 
 
 class Rescue:

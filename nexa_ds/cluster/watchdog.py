@@ -2,12 +2,14 @@
 
 import contextlib
 import faulthandler
+import math
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
@@ -36,6 +38,15 @@ class Watchdog:
     def tick(self) -> None:
         self._idle_seconds = 0.0
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work that may take any time."""
+        self._idle_seconds = -math.inf
+        try:
+            yield
+        finally:
+            self.tick()
+
     def close(self) -> None:
         self._closed.set()
 
@@ -46,7 +57,7 @@ class Watchdog:
             self._idle_seconds += _POLL_SECONDS  # counted, not read off a clock: a suspended job has not hung
             with contextlib.suppress(OSError):  # a full disk must not keep the job alive
                 if self._idle_seconds > self._hang_seconds / 2:
-                    groups = list(dist.distributed_c10d._world.pg_map)
+                    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
                     self._note.write_text(str(sum(group._get_sequence_number_for_group() for group in groups)))
                     noted = True
                 elif noted:

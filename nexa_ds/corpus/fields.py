@@ -17,6 +17,8 @@ _RESPONSE = ("response", "answer", "completion", "output", "solution")
 _REASONING = ("reasoning", "rationale", "chain_of_thought")
 _DOMAIN = ("subject", "category", "categories", "meta.pile_set_name", "meta.redpajama_set_name")
 _MISSING = object()
+RESIDUES = re.compile(r"[A-Za-z*.\-]*")
+HELD_OUT = "nexa_test_example"
 
 
 class Document(NamedTuple):
@@ -61,20 +63,18 @@ class Fields:
         if not isinstance(record, dict):
             raise ValueError(f"a record must be an object or a string, not {type(record).__name__}")
         domain = self._domain(record) or file_domain
-        chat = self.prompt or self.response
-        names = list(self.text) or (
-            _present(record, _TEXT) or _present(record, _MESSAGES) or _present(record, _SEQUENCE)
-        )
-        if chat or not names:
+        if record.get(HELD_OUT):
+            raise UnclearFields("this is a task's test example, which is never trained on. Name train.jsonl alone")
+        names = [] if self.prompt or self.response else list(self.text) or _find_text(record)
+        if not names:
             return Document(tuple(render(self._exchange(record))), domain)
-        if not self.text and len(names) > 1:
-            raise _unclear(record, f"the text could be {' or '.join(names)}", "--text-field (repeat it to join)")
         values = [_required(record, name, "--text-field") for name in names]
         if field_key(names[0]) in _MESSAGES and isinstance(values[0], list):
             return Document(tuple(render(values[0])), domain)
         text = "\n\n".join(filter(None, map(_as_text, names, values)))
-        residues = all(field_key(name) in _SEQUENCE for name in names) and text.isascii() and text.isalpha()
-        return Document((Span(text, True),), domain, residues)
+        if all(field_key(name) in _SEQUENCE for name in names) and RESIDUES.fullmatch(chain := "".join(text.split())):
+            return Document((Span(chain.upper(), True),), domain, residues=True)
+        return Document((Span(text, True),), domain)
 
     def _exchange(self, record: dict[str, Any]) -> list[dict[str, str]]:
         texts = []
@@ -88,8 +88,8 @@ class Fields:
                 raise _unclear(record, f"the {role} could be {' or '.join(names)}", f"--{role}-field")
             value = _required(record, names[0], f"--{role}-field")
             texts.append(str(value) if isinstance(value, int | float) else _as_text(names[0], value))
-            if names == ["instruction"] and (extra := record.get("input")):  # Alpaca's layout
-                texts[0] += f"\n\n{extra}"
+            if field_key(names[0]) == "instruction" and _present(record, ["input"]):  # Alpaca's layout
+                texts[0] += f"\n\n{extra}" if (extra := _lookup(record, "input")) else ""
         names = [self.reasoning] if self.reasoning else _present(record, _REASONING)
         reasoning = _as_text(names[0], _required(record, names[0], "--reasoning-field")) if names else ""
         return [
@@ -113,6 +113,18 @@ class Fields:
         name = domain_name("" if label is None else str(label)) or UNLABELLED
         # arXiv lists a paper's categories in one string, the primary one first.
         return name.split(" ")[0] if field_key(names[0]).endswith("categories") else name
+
+
+def _find_text(record: dict[str, Any]) -> list[str]:
+    """The one field with the text; none for a prompt and a response."""
+    if _present(record, ["role"]) and _present(record, ["content"]):
+        raise _unclear(record, 'this is one message; wrap each conversation as {"messages": [...]}', "--text-field")
+    names, prompts = _present(record, (*_TEXT, *_MESSAGES)), _present(record, _PROMPT)
+    exchange = bool(prompts and _present(record, _RESPONSE))
+    if len(names) + exchange > 1:
+        flags = "--text-field (repeat it to join)" + ", or --prompt-field" * exchange
+        raise _unclear(record, f"the text could be {' or '.join(names + prompts[:exchange])}", flags)
+    return names or ([] if exchange else _present(record, _SEQUENCE)[:1])
 
 
 def _lookup(value: Any, path: str) -> Any:

@@ -1,6 +1,5 @@
 """Each format as a stream of records."""
 
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator
@@ -8,14 +7,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from nexa_ds.corpus.fields import RESIDUES
 from nexa_ds.corpus.json_reader import read_json
 from nexa_ds.corpus.records import Broken, Record
 from nexa_ds.corpus.sources import Source
 from nexa_ds.corpus.streams import MAX_RECORD_CHARS, read_lines, too_large
 from nexa_ds.corpus.table_reader import read_table
 from nexa_ds.errors import InputError
-
-_RESIDUES = re.compile(r"[A-Za-z*.\-]*")
 
 
 def read_records(
@@ -53,7 +51,7 @@ def _read_fasta(lines: Iterator[str], path: Path) -> Iterator[Record | Broken]:
         elif (residues := "".join(line.split())) and not line.startswith(";"):
             if not start:
                 broken = broken or Broken(number, "text stands before the first '>' header")
-            elif not _RESIDUES.fullmatch(residues):
+            elif not RESIDUES.fullmatch(residues):
                 broken = broken or Broken(number, "a sequence line holds characters that are not residues")
             parts.append(residues.upper())
             size += len(residues)

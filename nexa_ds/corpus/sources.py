@@ -21,7 +21,7 @@ _SUFFIXES = {
 }
 _FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _NOT_DATA = re.compile(r"(readme|licen[sc]e|dataset_info|dataset_dict|state)\.\w+", re.IGNORECASE)
-_SHARD_NUMBER = re.compile(r"([-_. ](part|shard|chunk)?[-_]?\d+(-of-\d+)?)+$")
+_SHARD_NUMBER = re.compile(r"((^|[-_. ])(part|shard|chunk)?[-_]?\d+(-of-\d+(-[0-9a-f]+)?)?)+$")
 _FEW_TEXTS = 8
 
 
@@ -73,8 +73,13 @@ def _expand(given: str, notify: Callable[[str], None]) -> list[Path]:
 def _walk(root: Path) -> list[Path]:
     found = []
     for folder, folders, names in os.walk(root, followlinks=True):
-        if {"manifest.json", "tokenizer.json"} <= set(names) or "progress.sqlite" in names:
-            folders.clear()  # a prepared corpus or a checkpoint
+        if (
+            {"manifest.json", "tokenizer.json"} <= set(names)
+            or ".lock" in names
+            or "model.safetensors" in names
+            or "study.jsonl" in names
+        ):
+            folders.clear()  # a corpus, a run, a model or a study
             continue
         folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
         found += [Path(folder, name) for name in names if not name.startswith(".")]
@@ -91,5 +96,6 @@ def _domains(paths: list[Path], named: bool) -> list[str]:
         if folder != root:
             domains.append(folder.relative_to(root).parts[0])
         else:
-            domains.append(folder.resolve().name if collection else _SHARD_NUMBER.sub("", _plain(path).stem))
+            stem = "" if collection else _SHARD_NUMBER.sub("", _plain(path).stem)
+            domains.append(stem or folder.resolve().name)
     return domains

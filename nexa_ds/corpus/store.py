@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import resource
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -96,6 +97,8 @@ class Corpus:
         found = {part.resolve(): _read_manifest(part) for path in paths for part in corpus_parts(path)}
         parts = sorted(found.items(), key=lambda item: (item[1]["part"], item[1]["fingerprint"]))
         _check_parts(parts)
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each mapped file holds a descriptor
         self.paths = [path for path, _ in parts]
         self.domains: list[str] = sorted({name for _, manifest in parts for name in manifest["domains"]})
         self.tokens: int = sum(manifest["tokens"] for _, manifest in parts)

@@ -1,6 +1,7 @@
 """CSV and TSV as spreadsheets save them: any common delimiter, a title above the header, blank rows."""
 
 import csv
+import re
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -62,4 +63,14 @@ def _find_header(head: list[str], wanted: Collection[str], delimiters: str) -> t
     # A title that happens to read "Text" has one cell, and the header below it more.
     candidates = [one for one in naming if columns(one) > 1] or naming
     candidates = candidates or [one for one in readings if columns(one) > 1] or readings
-    return max((one for one in candidates if one[0] == candidates[0][0]), key=columns)
+    index, delimiter, header = max((one for one in candidates if one[0] == candidates[0][0]), key=columns)
+    # A cell of data may read "article". Then the real header stands directly above, and names other columns.
+    by_line = {one[0]: one for one in readings if one[1] == delimiter}
+    chosen = index
+    while chosen - 1 in by_line and 1 < columns(by_line[chosen - 1]) >= len(header) and not all(map(_is_name, header)):
+        chosen -= 1
+    return by_line[chosen]
+
+
+def _is_name(cell: str) -> bool:
+    return bool(re.fullmatch(r"\s*([^\W\d][\w.-]*)?\s*", cell))

@@ -33,7 +33,7 @@ class Tokenizer:
 
     @cached_property
     def end_id(self) -> int:
-        return self.backend.token_to_id(self.end_token)
+        return self.backend.get_vocab(with_added_tokens=True)[self.end_token]
 
     @cached_property
     def size(self) -> int:

@@ -31,7 +31,7 @@ class ShardWriter:
             "CREATE TABLE IF NOT EXISTS progress (state TEXT);"
         )
         saved = self._database.execute("SELECT state FROM progress").fetchone()
-        state = json.loads(saved[0]) if saved else {"domains": {}, "place": [0, 0], "fingerprint": ""}
+        state: Any = json.loads(saved[0]) if saved else {"domains": {}, "place": [0, 0], "fingerprint": ""}
         self.domains: dict[str, dict[str, Any]] = state["domains"]
         self.place: tuple[int, int] = tuple(state["place"])  # the next file, and the next record in it
         self.fingerprint: str = state["fingerprint"]

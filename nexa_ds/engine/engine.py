@@ -45,6 +45,7 @@ class Engine:
         nexa, self.device, self.clock = config.nexa, device, Clock(device)
         self._config, self._domains = config, len(owned) - 1
         self.attention = choose_attention(device, DTYPES[precision])
+        self._approved: bool | None = None  # the verdict on the update in progress
         self._decide_on_compiling()
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute to build, and it leaks /dev/shm
         deepspeed.init_distributed(dist_backend=dist.get_backend(), auto_mpi_discovery=False, verbose=False)

@@ -13,7 +13,7 @@ _INIT_BLOCK = 2**18
 
 
 def stock_config(model: Model, end_id: int) -> Any:
-    fields = model.model_dump(exclude_none=True) | {"head_dim": model.head_size}
+    fields: dict[str, Any] = model.model_dump(exclude_none=True) | {"head_dim": model.head_size}
     rope = fields["rope_parameters"]
     if rope["rope_type"] == "yarn":
         rope.setdefault("original_max_position_embeddings", round(model.max_position_embeddings / rope["factor"]))

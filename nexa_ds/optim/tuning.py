@@ -153,6 +153,9 @@ def _run(trial: optuna.Trial, search: Search, stopping: Callable[[], bool]) -> t
     settings.append(f"nexa.eval.every={math.ceil(search.steps / _EVALUATIONS)}")
     if nexa.schedule.warmup_steps != "auto":
         settings.append(f"nexa.schedule.warmup_steps={nexa.schedule.warmup_steps * search.steps // nexa.steps}")
+    for name in ("tokens_warmup", "seq_len_warmup"):
+        if ramp := getattr(nexa.batch, name):
+            settings.append(f"nexa.batch.{name}.steps={max(1, ramp.steps * search.steps // nexa.steps)}")
     (folder / "config.json").write_text(
         json.dumps(parse_config(search.config.model_dump(), settings).model_dump(mode="json"))
     )

@@ -100,7 +100,8 @@ def _candidates(config: RunConfig, cluster: Cluster) -> Iterator[RunConfig]:
     )
     stages = (2, 3) if config.data_types.grad_accum_dtype == "fp32" else (1, 2, 3)
     offloads = ("none", "cpu") if cluster.device == "cuda" else ("none",)
-    for choice in product(stages, experts, sequences, (False, "selective", True), offloads):
+    recomputations: tuple[bool | str, ...] = (False, "selective", True)
+    for choice in product(stages, experts, sequences, recomputations, offloads):
         yield parse_config(config.model_dump(), _settings(*choice))
 
 

@@ -74,7 +74,7 @@ def _activation_bytes(config: RunConfig, device: str, width: int) -> float:
     hidden, heads = model.hidden_size, model.num_attention_heads
     query, key = heads * model.head_size, model.num_key_value_heads * model.head_size
     routed, inner = model.num_experts_per_tok * hidden, model.num_experts_per_tok * model.moe_intermediate_size
-    attention = width * (4 * hidden + 3 * query + 3 * key)
+    attention: float = width * (4 * hidden + 3 * query + 3 * key)
     if device == "cpu" and width == 2 and config.nexa.batch.seq_len <= 512:
         attention += width * heads * 0.6 * config.nexa.batch.seq_len  # short chunks keep their probabilities
     if device == "cpu":

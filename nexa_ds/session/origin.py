@@ -10,6 +10,7 @@ from nexa_ds.checkpoint.restore import check_architecture, check_resume, newest_
 from nexa_ds.checkpoint.store import clear_unfinished, read_manifest
 from nexa_ds.checkpoint.stored import open_model
 from nexa_ds.cluster.ranks import Team
+from nexa_ds.cluster.watchdog import Watchdog
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.corpus.locate import locate_corpus
 from nexa_ds.corpus.prepare import Options
@@ -36,6 +37,7 @@ class Origin:
     experts: dict[str, list[int]]
     progress: Progress
     sources: dict[str, Any]  # of the weights and, on a resume, the moments
+    init_from: list[str]  # as it was typed, and resolved
 
     def description(self) -> dict[str, Any]:
         """What a checkpoint's manifest says of the run."""
@@ -43,22 +45,29 @@ class Origin:
             "config": self.config.model_dump(mode="json"),
             "corpus": _describe(self.corpus, self.shares),
             "experts": self.experts,
+            "init_from": self.init_from,
         }
 
 
 def check_run_directory(run: Path) -> None:
-    foreign = run.exists() and not (run / ".lock").exists() and not (run / "checkpoints").is_dir()
-    if foreign and (
-        not run.is_dir()
-        or any(run.glob("*.jsonl"))
-        or any(run.glob("*config.json"))
-        or (run / "tokenizer.json").exists()
-    ):
+    ours = (run / ".lock").exists() or any(run.glob("checkpoints/step-*/rank-*.safetensors"))
+    in_the_way = ("*.jsonl", "*config.json", "tokenizer.json", "checkpoints")
+    if run.is_file() or (not ours and any(path for pattern in in_the_way for path in run.glob(pattern))):
         raise InputError(f"{run} holds files that a run would overwrite. Choose another --out.")
 
 
+def clear_notes(run: Path) -> None:
+    shutil.rmtree(run / NOTES, ignore_errors=True)
+    (run / NOTES).mkdir()
+
+
 def find_origin(
-    request: Request, config: RunConfig, team: Team, recorder: Recorder, stopping: Callable[[], bool]
+    request: Request,
+    config: RunConfig,
+    team: Team,
+    recorder: Recorder,
+    stopping: Callable[[], bool],
+    watchdog: Watchdog,
 ) -> Origin:
     run = request.out
     was_saved = team.from_first(lambda: any(event["kind"] == "checkpoint" for event in logs.read_log(run, "events")))
@@ -78,9 +87,10 @@ def find_origin(
     options = Options(
         vocab_size=config.nexa.data.vocab_size, tokenizer=str(run.resolve()) if request.init_from else None
     )
-    corpus = Corpus(
-        team.from_first(lambda: locate_corpus(request.data, run / "corpus", options, recorder.say, check_stop))
-    )
+    with watchdog.paused():
+        paths = team.from_first(lambda: locate_corpus(request.data, run / "corpus", options, recorder.say, check_stop))
+    corpus = Corpus(paths)
+    init_from = [str(request.init_from), str(request.init_from.resolve())] if request.init_from else []
     if parent and parent.tokenizer.fingerprint != corpus.tokenizer_fingerprint:
         raise InputError(
             f"The corpus has another tokenizer than {request.init_from}. "
@@ -98,6 +108,9 @@ def find_origin(
         recorder.event("start", f"Starting from the model in {parent.path}.")
     if checkpoint:
         manifest = read_manifest(checkpoint)
+        if init_from and not set(init_from) & set(manifest["init_from"]):
+            raise InputError(f"{run} holds a run that did not start from {request.init_from}. Choose another --out.")
+        init_from = manifest["init_from"]
         changes = check_resume(manifest, config, _describe(corpus, shares), run, request.allow_changes)
         progress, sources = Progress.from_json(manifest["progress"]), state_readers(checkpoint, manifest)
         recorder.step = progress.step
@@ -107,7 +120,7 @@ def find_origin(
     team.from_first(lambda: _take_directory(run, config, corpus, progress.step))
     if checkpoint:
         recorder.event("resume", f"Resuming from step {progress.step}.")
-    return Origin(config, corpus, shares, experts, progress, sources)
+    return Origin(config, corpus, shares, experts, progress, sources, init_from)
 
 
 def _describe(corpus: Corpus, shares: list[float]) -> dict[str, Any]:
@@ -146,7 +159,5 @@ def _after_changes(
 def _take_directory(run: Path, config: RunConfig, corpus: Corpus, step: int) -> None:
     clear_unfinished(run)
     logs.rewind(run, step)
-    shutil.rmtree(run / NOTES, ignore_errors=True)
-    (run / NOTES).mkdir()
     write_json(run / "config.json", config.model_dump(mode="json"))
     corpus.tokenizer.save(run)

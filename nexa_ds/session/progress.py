@@ -1,6 +1,6 @@
 """All that a run carries from step to step besides its tensors: one value, which checkpoints hold as JSON."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nexa_ds.dispatch.order import Position
@@ -26,4 +26,4 @@ class Progress:
     def from_json(cls, saved: dict[str, Any]) -> "Progress":
         cursor = tuple(Position(*position) for position in saved["cursor"])
         history = History(**{name: tuple(values) for name, values in saved["history"].items()})
-        return cls(**saved | {"cursor": cursor, "history": history})
+        return replace(cls(**saved), cursor=cursor, history=history)

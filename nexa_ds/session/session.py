@@ -1,6 +1,7 @@
 """A run in progress on one rank."""
 
 import os
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
@@ -26,7 +27,7 @@ from nexa_ds.model.routing import ownership
 from nexa_ds.optim.guard import diagnosis
 from nexa_ds.planning.layout import Cluster, advice, assess
 from nexa_ds.session.learner import Learner
-from nexa_ds.session.origin import NOTES, Origin, check_run_directory, find_origin
+from nexa_ds.session.origin import NOTES, Origin, check_run_directory, clear_notes, find_origin
 from nexa_ds.session.request import Request
 from nexa_ds.session.steering import Steering
 from nexa_ds.session.summary import run_summary
@@ -57,7 +58,11 @@ class Session:
         team.from_first(lambda: check_run_directory(self.run))
         team.from_first(lambda: stack.enter_context(exclusive(self.run, _LOCK_PATIENCE_SECONDS)))
         stop.set_time_limit(config.nexa.time_limit_minutes, ask_slurm=team.is_first)
-        origin = find_origin(request, config, team, self.recorder, lambda: bool(stop.reason()))
+        team.from_first(lambda: clear_notes(self.run))
+        self._watchdog = Watchdog(world, self.run / NOTES, config.nexa.guard.hang_seconds, self._report_hang)
+        stack.callback(self._watchdog.close)
+        self._save_is_owed, self._evaluation_seconds = False, 0.0
+        origin = find_origin(request, config, team, self.recorder, lambda: bool(stop.reason()), self._watchdog)
         self.config = origin.config
         self.last_step = min(config.nexa.steps, request.stop_after or config.nexa.steps)
         self.first_step = origin.progress.step + 1
@@ -76,9 +81,6 @@ class Session:
         )
         validation = corpus.split("validation", nexa.batch.seq_len)
         self._validation = validation_chunks(validation, nexa.eval.tokens_per_domain)
-        self._watchdog = stack.enter_context(
-            closing(Watchdog(world, self.run / NOTES, nexa.guard.hang_seconds, self._report_hang))
-        )
         owned = ownership(corpus.domains, origin.experts, nexa.model.num_experts)
         self.engine = Engine(config, self._precision, world.device, corpus.tokenizer.end_id, owned)
         self._watchdog.tick()
@@ -121,7 +123,7 @@ class Session:
 
     def conclude(self, step: Step, metrics: dict[str, Any]) -> tuple[Stop, bool]:
         """Record the step, and agree with the other ranks on whether to stop and whether a save is due."""
-        needed = self.steering.step_seconds + self.saver.expected_seconds
+        needed = self.steering.step_seconds + self.saver.expected_seconds + self._evaluation_seconds
         flags = self._stop.reason(needed), self.saver.is_overdue(), self.saver.has_failed()
         reports = self.steering.conclude(step, metrics, self.engine.clock, flags)
         history = self.learner.progress.history
@@ -133,16 +135,18 @@ class Session:
             self.saver.finish()
             self.recorder.event("diverged", diagnosis(history, step.number))
             raise NexaError(diagnosis(history, step.number))
-        due = self.saver.is_due(step.number) or any(report.save_overdue for report in reports)
-        # Weights that make steps fail must not push a good checkpoint out.
+        due = self._save_is_owed or self.saver.is_due(step.number) or any(report.save_overdue for report in reports)
+        self._save_is_owed = due and bool(history.skips)  # weights that make steps fail must not push a good save out
         return Stop(int(max(report.stop for report in reports))), due and not history.skips
 
-    def evaluation_is_due(self, step: int) -> bool:
+    def evaluation_is_due(self, step: int, stop: Stop) -> bool:
         every = self.config.nexa.eval.every
-        return step == self.last_step or bool(every and step % every == 0)
+        return step == self.last_step or bool(every and step % every == 0 and not stop)
 
     def evaluate(self, step: int) -> None:
+        started = time.monotonic()
         self.recorder.record_evaluation(step, self.learner.evaluate(self.steering.shaper.cut(self._validation)))
+        self._evaluation_seconds = time.monotonic() - started
         self.steering.restart_clock()
 
     def save(self) -> None:

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from random import Random
 
+from nexa_ds.corpus.fields import HELD_OUT
 from nexa_ds.errors import InputError, did_you_mean
 from nexa_ds.files import is_vacant, write_text
 from nexa_ds.keys import key64
@@ -54,15 +55,16 @@ def make_task(
     out.mkdir(parents=True, exist_ok=True)
     domain = name.rpartition(":")[2]
     for split, examples in (("train", train), ("test", test)):
-        write_text(
-            out / f"{split}.jsonl", "".join(json.dumps(asdict(one) | {"domain": domain}) + "\n" for one in examples)
-        )
+        labels = {"domain": domain} | ({HELD_OUT: True} if split == "test" else {})
+        write_text(out / f"{split}.jsonl", "".join(json.dumps(asdict(one) | labels) + "\n" for one in examples))
     return len(train), len(test)
 
 
 def read_examples(path: Path) -> list[Example]:
     try:
         rows = [json.loads(line) for line in path.read_bytes().splitlines()]
-        return [Example(**{key: value for key, value in row.items() if key != "domain"}) for row in rows]
+        return [
+            Example(**{key: value for key, value in row.items() if key not in ("domain", HELD_OUT)}) for row in rows
+        ]
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{path} is not a task's file ({error}). Give the --out of `nexa task make`.") from None

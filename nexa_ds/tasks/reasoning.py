@@ -17,7 +17,7 @@ from nexa_ds.tasks.base import Example, Score, Task
 from nexa_ds.telemetry.terminal import say
 
 _MARKED = (r"####\s*(.+)", r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", r"(?i)\banswer(?: is:?|:)\s*(.+)")
-_NUMBER = re.compile(r"-?(\d{1,3}(,\d{3})+|\d{1,50})(\.\d{1,50}|/[1-9]\d{0,50})?")
+_NUMBER = re.compile(r"[-+]?((\d{1,3}(,\d{3})+|\d{1,50})(\.\d{1,50}|/[1-9]\d{0,50})?|\.\d{1,50})")
 
 
 def final_answer(response: str) -> str:

@@ -49,7 +49,7 @@ class Probes:
     def _sample(self) -> Sample:
         memory = host_memory(self._cgroup, self._local_ranks)
         if self._gpu:
-            within_reach = torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
+            within_reach: float = torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
         else:
             within_reach = memory.free_bytes + psutil.Process().memory_info().data
         gpu = self._gpu.sample() if self._gpu else GpuSample()
