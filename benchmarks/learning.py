@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from common import log, nexa, nexa_contender, parser, race, rate, ratio, sets, workspace
 
-SEEDS, STEPS, TRIALS = (0, 1, 2), 400, 6
+SEEDS, STEPS, TRIALS = (0, 1, 2), 400, 5
 BASE = {
     "nexa.steps": STEPS,
     "nexa.batch.tokens": 2048,

@@ -42,7 +42,10 @@ def backward(model, chunks, routing, load, own):
                 routing.balance_weight * load.shape[1] * shares @ load[layer]
                 + routing.z_weight * logits.logsumexp(-1) ** 2
             )
-            terms = terms - routing.domain_weight * shares[:, own[chunk.domain]].sum(-1).log()
+            terms = (
+                terms
+                - routing.domain_weight * (shares[:, own[chunk.domain]].sum(-1) / shares[:, sum(own, [])].sum(-1)).log()
+            )
             loss = loss + terms.sum() / tokens / len(load)
             counts[layer] += (
                 logits.topk(model.config.num_experts_per_tok).indices.flatten().bincount(minlength=load.shape[1])

@@ -140,9 +140,9 @@ class Schedule(Section):
 
 
 class Routing(Section):
-    balance_weight: Weight = 0.02
+    balance_weight: Weight = 0.03
     z_weight: Weight = 0.001
-    domain_weight: Weight = 0.01
+    domain_weight: Weight = 0.06
     general_experts: Whole | Auto = "auto"
     experts: dict[str, list[Whole]] = {}
 

@@ -25,7 +25,9 @@ def router_losses(logits: Tensor, domains: Tensor, load: Tensor, owned: Tensor) 
     normaliser = logits.logsumexp(-1)
     probabilities = (logits - normaliser[..., None]).exp()
     balance = (probabilities * load[:, None]).sum(-1) * logits.shape[-1]
-    away = -((probabilities * owned[domains]).sum(-1) + 1e-9).log()
+    # Only the choice among specialists is judged. Counting general experts as wrong would starve them.
+    specialised = probabilities * (owned & ~owned.all(1, keepdim=True)).any(0) + 1e-9
+    away = specialised.sum(-1).log() - (specialised * owned[domains]).sum(-1).log()
     return (torch.stack([balance, normaliser.square(), away]).mean(1) * (domains != NO_DOMAIN)).sum(-1)
 
 
