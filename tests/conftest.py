@@ -1,10 +1,13 @@
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import SMALL, layout, nexa, sample_records, write_jsonl
 from hypothesis import settings
+from transformers import AutoModelForCausalLM
 
 from nexa_ds.corpus.prepare import Options, prepare
 
@@ -66,3 +69,17 @@ def expert_parallel(home, job):
 def exported(home, expert_parallel):
     nexa("export", expert_parallel, "--out", home / "model")
     return home / "model"
+
+
+@pytest.fixture(scope="session")
+def lively(exported, home):
+    """Large random weights, so that every token depends on all of the context, and some completions end."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(exported)
+    for param in model.parameters():
+        param.data.normal_(0, 0.5 if param.ndim > 1 else 1)
+    model.model.embed_tokens.weight.data[0] *= 2
+    model.save_pretrained(home / "lively")
+    for file in exported.glob("tokenizer*"):
+        shutil.copy(file, home / "lively")
+    return home / "lively"

@@ -88,7 +88,7 @@ def test_init_from_fine_tunes_and_extends_the_context(exported, reference, tmp_p
 
 
 @pytest.mark.slow
-def test_transformers_serve(exported):
+def test_transformers_serve(lively):
     from urllib.request import ProxyHandler, Request, build_opener
 
     from helpers import printed
@@ -96,14 +96,12 @@ def test_transformers_serve(exported):
     from nexa_ds import Generator, Sampling
 
     port = free_port()
-    server = start(
-        "transformers", "serve", exported, "--host", "127.0.0.1", "--port", port, env={"HF_HUB_OFFLINE": "1"}
-    )
+    server = start("transformers", "serve", lively, "--host", "127.0.0.1", "--port", port, env={"HF_HUB_OFFLINE": "1"})
     try:
         wait_until(lambda: "Uvicorn running" in printed(server) or server.poll() is not None)
         assert server.poll() is None, printed(server)
         body = {
-            "model": str(exported),
+            "model": str(lively),
             "messages": [{"role": "user", "content": "The cell"}],
             "max_tokens": 8,
             "temperature": 0,
@@ -118,7 +116,7 @@ def test_transformers_serve(exported):
         server.kill()
         server.wait()
     assert (
-        answer.strip() == Generator(exported).generate(["The cell"], Sampling(8), chat=True)[0].completion.strip() != ""
+        answer.strip() == Generator(lively).generate(["The cell"], Sampling(8), chat=True)[0].completion.strip() != ""
     )
 
 

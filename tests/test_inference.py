@@ -15,19 +15,6 @@ PROMPTS = [record["text"][: 3 + 23 * index] for index, record in enumerate(sampl
 
 
 @pytest.fixture(scope="module")
-def lively(exported, home):
-    """Large random weights, so that every token depends on all of the context, and some completions end."""
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(exported)
-    for param in model.parameters():
-        param.data.normal_(0, 0.5 if param.ndim > 1 else 1)
-    model.model.embed_tokens.weight.data[0] *= 2
-    model.save_pretrained(home / "lively")
-    AutoTokenizer.from_pretrained(exported).save_pretrained(home / "lively")
-    return home / "lively"
-
-
-@pytest.fixture(scope="module")
 def generator(lively):
     return Generator(lively, "float32", cache_tokens=500)
 

@@ -20,6 +20,15 @@ CHAT_TEMPLATE = (
 )
 
 
+def response_template(end_token: str) -> dict[str, Any]:
+    """How a server finds the reply. Without it `transformers serve` assumes Qwen's markers, and echoes the prompt."""
+    fields = {
+        "reasoning_content": {"open": "<think>", "close": "</think>", "content": "text"},
+        "content": {"close": end_token, "content": "text"},
+    }
+    return {"defaults": {"role": "assistant"}, "start_anchor": "Assistant:\n", "fields": fields}
+
+
 class Span(NamedTuple):
     text: str
     trained: bool

@@ -10,7 +10,7 @@ from pathlib import Path
 from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 from tokenizers import Tokenizer as Backend
 
-from nexa_ds.corpus.chat import CHAT_TEMPLATE
+from nexa_ds.corpus.chat import CHAT_TEMPLATE, response_template
 from nexa_ds.errors import InputError
 from nexa_ds.files import write_json, write_text
 
@@ -60,6 +60,7 @@ class Tokenizer:
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
             "chat_template": CHAT_TEMPLATE,
+            "response_template": response_template(self.end_token),
         }
         write_text(directory / "tokenizer.json", self.definition)
         write_json(directory / "tokenizer_config.json", settings | ({"model_max_length": context} if context else {}))

@@ -27,9 +27,9 @@ class Learner:
         self._engine, self._nexa, self._domains = engine, origin.config.nexa, origin.corpus.domains
         self._part, self._tick = rank % self._nexa.sequence_parallel, tick
         self._specialising = bool(origin.experts)
-        self.progress = origin.progress
-        engine.load(origin.sources, self.progress.updates)
-        engine.loss_scale = self.progress.loss_scale
+        engine.load(origin.sources, origin.progress.updates)
+        engine.loss_scale = origin.progress.loss_scale
+        self.progress = replace(origin.progress, loss_scale=engine.loss_scale)
 
     def accumulate(self, step: Step, cut: Cut) -> Tally:
         """Take the step's gradient. Nothing that a checkpoint holds changes yet."""
@@ -48,7 +48,7 @@ class Learner:
 
         grad_norm = self._engine.update(before.updates + 1, lr, lambda norm: not verdict(norm))
         skipped, choices = verdict(grad_norm), tally.choices.sum(0)
-        if skipped and math.isfinite(loss) and self._engine.loss_scale != before.loss_scale != {}:
+        if skipped and math.isfinite(loss) and self._engine.loss_scale != before.loss_scale:
             skipped += f" (fp16 overflow; the loss scale is now {self._engine.loss_scale['cur_scale']:g})"
         self.progress = replace(
             before,
