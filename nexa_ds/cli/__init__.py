@@ -1,5 +1,6 @@
 """The `nexa` command. Each module here is one command, and keeps its heavy imports inside it."""
 
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -27,6 +28,8 @@ def build_app() -> typer.Typer:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often run in an ASCII locale
     try:
         build_app()(arguments, prog_name="nexa")
     except (NexaError, OSError) as error:

@@ -91,7 +91,7 @@ def read_lines(stream: Any, path: Path, encoding: str | None, notify: Callable[[
         text = io.TextIOWrapper(stream, encoding=stated or "utf-8", errors="surrogateescape")
         while line := text.readline(MAX_RECORD_CHARS + 1):
             if "\0" in line:
-                raise InputError(f"{path} holds binary data, not text. Export it as text, or leave it out.")
+                raise InputError(f"{path} holds a NUL, as binary data does. Save it as plain text, or leave it out.")
             if not stated and not seen_utf8 and not line.isascii():
                 if not _STRAY_BYTE.search(line):
                     seen_utf8 = not seen_windows
