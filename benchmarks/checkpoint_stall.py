@@ -49,9 +49,8 @@ def measure(session: Any, train: Any) -> Any:
             f"save and next step take {median(whole[name]) - plain:.2f} s more than a step of {plain:.2f} s"
         )
     print(f"RESULT blocked time, Nexa over DeepSpeed: {median(blocked['Nexa']) / median(blocked['DeepSpeed']):.3f}")
-    print(
-        f"RESULT extra time, Nexa over DeepSpeed: {(median(whole['Nexa']) - plain) / (median(whole['DeepSpeed']) - plain):.3f}"
-    )
+    extra = (median(whole["Nexa"]) - plain) / (median(whole["DeepSpeed"]) - plain)
+    print(f"RESULT extra time, Nexa over DeepSpeed: {extra:.3f}")
     return Stop.SIGNAL
 
 

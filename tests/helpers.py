@@ -27,7 +27,12 @@ extends: tiny
 bf16: {enabled: false}
 nexa:
   steps: 20
-  model: {hidden_size: 32, num_hidden_layers: 2, moe_intermediate_size: 24, max_position_embeddings: 128}
+  model:
+    hidden_size: 32
+    num_hidden_layers: 2
+    moe_intermediate_size: 24
+    max_position_embeddings: 128
+    initializer_range: 0.02
   data: {vocab_size: 400}
   batch: {tokens: 512, seq_len: 64, adaptive: false}
   optimizer: {name: azure_sky, lr: 3e-3, explore_steps: 16}

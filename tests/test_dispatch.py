@@ -11,6 +11,7 @@ from nexa_ds.dispatch.feed import Feed
 from nexa_ds.dispatch.order import Position, mixture_shares, plan_step, shuffled, validation_chunks
 from nexa_ds.dispatch.permutation import permute
 from nexa_ds.dispatch.tuner import MAX_DEPTH, MAX_WORKERS, IoLoad, IoPlan, tune_io
+from nexa_ds.keys import key64
 
 START, EVEN = [Position()] * 3, [1 / 3] * 3
 
@@ -111,3 +112,8 @@ def test_the_io_tuner_backs_off_on_a_busy_host_only():
     plan = IoPlan(16, 64, 4)
     assert tune_io(plan, IoLoad(1, 0, 0.01, 0.001, 0.99, 1))[0].workers == 2
     assert tune_io(plan, IoLoad(1, 0, 0.01, 0.001, 0.2, 1)) == (plan, "")
+
+
+def test_keys_never_change():
+    """Stored cursors mean a place in this order, so it is part of the checkpoint format."""
+    assert [permute(index, 1000, key64(0, 1, 2)) for index in range(4)] == [636, 163, 3, 554]

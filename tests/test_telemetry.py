@@ -120,6 +120,7 @@ def test_the_dashboard_in_a_browser(expert_parallel, tmp_path):
     nexa("dashboard", out, "--html", tmp_path / "page.html")
     body = rendered((tmp_path / "page.html").as_uri(), tmp_path / "profile")
     assert body.count("js-plotly-plot") == 8 and "Load split" in body and "20 of 20" in body and "Finished" in body
+    assert body.count("data:image/png") == 2  # both heat maps were drawn
     assert "&lt;img src=x" in body and '<img src="x"' not in body
 
     server = start(*NEXA, "dashboard", out, "--port", 0)

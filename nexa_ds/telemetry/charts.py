@@ -69,7 +69,7 @@ def _headline(run: Path, metrics: Rows, evals: Rows) -> list[tuple[str, str]]:
         figures += [
             ("validation loss", f"{evals[-1]['val_loss']:.3f}"),
             ("specialisation", f"{evals[-1]['specialisation']:.3f}"),
-            ("busiest expert", f"{evals[-1]['busiest_expert_load']:.2f} × mean"),
+            ("busiest expert", f"{evals[-1]['busiest_expert_load']:.2f} ×"),
             ("dead experts", str(len(evals[-1]["dead_experts"]))),
         ]
     return figures
@@ -80,8 +80,10 @@ def _expert_charts(evals: Rows) -> list[dict[str, Any]]:
     if evals:
         counts = np.array(list(evals[-1]["expert_tokens"].values()), float)
         layers, domains = counts.sum(0), counts.sum(1)
-        heat = {"type": "heatmap", "colorscale": [[0, "#f3f7fd"], [1, "#12499c"]], "zmin": 0, "xgap": 1, "ygap": 1}
-        load = [heat | {"z": (layers / layers.mean(1, keepdims=True)).tolist()}]
+        heat = {"type": "heatmap", "colorscale": [[0, "#f3f7fd"], [1, "#12499c"]], "xgap": 1, "ygap": 1}
+        load = [
+            heat | {"z": (layers / layers.mean(1, keepdims=True)).tolist(), "y": list(map(str, range(len(layers))))}
+        ]
         names = [html.escape(name) for name in evals[-1]["expert_tokens"]]
         by_domain = [heat | {"z": (domains / domains.sum(1, keepdims=True)).tolist(), "y": names}]
     charts = [

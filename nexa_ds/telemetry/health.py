@@ -49,7 +49,7 @@ def health(rows: Sequence[dict[str, Any]]) -> list[Check]:
         ),
         check(
             "Load split",
-            f"the busiest rank computes {split:.2f} times the mean",
+            f"busiest rank {split:.2f} × the mean",
             split < 1.15,
             f"Rank {compute.argmax()} is slow: keep nexa.batch.adaptive true, raise nexa.batch.tokens, "
             "or exclude its node.",
