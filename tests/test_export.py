@@ -95,14 +95,15 @@ def test_transformers_serve(lively):
 
     from nexa_ds import Generator, Sampling
 
-    port = free_port()
+    replies = Generator(lively).generate(["The cell", "Acid?", "A wave", "Why", "12 ions"], Sampling(8), chat=True)
+    expected, port = max(replies, key=lambda reply: len(reply.completion)), free_port()
     server = start("transformers", "serve", lively, "--host", "127.0.0.1", "--port", port, env={"HF_HUB_OFFLINE": "1"})
     try:
         wait_until(lambda: "Uvicorn running" in printed(server) or server.poll() is not None)
         assert server.poll() is None, printed(server)
         body = {
             "model": str(lively),
-            "messages": [{"role": "user", "content": "The cell"}],
+            "messages": [{"role": "user", "content": expected.prompt}],
             "max_tokens": 8,
             "temperature": 0,
         }
@@ -115,9 +116,7 @@ def test_transformers_serve(lively):
     finally:
         server.kill()
         server.wait()
-    assert (
-        answer.strip() == Generator(lively).generate(["The cell"], Sampling(8), chat=True)[0].completion.strip() != ""
-    )
+    assert answer.strip() == expected.completion.strip() != ""
 
 
 @pytest.mark.slow

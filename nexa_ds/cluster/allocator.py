@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+_LIBC = ctypes.CDLL(None) if hasattr(ctypes.CDLL(None), "gnu_get_libc_version") else None
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 # Huge pages; and no caches of small blocks, which keep freed tensors from merging and so grow the heap.
 TUNABLES = "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
@@ -20,10 +21,14 @@ def before_importing_torch() -> None:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": TUNABLES})
 
 
+def release_freed_pages() -> None:
+    if _LIBC:
+        _LIBC.malloc_trim(0)
+
+
 def keep_freed_pages() -> None:
     """Call once the model is loaded, so that what loading freed goes back first."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "gnu_get_libc_version"):
-        libc.malloc_trim(0)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    release_freed_pages()
+    if _LIBC:
+        _LIBC.mallopt(_M_MMAP_MAX, 0)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -1,11 +1,13 @@
 """Generation with the stock model, in memory that stays flat."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
+from nexa_ds.cluster.allocator import release_freed_pages
 from nexa_ds.corpus.chat import chat_prompt
 from nexa_ds.errors import InputError
 from nexa_ds.inference.kv_cache import KeyValuePool
@@ -15,6 +17,7 @@ from nexa_ds.keys import key64
 
 _PASS_TOKENS = 1024  # prompts are read this many tokens at a time, which bounds activations
 _MAX_ROWS = 128
+_MATMUL_SHAPES = 96
 _GREEDY = Sampling()
 
 
@@ -45,13 +48,16 @@ class Generator:
     """
 
     def __init__(self, path: str | Path, dtype: str = "auto", cache_tokens: int | None = None) -> None:
+        # The CPU's matmul library keeps code for each shape that it has met, 300 MB of it by default. It reads
+        # these limits at the process's first matmul.
+        for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(variable, str(_MATMUL_SHAPES))
         self.model, stored = preload(Path(path), dtype)
         self.model.config._attn_implementation = "nexa_cached"
         self.tokenizer, self.context = stored.tokenizer, stored.model.max_position_embeddings
         self._cache_tokens = cache_tokens or max(16_384, self.context)
         self._pool = KeyValuePool(self.model, self._cache_tokens)
-        if min(self.context, self._cache_tokens) >= 3:
-            self.generate([""] * 2, Sampling(max_new_tokens=2))
+        self._warm_up()
 
     def generate(self, prompts: Sequence[str], sampling: Sampling = _GREEDY, chat: bool = False) -> list[Completion]:
         """In the order given. With `chat`, each prompt is a user's turn for a fine-tuned model."""
@@ -63,6 +69,7 @@ class Generator:
                 [encoded[index] for index in batch], [results[index] for index in batch], batch, sampling
             ):
                 pass
+        release_freed_pages()  # gaps in the heap would otherwise add up over requests
         return results
 
     def stream(self, prompt: str, sampling: Sampling = _GREEDY, chat: bool = False) -> Iterator[str]:
@@ -77,6 +84,14 @@ class Generator:
             if len(text) > sent:
                 yield text[sent:]
                 sent = len(text)
+        release_freed_pages()
+
+    def _warm_up(self) -> None:
+        """Prompts of several lengths fill the libraries' caches now, not under load."""
+        for length in (256, 96, 40, 1):
+            if length + 2 <= min(self.context, self._cache_tokens):
+                ids = [key64(place) % self.tokenizer.size for place in range(length)]
+                list(self._decode([ids], [Completion("")], [0], Sampling(max_new_tokens=2)))
 
     def _encode(self, prompt: str, index: int, sampling: Sampling, chat: bool) -> list[int]:
         ids = self.tokenizer.encode(chat_prompt(prompt) if chat else prompt) or [self.tokenizer.end_id]
