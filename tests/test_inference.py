@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -34,14 +35,15 @@ def test_seeds_streams_and_stop_strings(generator):
     def sampled(prompts, **options):
         return generator.generate(prompts, Sampling(30, temperature=1, **options))[0]
 
-    text = sampled(PROMPTS[:1], seed=1).completion
-    assert text == sampled(PROMPTS, seed=1).completion != sampled(PROMPTS[:1], seed=2).completion
-    stop = text[len(text) // 2 :][:4].strip("\ufffd")
-    stopped = sampled(PROMPTS[:1], seed=1, stop=(stop,))
+    seed = max(range(8), key=lambda seed: len(sampled(PROMPTS[:1], seed=seed).completion))
+    text = sampled(PROMPTS[:1], seed=seed).completion
+    assert text == sampled(PROMPTS, seed=seed).completion != sampled(PROMPTS[:1], seed=9).completion
+    stop = re.findall("[a-z]{3}", text)[-1]
+    stopped = sampled(PROMPTS[:1], seed=seed, stop=(stop,))
     assert (stopped.completion, stopped.finish_reason) == (text[: text.index(stop)], "stop")
-    pieces = list(generator.stream(PROMPTS[0], Sampling(30, temperature=1, seed=1, stop=(stop,))))
+    pieces = list(generator.stream(PROMPTS[0], Sampling(30, temperature=1, seed=seed, stop=(stop,))))
     assert "".join(pieces) == stopped.completion
-    pieces = list(generator.stream(PROMPTS[0], Sampling(30, temperature=1, seed=1)))
+    pieces = list(generator.stream(PROMPTS[0], Sampling(30, temperature=1, seed=seed)))
     assert "".join(pieces) == text and len(pieces) > 1
 
 
