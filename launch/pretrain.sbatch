@@ -15,6 +15,7 @@ set -u
 
 python=${NEXA_PYTHON:-python}
 if [[ -z ${NEXA_PYTHON:-} && -x .venv/bin/python ]]; then python=$PWD/.venv/bin/python; fi
+export PYTHONUNBUFFERED=1 # srun's own --unbuffered poses as a terminal, which fills the log with progress bars
 
 resources=()
 if [[ ${SLURM_GPUS_ON_NODE:-0} -gt 0 && ${SLURM_NTASKS:-0} -le $SLURM_JOB_NUM_NODES ]]; then
@@ -26,7 +27,7 @@ if [[ -n ${SLURM_CPUS_PER_TASK:-} ]]; then resources+=(--cpus-per-task="$SLURM_C
 trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 
 for ((attempt = 0; attempt <= ${NEXA_MAX_RESTARTS:-2}; attempt++)); do
-  srun --unbuffered --wait=60 "${resources[@]}" "$python" -m nexa_ds pretrain "$@" &
+  srun --wait=60 "${resources[@]}" "$python" -m nexa_ds pretrain "$@" &
   step=$!
   while kill -0 "$step" 2>/dev/null; do wait "$step"; done # a trapped signal ends a wait early
   wait "$step"

@@ -58,7 +58,7 @@ def test_slurm_signals_requeues_and_finishes(reference, job, tmp_path):
         scontrol update job $id TimeLimit=1
         until grep -q requeueing train.out; do sleep 0.1; done
         until [[ $(squeue -h -j $id -o %T) == PENDING ]]; do sleep 0.2; done
-        scontrol update job $id TimeLimit=10 StartTime=now
+        scontrol update job $id TimeLimit=10  # SLURM refuses a start before the old credential expires
         wait_for_all
         scontrol show job $id
         id=$(submit bad.out $NEXA_ROOT/launch/pretrain.sbatch --config nonsense)
@@ -78,6 +78,7 @@ def test_slurm_signals_requeues_and_finishes(reference, job, tmp_path):
     assert "JobState=COMPLETED" in good and "Restarts=1" in good and "JobState=FAILED" in bad and "Restarts=0" in bad
     assert len(events(tmp_path / "run", "stop")) == 1 and "a signal" in events(tmp_path / "run", "stop")[0]
     assert_same_run(reference, tmp_path / "run")
+    assert "\x1b" not in (tmp_path / "train.out").read_text()
 
 
 @pytest.mark.slow

@@ -6,12 +6,20 @@ from typer import Option
 from nexa_ds.cli.options import Config, Json, Overrides
 
 
+def _this_cpu_has_bf16() -> bool:
+    import torch
+
+    from nexa_ds.engine.precision import has_fast_bf16
+
+    return has_fast_bf16(torch.device("cpu"))
+
+
 def command(
     config: Config = "tiny",
     gpus: Annotated[int, Option(min=1, help="GPUs in all.")] = 1,
     gpu_memory: Annotated[float, Option(min=0.1, metavar="GIB", help="Memory of each.")] = 80,
     gpus_per_node: Annotated[int, Option(min=1, help="GPUs that share fast links.")] = 8,
-    cpu: Annotated[bool, Option("--cpu", help="The devices are CPU ranks.")] = False,
+    cpu: Annotated[bool, Option("--cpu", help="The devices are CPU ranks, on processors like this one.")] = False,
     as_is: Annotated[bool, Option("--as-is", help="Estimate the config's own layout, and recommend none.")] = False,
     overrides: Overrides = None,
     as_json: Json = False,
@@ -27,7 +35,8 @@ def command(
     from nexa_ds.telemetry.terminal import print_table
 
     loaded = load_config(config, overrides or ())
-    width = 4 if loaded.bf16.enabled is False and loaded.fp16.enabled is not True else 2
+    in_bf16 = loaded.bf16.enabled is True or (loaded.bf16.enabled == "auto" and (not cpu or _this_cpu_has_bf16()))
+    width = 2 if in_bf16 or loaded.fp16.enabled is True else 4
     cluster = Cluster(gpus, gpu_memory * 2**30, gpus_per_node, "cpu" if cpu else "cuda", width)
     if as_is:
         loaded.check_ranks(gpus)
