@@ -17,7 +17,7 @@ install: .venv/.installed
 	touch $@
 
 demo: install
-	$(BIN)/nexa pretrain --out runs/demo
+	$(BIN)/nexa pretrain --steps 160 --out runs/demo
 	$(BIN)/nexa export runs/demo --out models/demo
 	$(BIN)/nexa generate models/demo --prompt "Returns the" --max-new-tokens 60 --temperature 0.7 --top-k 20
 

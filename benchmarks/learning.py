@@ -104,6 +104,7 @@ if __name__ == "__main__":
             compare(
                 *places,
                 {
+                    "experts": ("tiny", {}),
                     "dense, equal tokens": ("tiny", DENSE),
                     f"dense, {longer['nexa.steps']} steps": ("tiny", DENSE | longer),
                 },
