@@ -96,6 +96,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def local_deepspeed(hostfile):
+    loopback = ["--no_ssh_check", "--master_addr", "127.0.0.1", "--master_port", free_port()]
+    return ["deepspeed", "--hostfile", hostfile, *loopback]
+
+
 def start(*command, env=None):
     """Its output goes to a file, since a full pipe would stall it."""
     output = tempfile.TemporaryFile("w+")  # noqa: SIM115

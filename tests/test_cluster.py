@@ -6,7 +6,7 @@ import shutil
 import sys
 
 import pytest
-from helpers import ROOT, assert_same_run, events, free_port, layout, log, nexa, run, sample_records, write_jsonl
+from helpers import ROOT, assert_same_run, events, layout, local_deepspeed, log, nexa, run, sample_records, write_jsonl
 
 from nexa_ds.cluster.doctor import check_node
 from nexa_ds.cluster.hostfile import read_hostfile
@@ -102,16 +102,7 @@ def test_the_deepspeed_launcher_keeps_to_the_granted_gpus(tmp_path):
         "import os\nfrom nexa_ds.cluster.launcher import restore_granted_devices\n"
         "restore_granted_devices()\nprint('sees', os.environ['CUDA_VISIBLE_DEVICES'], 'only')\n"
     )
-    launcher = [
-        "deepspeed",
-        "--hostfile",
-        tmp_path / "hosts",
-        "--no_ssh_check",
-        "--master_addr",
-        "127.0.0.1",
-        "--master_port",
-        free_port(),
-    ]
+    launcher = local_deepspeed(tmp_path / "hosts")
     # The CUDA accelerator's class, so that the launcher sets the variable that it would on a GPU node.
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nif 'deepspeed.launcher.launch' in sys.orig_argv:\n"

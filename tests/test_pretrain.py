@@ -12,6 +12,7 @@ from helpers import (
     events,
     free_port,
     layout,
+    local_deepspeed,
     log,
     nexa,
     run,
@@ -44,16 +45,7 @@ def test_two_ranks_with_expert_parallelism_agree(reference, expert_parallel):
 
 def test_deepspeed_launcher_with_zero3_and_recomputation_agrees(reference, job, tmp_path):
     (tmp_path / "hosts").write_text((ROOT / "hostfiles/cluster").read_text().replace("slots=1", "slots=2"))
-    launcher = [
-        "deepspeed",
-        "--hostfile",
-        tmp_path / "hosts",
-        "--no_ssh_check",
-        "--master_addr",
-        "127.0.0.1",
-        "--master_port",
-        free_port(),
-    ]
+    launcher = local_deepspeed(tmp_path / "hosts")
     flags = layout(3, activation_checkpointing=True, batch__micro_tokens=100)
     run(*launcher, ROOT / "launch/pretrain.py", *job, tmp_path / "run", *flags)
     assert_same_run(reference, tmp_path / "run")
