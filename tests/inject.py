@@ -15,7 +15,19 @@ from nexa_ds.session.learner import Learner
 
 fault, *words = os.environ["FAULT"].split()
 numbers, is_last = list(map(int, words)), int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
-accumulate = Learner.accumulate
+accumulate, kept = Learner.accumulate, []
+
+
+def limit_memory(room_bytes):
+    if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
+        limit = psutil.Process().memory_info().data + room_bytes
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
+
+
+def leave_a_gap(module, inputs, out):
+    """One block at a time. The first leaves a gap, behind a tensor that stays, which is too small for the others."""
+    block = torch.empty(2**28 + 2**24 * len(kept))
+    kept[:] = kept or [block.new_empty(2**25)]
 
 
 def faulty(self, step, cut):
@@ -35,14 +47,15 @@ def faulty(self, step, cut):
         hooks.append(layer.register_forward_hook(corrupt))
     if fault == "memory" and is_last and step.number >= numbers[0]:
         # A real failed allocation: under a real limit, a micro-batch asks for 8 MB a token.
-        room = psutil.Process().memory_info().data + numbers[1] * 2**23
-        if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
-            resource.setrlimit(resource.RLIMIT_DATA, (room, resource.RLIM_INFINITY))
+        limit_memory(numbers[1] * 2**23)
 
         def allocate(module, inputs, out):
             torch.empty(out.shape[1] * 2**21)
 
         hooks.append(layer.register_forward_hook(allocate))
+    if fault == "gap" and is_last and step.number >= numbers[0]:
+        limit_memory(7 * 2**28)
+        hooks.append(layer.register_forward_hook(leave_a_gap))
     try:
         return accumulate(self, step, cut)
     finally:

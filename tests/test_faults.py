@@ -130,3 +130,18 @@ def test_running_out_of_memory_shrinks_the_micro_batch_and_loses_no_step(referen
     assert statuses == [0] * ranks, outputs
     assert events(tmp_path, "resume")[0] == "Resuming from step 3." and log(tmp_path)[-1]["micro_tokens"] < 200
     assert_same_run(reference, tmp_path)
+
+
+@pytest.mark.slow
+def test_gaps_in_the_heap_do_not_end_a_run_that_fits(expert_parallel, job, tmp_path):
+    statuses, outputs = finish(start_ranks(2, *INJECT, *job, tmp_path, *layout(2, 2), env={"FAULT": "gap 4"}))
+    assert statuses == [0, 0], outputs
+    assert ["returning freed memory" in message for message in events(tmp_path, "memory")] == [True]
+    assert_identical(state(expert_parallel, 20), state(tmp_path, 20))
+
+
+@pytest.mark.slow
+def test_a_run_that_cannot_fit_saves_and_says_what_to_change(job, tmp_path):
+    done = run(*INJECT, *job, tmp_path, env={"FAULT": "memory 4 100"}, status=1)
+    assert "Lower nexa.batch.micro_tokens" in done.stderr and "Traceback" not in done.text
+    assert newest(tmp_path) == 3 and state(tmp_path, 3)

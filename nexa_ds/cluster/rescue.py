@@ -1,4 +1,4 @@
-"""Survive running out of memory: save the untouched state, and start again in place with smaller micro-batches.
+"""Survive running out of memory: save the untouched state, and start again in place with a remedy.
 
 Retrying inside the process cannot work in general, since the other ranks already wait in a collective of the
 failed micro-batch. Their watchdog threads therefore do the saving, which needs no collective of the engine.
@@ -19,7 +19,9 @@ from nexa_ds.cluster.ranks import ATTEMPT
 from nexa_ds.errors import NexaError
 from nexa_ds.files import write_json
 
+# The remedies, as environment variables of the restarted ranks.
 MICRO_TOKENS_CAP = "NEXA_MICRO_TOKENS_CAP"
+RETURN_FREED_PAGES = "NEXA_RETURN_FREED_PAGES"
 _MESSAGES = (
     "out of memory",
     "ALLOC_FAILED",
@@ -43,29 +45,28 @@ class Rescue:
         self._once = threading.Lock()
         self.step_in_progress: int | None = None
 
-    def start(self, cap_tokens: int | None, message: str) -> NoReturn:
-        """Called by the rank that ran out. Without a cap there is nothing to shrink, and the job saves and stops."""
-        note = {"step": self.step_in_progress, "cap_tokens": cap_tokens, "message": message}
-        write_json(self._note, note)
-        self._carry_out(cap_tokens, message)
+    def start(self, remedy: dict[str, str], message: str) -> NoReturn:
+        """Called by the rank that ran out. Without a remedy the job saves and stops."""
+        write_json(self._note, {"step": self.step_in_progress, "remedy": remedy, "message": message})
+        self._carry_out(remedy, message)
 
     def join_if_started(self) -> None:
         if self.step_in_progress and self._note.exists():
             note = json.loads(self._note.read_bytes())
             if note["step"] == self.step_in_progress:
-                self._carry_out(note["cap_tokens"], note["message"])
+                self._carry_out(note["remedy"], note["message"])
 
-    def _carry_out(self, cap_tokens: int | None, message: str) -> NoReturn:
+    def _carry_out(self, remedy: dict[str, str], message: str) -> NoReturn:
         self._once.acquire()  # the second thread to come waits here until the process ends
         try:
-            self._save(message if cap_tokens else "Out of memory: saving the last finished step.")
+            self._save(message if remedy else "Out of memory: saving the last finished step.")
         except NexaError as error:
             self._fail(error)
-        if not cap_tokens:
+        if not remedy:
             self._fail(NexaError(message))
         for descriptor in map(int, os.listdir("/proc/self/fd")):
             with contextlib.suppress(OSError):
                 os.set_inheritable(descriptor, descriptor <= 2)
         sys.stdout.flush()
-        changes = {MICRO_TOKENS_CAP: str(cap_tokens), ATTEMPT: os.environ.get(ATTEMPT, "") + "+"}
+        changes = remedy | {ATTEMPT: os.environ.get(ATTEMPT, "") + "+"}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | changes)

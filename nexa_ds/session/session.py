@@ -12,7 +12,7 @@ from nexa_ds.batching.schedules import step_sizes
 from nexa_ds.checkpoint.saver import Saver
 from nexa_ds.cluster.allocator import keep_freed_pages
 from nexa_ds.cluster.ranks import Team, World
-from nexa_ds.cluster.rescue import Rescue, is_out_of_memory
+from nexa_ds.cluster.rescue import MICRO_TOKENS_CAP, RETURN_FREED_PAGES, Rescue, is_out_of_memory
 from nexa_ds.cluster.stopping import Stop, StopRequest
 from nexa_ds.cluster.watchdog import Watchdog
 from nexa_ds.config import RunConfig
@@ -100,7 +100,8 @@ class Session:
         self._watchdog.on_poll = self._rescue.join_if_started
         unvalidated = [name for name, slots in zip(corpus.domains, validation.slots, strict=True) if not slots]
         self.recorder.event("start", run_summary(origin, world, self.engine, self._precision, unvalidated))
-        if world.device.type == "cpu":
+        self._keeps_pages = world.device.type == "cpu" and RETURN_FREED_PAGES not in os.environ
+        if self._keeps_pages:
             keep_freed_pages()
         self.steering = Steering(config, world, self._cluster, self._precision, self.feed, self.recorder)
         stack.callback(self.steering.probes.close)
@@ -116,7 +117,7 @@ class Session:
                     raise
                 tally = None
             if tally is None:  # outside the handler, whose traceback holds the activations
-                self._shrink(step)
+                self._make_room(step)
             self._rescue.step_in_progress = None
             self.saver.hold()
             return self.learner.update(step, tally)
@@ -168,17 +169,19 @@ class Session:
             self.recorder.event("memory", f"Warning: {needs} {advice(self.config, cluster)}")
         return cluster
 
-    def _shrink(self, step: Step) -> NoReturn:
+    def _make_room(self, step: Step) -> NoReturn:
         batch, tokens = self.config.nexa.batch, self.steering.shaper.largest_tokens
         where = (
             f"Out of memory on {self._world.name(self._world.team.rank)} in step {step.number}, "
             f"with micro-batches of {tokens:,} tokens."
         )
-        if tokens <= batch.seq_len:
-            self._rescue.start(None, f"{where} {advice(self.config, self._cluster)}")
-        if not batch.adaptive:
-            self._rescue.start(None, f"{where} Lower nexa.batch.micro_tokens, or set nexa.batch.adaptive=true.")
-        self._rescue.start(tokens - 1, f"{where} Going on with smaller ones.")
+        if batch.adaptive and tokens > batch.seq_len:
+            self._rescue.start({MICRO_TOKENS_CAP: str(tokens - 1)}, f"{where} Going on with smaller ones.")
+        if self._keeps_pages:  # gaps in a kept heap can use up the room of a step that fits
+            self._rescue.start({RETURN_FREED_PAGES: "1"}, f"{where} Going on, more slowly, by returning freed memory.")
+        if tokens > batch.seq_len:
+            self._rescue.start({}, f"{where} Lower nexa.batch.micro_tokens, or set nexa.batch.adaptive=true.")
+        self._rescue.start({}, f"{where} {advice(self.config, self._cluster)}")
 
     def _save_for_rescue(self, message: str) -> None:
         self.recorder.event("memory", message)
