@@ -35,9 +35,9 @@ def command(
     from nexa_ds.telemetry.terminal import print_table
 
     loaded = load_config(config, overrides or ())
-    in_bf16 = loaded.bf16.enabled is True or (loaded.bf16.enabled == "auto" and (not cpu or _this_cpu_has_bf16()))
-    width = 2 if in_bf16 or loaded.fp16.enabled is True else 4
-    cluster = Cluster(gpus, gpu_memory * 2**30, gpus_per_node, "cpu" if cpu else "cuda", width)
+    device = "cpu" if cpu else "cuda"
+    width = 4 if loaded.precision(device, fast_bf16=not cpu or _this_cpu_has_bf16()) == "fp32" else 2
+    cluster = Cluster(gpus, gpu_memory * 2**30, gpus_per_node, device, width)
     if as_is:
         loaded.check_ranks(gpus)
     plan = (assess if as_is else recommend)(loaded, cluster)

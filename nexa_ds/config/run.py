@@ -65,6 +65,14 @@ class RunConfig(Section):
                     f"Start a multiple of {size} ranks, or pass --set {key}=1."
                 )
 
+    def precision(self, device_type: str, fast_bf16: bool) -> str:
+        """The number format on such hardware: fp32, bf16 or fp16."""
+        if self.fp16.enabled is True:
+            return "fp16"
+        if self.bf16.enabled is True or (self.bf16.enabled == "auto" and fast_bf16):
+            return "bf16"
+        return "fp16" if self.fp16.enabled == "auto" and device_type == "cuda" and not fast_bf16 else "fp32"
+
     def recipe(self) -> dict[str, Any]:
         """The settings that decide what is learned, by dotted key."""
         settings = flatten(self.model_dump(mode="json"))

@@ -20,7 +20,4 @@ def choose_precision(config: RunConfig, device_type: str, fast_bf16: bool) -> st
 
         if not get_accelerator().is_fp16_supported():
             raise InputError("fp16.enabled is true, but this hardware cannot train in fp16. Leave it at auto.")
-        return "fp16"
-    if config.bf16.enabled is True or (config.bf16.enabled == "auto" and fast_bf16):
-        return "bf16"
-    return "fp16" if config.fp16.enabled == "auto" and device_type == "cuda" and not fast_bf16 else "fp32"
+    return config.precision(device_type, fast_bf16)
