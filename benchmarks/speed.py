@@ -13,7 +13,7 @@ from nexa_ds.model.sizes import model_sizes
 ON_GPU = torch.cuda.is_available()
 SAME_ALLOCATOR = {"GLIBC_TUNABLES": f"{TUNABLES}:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}"}
 TOKENS, MICRO_TOKENS = (131_072, 16_384) if ON_GPU else (8192, 4096)
-SHAPER_SETTLES = 10  # steps
+SHAPER_SETTLES = 13  # steps: one cold, then three at each of three sizes, and the first size again
 
 
 def against_stock(folder: Path, corpus: Path, seq_len: int, steps: int) -> None:
@@ -65,7 +65,7 @@ def scaling(folder: Path, corpus: Path, steps: int) -> None:
 
 if __name__ == "__main__":
     flags = parser(__doc__, "512", "2048", "scaling")
-    flags.add_argument("--steps", type=int, default=5)
+    flags.add_argument("--steps", type=int, default=11)
     options = flags.parse_args()
     with workspace(options.data, 32_768) as (scratch, prepared):
         for part in options.only:
