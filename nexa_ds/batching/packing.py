@@ -1,6 +1,6 @@
 """Chunks, end to end, as the tensors of one micro-batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from nexa_ds.corpus.chunks import IGNORED, Chunk
+from nexa_ds.dispatch.stored import StoredChunks, chunk_lengths
 
 NO_DOMAIN = -1
 ALIGNMENT = 32  # keeps the number of matmul shapes small
@@ -23,22 +24,37 @@ class MicroBatch(NamedTuple):
     lengths: tuple[int, ...]
 
 
-def pack(chunks: Sequence[Chunk], device: torch.device, part: int = 0, parts: int = 1) -> MicroBatch:
-    """A last, unlabelled chunk rounds the length up. Under sequence parallelism a rank keeps one of `parts`."""
-    lengths = [len(chunk.tokens) for chunk in chunks]
-    unit = ALIGNMENT * parts
-    if filler := -sum(lengths) % unit if chunks else unit:
-        chunks = [*chunks, Chunk(NO_DOMAIN, np.zeros(filler, int), np.full(filler, IGNORED), np.zeros(filler))]
-        lengths.append(filler)
-    rows = [
-        np.concatenate([chunk.tokens for chunk in chunks]),
-        np.concatenate([chunk.labels for chunk in chunks]),
-        np.concatenate([np.arange(length) for length in lengths]),
-        np.repeat([chunk.domain for chunk in chunks], lengths),
-    ]
-    own = np.stack([np.split(row, parts)[part] for row in rows], dtype=np.int64)
-    tokens, labels, positions, domains = to_device(torch.from_numpy(own), device)
-    return MicroBatch(tokens, labels, positions, domains, tuple(lengths))
+def pack(
+    chunks: Sequence[Chunk],
+    device: torch.device,
+    part: int = 0,
+    parts: int = 1,
+    round_up: Callable[[int], int] | None = None,
+) -> MicroBatch:
+    """Sequence packing. Under sequence parallelism a rank keeps one of `parts`.
+
+    Unlabelled filler chunks pad the whole to `round_up` of its tokens, and on to a multiple of ALIGNMENT * parts.
+    None is longer than that unit or the longest real chunk, so padding does not raise the cost of attention.
+    """
+    real = chunk_lengths(chunks)
+    count, unit = int(real.sum()), ALIGNMENT * parts
+    padded = -(-max(1, count, round_up(count) if round_up else 0) // unit) * unit
+    longest = int(real.max(initial=unit))
+    filler = [min(longest, padded - start) for start in range(count, padded, longest)]
+    lengths = np.array([*real.tolist(), *filler])
+    rows = np.empty((4, padded), np.int64)
+    tokens, labels, positions, domains = rows
+    if isinstance(chunks, StoredChunks):
+        chunks.write_to(tokens[:count], labels[:count])
+        domains[:count] = chunks.spans.domain.repeat(real)
+    elif chunks:
+        tokens[:count] = np.concatenate([chunk.tokens for chunk in chunks])
+        labels[:count] = np.concatenate([chunk.labels for chunk in chunks])
+        domains[:count] = np.repeat([chunk.domain for chunk in chunks], real)
+    tokens[count:], labels[count:], domains[count:] = 0, IGNORED, NO_DOMAIN
+    np.subtract(np.arange(padded), (lengths.cumsum() - lengths).repeat(lengths), out=positions)
+    own = to_device(torch.from_numpy(np.ascontiguousarray(rows.reshape(4, parts, -1)[:, part])), device)
+    return MicroBatch(own[0], own[1], own[2], own[3], tuple(lengths.tolist()))
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -1,13 +1,38 @@
 """The shell around the controllers. Every rank feeds it the same reports, so all reach the same cut unasked."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from statistics import mean
 
+import numpy as np
+
 from nexa_ds.batching.balance import STRAGGLER_STEPS, Pace, update_paces
+from nexa_ds.batching.bulk import assign_micro_batches, assign_workers
 from nexa_ds.batching.sizing import SizeSearch, largest_within, size_ladder, update_search
-from nexa_ds.batching.split import chunk_cost, share_out, split_step
+from nexa_ds.batching.split import chunk_cost
 from nexa_ds.config.nexa_section import Batch
 from nexa_ds.corpus.chunks import Chunk
+from nexa_ds.dispatch.stored import StoredChunks, chunk_lengths
+from nexa_ds.dispatch.tuner import MAX_DEPTH
+
+
+@dataclass(frozen=True)
+class _OwnShare:
+    """From a step's lengths to one worker's chunks. It is a value, so the feed may use it on another thread."""
+
+    worker: int
+    speeds: tuple[float, ...]
+    attention_tokens: float
+
+    def __call__(self, lengths: np.ndarray) -> np.ndarray:
+        order, counts = _shares(lengths.tobytes(), self.speeds, self.attention_tokens)
+        return order[counts[: self.worker].sum() :][: counts[self.worker]]
+
+
+@lru_cache(MAX_DEPTH + 2)  # a step is shared out when it is read ahead, and again when it is cut
+def _shares(lengths: bytes, speeds: tuple[float, ...], attention_tokens: float) -> tuple[np.ndarray, np.ndarray]:
+    return assign_workers(chunk_cost(np.frombuffer(lengths, np.int64), attention_tokens), speeds)
 
 
 class Shaper:
@@ -38,16 +63,22 @@ class Shaper:
     def micro_tokens(self) -> int:
         return self._search.size
 
-    def cut(self, chunks: Sequence[Chunk]) -> list[list[Chunk]]:
+    @property
+    def own_share(self) -> _OwnShare:
+        """Names the chunks that `cut` gives this worker, for as long as no worker's speed changes."""
+        return _OwnShare(self._worker, tuple(pace.speed for pace in self._paces), self._attention_tokens)
+
+    def cut(self, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
         """This worker's micro-batches."""
-        lengths = [len(chunk.tokens) for chunk in chunks]
-        costs = [chunk_cost(length, self._attention_tokens) for length in lengths]
-        shares = share_out(costs, [pace.speed for pace in self._paces])
-        self._costs = [sum(costs[index] for index in share) for share in shares]
-        self.share_tokens = [sum(lengths[index] for index in share) for share in shares]
-        cuts = split_step(lengths, shares, self.micro_tokens)
-        self.largest_tokens = max(sum(lengths[index] for index in micro) for cut in cuts for micro in cut)
-        return [[chunks[index] for index in micro] for micro in cuts[self._worker]]
+        lengths, workers = chunk_lengths(chunks), len(self._names)
+        order, counts = _shares(lengths.tobytes(), self.own_share.speeds, self._attention_tokens)
+        lengths, owners = lengths[order], np.arange(workers).repeat(counts)
+        self._costs = np.bincount(owners, chunk_cost(lengths, self._attention_tokens), workers).tolist()
+        self.share_tokens = np.bincount(owners, lengths, workers).astype(int).tolist()
+        micros, self.largest_tokens = assign_micro_batches(lengths, counts, self.micro_tokens, self._worker)
+        if isinstance(chunks, StoredChunks):
+            return [chunks.take(order[micro]) for micro in micros]
+        return [[chunks[index] for index in order[micro]] for micro in micros]
 
     def adapt(
         self, busy_seconds: Sequence[float], step_seconds: float, cpu_loads: Sequence[float], limit_tokens: float

@@ -5,11 +5,12 @@ A worker is a rank or, under sequence parallelism, the ranks that share a sequen
 
 import heapq
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 
-def chunk_cost(length: int, attention_tokens: float) -> float:
+def chunk_cost(length: int | np.ndarray, attention_tokens: float) -> Any:
     """In tokens without attention. `attention_tokens` is the length at which attention doubles the cost."""
     return length * (1 + length / attention_tokens)
 

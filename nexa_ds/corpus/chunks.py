@@ -7,7 +7,7 @@ import numpy as np
 from nexa_ds.corpus.boundaries import SENTENCE, STRENGTH, UNTRAINED
 
 IGNORED = -100
-_RUN_CHUNKS = 32
+RUN_CHUNKS = 32  # a document longer than this many chunks is halved before it is cut
 
 
 class Chunk(NamedTuple):
@@ -53,7 +53,7 @@ def chunks_starting_in(marks: np.ndarray, document: range, window: range, seq_le
     start, end = document.start, document.stop
     if end <= window.start or start >= window.stop:
         return []
-    if end - start > _RUN_CHUNKS * seq_len:
+    if end - start > RUN_CHUNKS * seq_len:
         middle = (start + end) // 2
         cut = _strongest(marks, middle - seq_len, middle + seq_len)
         halves = range(start, cut), range(cut, end)

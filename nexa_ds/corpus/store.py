@@ -17,6 +17,7 @@ from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
 from nexa_ds.errors import InputError
 
 FORMAT_VERSION = 1
+_BLOCK_TOKENS = 64  # many ranges are read as whole blocks, since copying rows is faster than picking elements
 
 
 def is_corpus(path: Path) -> bool:
@@ -32,6 +33,13 @@ def corpus_parts(path: Path) -> list[Path]:
         if (draft / "job.json").exists() and draft.name.endswith(".partial"):
             raise InputError(f"{draft} is only half written. Run the same `nexa prepare` again to finish it.")
     return sorted(part for part in path.glob("part-*") if is_corpus(part))
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`np.arange(start, start + length)` for each pair, end to end."""
+    values = (starts + lengths - lengths.cumsum()).repeat(lengths)
+    values += np.arange(len(values))
+    return values
 
 
 class Shard:
@@ -68,6 +76,16 @@ class Shard:
                 chunks.append(make_chunk(domain, tokens[reach], marks[reach], len(span)))
         return chunks
 
+    def read_marks(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Read many ranges into one array, with gaps between. Returns where each starts in it, and the marks."""
+        blocks, places = _covering_blocks(starts, lengths)
+        return places, _read_blocks(self.arrays[1], blocks)
+
+    def read_text(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """As `read_marks`, with the tokens before the marks."""
+        blocks, places = _covering_blocks(starts, lengths)
+        return places, _read_blocks(self.arrays[0], blocks), _read_blocks(self.arrays[1], blocks)
+
 
 class Split:
     """Training or validation text at one `seq_len`.
@@ -81,6 +99,14 @@ class Split:
         self._firsts = [[0, *accumulate(-(-shard.length // seq_len) for shard in own)] for own in shards]
         self.slots = [firsts[-1] for firsts in self._firsts]
         self.tokens = [sum(shard.length for shard in own) for own in shards]
+        self.shards = [shard for own in shards for shard in own]
+        self._first_shards = [0, *accumulate(map(len, shards))]
+
+    def find_slots(self, domain: int, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each of a domain's slots, its shard's index in `shards`, and its number within that shard."""
+        firsts = np.array(self._firsts[domain])
+        indices = firsts.searchsorted(slots, side="right") - 1
+        return self._first_shards[domain] + indices, slots - firsts[indices]
 
     def read_slot(self, domain: int, slot: int) -> list[Chunk]:
         index = bisect_right(self._firsts[domain], slot) - 1
@@ -134,6 +160,23 @@ class Corpus:
             for shard in shards:
                 tokens, _, ends = shard.arrays
                 yield from ((name, document) for document in np.split(tokens, ends[:-1]))
+
+
+def _covering_blocks(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The blocks that hold each range in turn, and where each range starts once they are laid end to end."""
+    firsts, within = np.divmod(starts, _BLOCK_TOKENS)
+    counts = (within + lengths + (_BLOCK_TOKENS - 1)) // _BLOCK_TOKENS
+    return ranges(firsts, counts), (counts.cumsum() - counts) * _BLOCK_TOKENS + within
+
+
+def _read_blocks(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    """`take` releases the GIL, so other threads run while this one waits for storage."""
+    whole = len(values) // _BLOCK_TOKENS
+    rows = values[: whole * _BLOCK_TOKENS].reshape(whole, _BLOCK_TOKENS)
+    found = rows.take(blocks, axis=0, mode="clip") if whole else np.zeros((len(blocks), _BLOCK_TOKENS), values.dtype)
+    if (partial := blocks == whole).any():
+        found[partial, : len(values) % _BLOCK_TOKENS] = values[whole * _BLOCK_TOKENS :]
+    return found.ravel()
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:

@@ -1,21 +1,46 @@
 """Steps, read ahead on other threads and delivered in order."""
 
+import itertools
 import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
 
 from nexa_ds.corpus.chunks import Chunk
-from nexa_ds.dispatch.order import Position, ReadSlot, Step, plan_step
+from nexa_ds.dispatch.order import Position, ReadSlot, Shuffled, Step, plan_step
+from nexa_ds.dispatch.planner import plan_from_lengths
+from nexa_ds.dispatch.spans import Spans
+from nexa_ds.dispatch.stored import StoredChunks, Text
 from nexa_ds.dispatch.tuner import IoLoad, IoPlan, tune_io
 
 _TUNE_EVERY_STEPS = 4
+_MAX_GROUP_SLOTS = 1024
+
+_Selection = Callable[[np.ndarray], np.ndarray]  # from a step's lengths to the indices of some of its chunks
+
+
+@dataclass
+class _Queued:
+    """A planned step, and the reads of its tokens."""
+
+    step: Step
+    is_requested: np.ndarray  # [chunks]
+    selection: _Selection | None = None  # the latest that was requested
+    reads: list[Future[list[Text]]] = field(default_factory=list)
 
 
 class Feed:
-    """`sizes` gives a step's token budget and longest chunk."""
+    """The dataloader. `sizes` gives a step's token budget and longest chunk.
+
+    With a `read` from `shuffled`, reader threads locate the chunks of a group of slots at a time, steps are planned
+    from their lengths, and then the tokens that `select` names are read. Any other `read` is called for each slot.
+    """
 
     def __init__(
         self,
@@ -29,10 +54,16 @@ class Feed:
         self.plan = IoPlan()
         self.wait_seconds = 0.0  # for the latest step
         self._pool, self._pool_size = ThreadPoolExecutor(self.plan.workers, "nexa-read"), self.plan.workers
-        self._reads: dict[tuple[int, int], Future[list[Chunk]]] = {}
+        self._pool_lock = threading.Lock()
+        self._reads: list[dict[int, Future[Any]]] = [{} for _ in shares]  # by domain and group of slots
+        self._group_slots = [1] * len(shares)
+        if isinstance(read, Shuffled) and steps:
+            step_slots = sizes(steps[-1])[0] / read.split.seq_len
+            self._group_slots = [_group_slots(step_slots, share) for share in shares]
+        self._selection: _Selection = lambda lengths: np.arange(len(lengths))
         self._latencies: deque[float] = deque(maxlen=100_000)
         self._window: list[tuple[float, float]] = []
-        self._ready: deque[Step] = deque()
+        self._ready: deque[_Queued] = deque()
         self._changed = threading.Condition()
         self._error: BaseException | None = None
         self._closed = False
@@ -46,10 +77,21 @@ class Feed:
                 self._changed.wait_for(lambda: self._ready or self._error)
                 if self._error:
                     raise self._error
-                step = self._ready.popleft()
-                self.wait_seconds = time.perf_counter() - started
+                waiting = list(self._ready)
+                self._ready.popleft()
                 self._changed.notify_all()
+            for queued in waiting:
+                self._request_tokens(queued)
+            step = waiting[0].step
+            if isinstance(step.chunks, StoredChunks):
+                texts = [text for read in waiting[0].reads for text in read.result()]
+                step = replace(step, chunks=step.chunks.holding(texts))
+            self.wait_seconds = time.perf_counter() - started
             yield step
+
+    def select(self, selection: _Selection) -> None:
+        """Read ahead only these chunks of each step. Steps that are already queued get what they lack."""
+        self._selection = selection
 
     def adapt(self, step_seconds: float, host_load: float, device_load: float) -> str:
         """Let the tuner see a finished step. Returns its decision, if it made one."""
@@ -65,21 +107,23 @@ class Feed:
         )
         self.plan, reason = tune_io(self.plan, load)
         plan = self.plan
-        return reason and f"{plan.workers} readers, {plan.read_ahead} slots ahead, {plan.depth} steps queued: {reason}"
+        return reason and f"{plan.workers} readers, {plan.read_ahead} reads ahead, {plan.depth} steps queued: {reason}"
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        with self._pool_lock:
+            self._pool.shutdown(wait=False, cancel_futures=True)
 
     def _produce(self, cursor: Sequence[Position]) -> None:
         try:
             for number in self._steps:
-                step = plan_step(number, cursor, self._shares, *self._sizes(number), self._fetch)
-                cursor = step.cursor
+                step = self._plan(number, cursor)
+                cursor, queued = step.cursor, _Queued(step, np.zeros(len(step.chunks), bool))
+                self._request_tokens(queued)
                 with self._changed:
-                    self._ready.append(step)
+                    self._ready.append(queued)
                     self._changed.notify_all()
                     self._changed.wait_for(lambda: len(self._ready) < self.plan.depth or self._closed)
                     if self._closed:
@@ -87,21 +131,54 @@ class Feed:
         except BaseException as error:  # raised again on the training thread
             self._fail(error)
 
-    def _fetch(self, domain: int, nth: int) -> list[Chunk]:
-        if self._pool_size != self.plan.workers:
-            self._pool.shutdown(wait=False)
-            self._pool_size = self.plan.workers
-            self._pool = ThreadPoolExecutor(self._pool_size, "nexa-read")
-        self._reads.pop((domain, nth - 1), None)
-        for ahead in range(nth, nth + 1 + math.ceil(self.plan.read_ahead * self._shares[domain])):
-            if (domain, ahead) not in self._reads:
-                self._reads[domain, ahead] = self._pool.submit(self._timed_read, domain, ahead)
-        return self._reads[domain, nth].result()
+    def _plan(self, number: int, cursor: Sequence[Position]) -> Step:
+        for reads, position, slots in zip(self._reads, cursor, self._group_slots, strict=True):
+            for group in [group for group in reads if group < position.slot // slots]:
+                del reads[group]
+        if isinstance(self._read, Shuffled):
+            return plan_from_lengths(
+                number, cursor, self._shares, *self._sizes(number), self._read.split, self._upcoming
+            )
+        return plan_step(number, cursor, self._shares, *self._sizes(number), self._fetch)
 
-    def _timed_read(self, domain: int, nth: int) -> list[Chunk]:
+    def _upcoming(self, domain: int, slot: int) -> Iterator[Spans]:
+        return (self._fetch(domain, group) for group in itertools.count(slot // self._group_slots[domain]))
+
+    def _fetch(self, domain: int, group: int) -> Any:
+        reads = self._reads[domain]
+        for ahead in range(group, group + 1 + math.ceil(self.plan.read_ahead * self._shares[domain])):
+            if ahead not in reads:
+                reads[ahead] = self._submit(self._read_group, domain, ahead)
+        return reads[group].result()
+
+    def _read_group(self, domain: int, group: int) -> Spans | list[Chunk]:
+        if isinstance(self._read, Shuffled):
+            return self._read.locate(domain, group * self._group_slots[domain], self._group_slots[domain])
+        return self._read(domain, group)
+
+    def _request_tokens(self, queued: _Queued) -> None:
+        chunks, selection = queued.step.chunks, self._selection
+        if not isinstance(chunks, StoredChunks) or queued.selection == selection:
+            return
+        wanted = selection(chunks.spans.length)
+        missing = wanted[~queued.is_requested[wanted]]
+        queued.selection, queued.is_requested[missing] = selection, True
+        missing = missing[chunks.spans.shard[missing].argsort(kind="stable")]  # a reader pays for each shard
+        pieces = np.array_split(missing, self.plan.workers)
+        queued.reads += [self._submit(chunks.read, piece) for piece in pieces if len(piece)]
+
+    def _submit(self, read: Callable[..., Any], *arguments: object) -> Future[Any]:
+        with self._pool_lock:
+            if self._pool_size != self.plan.workers and not self._closed:
+                self._pool.shutdown(wait=False)
+                self._pool_size = self.plan.workers
+                self._pool = ThreadPoolExecutor(self._pool_size, "nexa-read")
+            return self._pool.submit(self._timed_read, read, *arguments)
+
+    def _timed_read(self, read: Callable[..., Any], *arguments: object) -> Any:
         started = time.perf_counter()
         try:
-            return self._read(domain, nth)
+            return read(*arguments)
         except BaseException as error:
             self._fail(error)
             raise
@@ -112,3 +189,8 @@ class Feed:
         with self._changed:
             self._error = self._error or error
             self._changed.notify_all()
+
+
+def _group_slots(step_slots: float, share: float) -> int:
+    """How many of a domain's slots to locate in one read. More cost less each, but wait for storage one by one."""
+    return math.ceil(min(step_slots / 4, 4 * step_slots * share, _MAX_GROUP_SLOTS)) or 1

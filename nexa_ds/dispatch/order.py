@@ -3,13 +3,18 @@
 import heapq
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import NamedTuple
+
+import numpy as np
 
 from nexa_ds.corpus.chunks import IGNORED, Chunk, next_cut
 from nexa_ds.corpus.store import Split
-from nexa_ds.dispatch.permutation import permute
+from nexa_ds.dispatch.permutation import Permutation, permute
+from nexa_ds.dispatch.spans import Spans, locate
+from nexa_ds.dispatch.stored import StoredChunks, chunk_lengths
 from nexa_ds.errors import InputError, did_you_mean
-from nexa_ds.keys import key64
+from nexa_ds.keys import blocks, key64
 
 ReadSlot = Callable[[int, int], list[Chunk]]  # a domain, and how many of its slots came before
 
@@ -25,15 +30,22 @@ class Position(NamedTuple):
 @dataclass(frozen=True)
 class Step:
     number: int
-    chunks: list[Chunk]
+    chunks: Sequence[Chunk]
     cursor: tuple[Position, ...]  # after this step, so that reading ahead cannot move the saved position
 
     @property
     def tokens(self) -> int:
-        return sum(len(chunk.tokens) for chunk in self.chunks)
+        return int(chunk_lengths(self.chunks).sum())
+
+    @property
+    def squared_lengths(self) -> int:
+        """Their sum over the chunks, which sets the cost of attention."""
+        return int(np.square(chunk_lengths(self.chunks)).sum())
 
     @property
     def predicted_tokens(self) -> int:
+        if isinstance(self.chunks, StoredChunks):
+            return int(self.chunks.spans.predicted.sum())
         return sum(int((chunk.labels != IGNORED).sum()) for chunk in self.chunks)
 
 
@@ -50,20 +62,38 @@ def mixture_shares(domains: Sequence[str], tokens: Sequence[int], mixture: Mappi
     return [weight / sum(weights) for weight in weights]
 
 
-def shuffled(split: Split, seed: int) -> ReadSlot:
+class Shuffled:
+    """A split's slots in training order. Called as a `ReadSlot`, it reads one. `locate` finds the chunks of many."""
+
+    def __init__(self, split: Split, seed: int) -> None:
+        self.split, self._seed = split, seed
+        self._permutations = [lru_cache(2)(partial(Permutation, slots)) for slots in split.slots]
+
+    def __call__(self, domain: int, nth: int) -> list[Chunk]:
+        epoch, index = divmod(nth, self.split.slots[domain])
+        return self.split.read_slot(domain, permute(index, self.split.slots[domain], key64(self._seed, domain, epoch)))
+
+    def locate(self, domain: int, first: int, count: int) -> Spans:
+        """The chunks of the `count` slots that follow a domain's `first`, over the end of an epoch if need be."""
+        slots = [
+            self._permutations[domain](key64(self._seed, domain, epoch)).between(index, index + taken)
+            for epoch, index, _, taken in blocks(first, count, self.split.slots[domain])
+        ]
+        return locate(self.split, domain, np.concatenate(slots), first)
+
+
+def shuffled(split: Split, seed: int) -> Shuffled:
     """Every epoch of a domain visits each of its slots once, in an order of its own."""
-
-    def read(domain: int, nth: int) -> list[Chunk]:
-        epoch, index = divmod(nth, split.slots[domain])
-        return split.read_slot(domain, permute(index, split.slots[domain], key64(seed, domain, epoch)))
-
-    return read
+    return Shuffled(split, seed)
 
 
 def plan_step(
     number: int, cursor: Sequence[Position], shares: Sequence[float], budget_tokens: int, seq_len: int, read: ReadSlot
 ) -> Step:
-    """Take chunks until the next would pass the budget. A `seq_len` below the slots' own cuts them further."""
+    """Take chunks until the next would pass the budget. A `seq_len` below the slots' own cuts them further.
+
+    This defines the order. Training gets the same steps faster from `planner.plan_from_lengths`.
+    """
     positions = list(cursor)
     queue = sorted((position.clock, domain) for domain, position in enumerate(positions) if shares[domain])
     slots: dict[int, list[Chunk]] = {}

@@ -8,7 +8,7 @@ MAX_WORKERS, MAX_DEPTH = 32, 16
 
 class IoPlan(NamedTuple):
     workers: int = 2
-    read_ahead: int = 4  # slots asked for before they are needed
+    read_ahead: int = 4  # reads of slots that are started before they are needed
     depth: int = 2  # finished steps kept waiting
 
 

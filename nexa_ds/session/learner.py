@@ -36,7 +36,8 @@ class Learner:
         routing = self._nexa.routing
         router = (routing.balance_weight, routing.z_weight, routing.domain_weight * self._specialising)
         weights = [1 / max(1, step.predicted_tokens), *(weight / step.tokens for weight in router)]
-        return self._engine.accumulate(self._pack(cut), torch.tensor(self.progress.router_load), torch.tensor(weights))
+        batches = self._pack(cut, getattr(self._engine, "padded_length", None))
+        return self._engine.accumulate(batches, torch.tensor(self.progress.router_load), torch.tensor(weights))
 
     def update(self, step: Step, tally: Tally) -> dict[str, Any]:
         """Apply the gradient unless the guard objects. Returns the step's metrics."""
@@ -71,7 +72,7 @@ class Learner:
         self.progress = replace(self.progress, val_loss=loss if loss is not None and math.isfinite(loss) else None)
         return evaluation
 
-    def _pack(self, cut: Cut) -> Iterator[MicroBatch]:
+    def _pack(self, cut: Cut, round_up: Callable[[int], int] | None = None) -> Iterator[MicroBatch]:
         for chunks in cut:
             self._tick()
-            yield pack(chunks, self._engine.device, self._part, self._nexa.sequence_parallel)
+            yield pack(chunks, self._engine.device, self._part, self._nexa.sequence_parallel, round_up)

@@ -48,6 +48,7 @@ class Steering:
         names = [world.name(rank) for rank in range(0, team.size, self._group)]
         cap = float(os.environ.get(MICRO_TOKENS_CAP, math.inf))
         self.shaper = Shaper(nexa.batch, names, team.rank // self._group, self._sizes.attention_tokens, start, cap)
+        feed.select(self.shaper.own_share)
         recorder.event("shape", f"Micro-batches of up to {self.shaper.micro_tokens:,} tokens to begin with")
         self._steps_seen = 0
         self.step_seconds = 0.0
@@ -67,8 +68,7 @@ class Steering:
         ]
         self.step_seconds = time.perf_counter() - self._since
         self.restart_clock()
-        squares = sum(len(chunk.tokens) ** 2 for chunk in step.chunks)
-        flops = 6 * self._sizes.active * step.tokens + self._sizes.attention_flops * squares
+        flops = 6 * self._sizes.active * step.tokens + self._sizes.attention_flops * step.squared_lengths
         timings = {
             "step_seconds": self.step_seconds,
             "data_wait_ms": 1e3 * max(report.data_wait_seconds for report in reports),
@@ -94,6 +94,7 @@ class Steering:
         )
         limit = self._memory.tokens_within(min(report.spare_bytes for report in reports))
         decisions = self.shaper.adapt(busy, seconds, [report.cpu_load for report in reports], limit)
+        self._feed.select(self.shaper.own_share)
         own = reports[self._team.rank]
         if decision := self._feed.adapt(self.step_seconds, own.cpu_load, own.gpu_load):
             decisions.append(("io", decision))

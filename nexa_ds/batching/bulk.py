@@ -1,0 +1,90 @@
+"""Cut a step of thousands of chunks with arrays. Smaller steps go chunk by chunk through `split.py`.
+
+A run with a fixed layout resumes bit for bit only if its cut stays the same. So the limit between the two ways, and
+what each gives, must not change.
+"""
+
+import heapq
+from collections.abc import Sequence
+
+import numpy as np
+
+from nexa_ds.batching.split import share_out, split_step
+from nexa_ds.corpus.store import ranges
+
+_BULK_CHUNKS = 1024
+_TIER_SHRINKS = 0.6  # each tier of bundles leaves this much of the cost for the finer ones after it
+
+
+def assign_workers(costs: np.ndarray, speeds: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The chunks' indices, by worker and then costliest first, and how many each worker has.
+
+    A large step's chunks are bundled, and `share_out` balances the bundles. Those of the cheapest chunks are ever
+    smaller, down to single chunks, which even out what the large bundles left uneven.
+    """
+    order, workers = (-costs).argsort(kind="stable"), len(speeds)
+    if workers == 1:
+        return order, np.array([len(order)])
+    costs, bundles, balance = costs[order], np.arange(len(order)), share_out
+    if len(order) > _BULK_CHUNKS:
+        remaining = costs[::-1].cumsum()[::-1]
+        # Multiplication rounds alike on every machine, and a logarithm may not.
+        limits = remaining[0] * np.full(64, _TIER_SHRINKS).cumprod()
+        sizes = np.diff((-remaining).searchsorted(-limits), prepend=0, append=len(order))
+        tiers = np.arange(len(sizes)).repeat(sizes)
+        labels = tiers * workers + _snake(_count_within(sizes), workers)
+        bundles = (np.bincount(labels) > 0).cumsum()[labels] - 1
+        costs, balance = np.bincount(bundles, costs), _share_evenly if len(set(speeds)) == 1 else share_out
+    owners = np.empty(len(costs), np.int16 if workers < 2**15 else np.int64)  # 16 bits sort in linear time
+    for worker, share in enumerate(balance(costs.tolist(), speeds)):
+        owners[share] = worker
+    owners = owners[bundles]
+    return order[owners.argsort(kind="stable")], np.bincount(owners, minlength=workers)
+
+
+def assign_micro_batches(
+    lengths: np.ndarray, counts: np.ndarray, micro_tokens: int, worker: int
+) -> tuple[list[np.ndarray], int]:
+    """One worker's micro-batches as indices into `lengths`, and the tokens in the largest of any worker.
+
+    `lengths` is in the order of `assign_workers`, and `counts` is from there too. A large step's shares are dealt
+    over the fewest micro-batches that could hold them, or a few more. If chunks are too long for that, as they are
+    when a micro-batch holds only a few, `split_step` fits them one by one.
+    """
+    firsts = counts.cumsum() - counts
+    if len(lengths) > _BULK_CHUNKS:
+        owners, turns = np.arange(len(counts)).repeat(counts), _count_within(counts)
+        fewest = -(-int(np.bincount(owners, lengths).max()) // micro_tokens)
+        for count in sorted({fewest, fewest + 1, fewest + 1 + fewest // 16}):
+            micros = _snake(turns, count)
+            if (largest := int(np.bincount(owners * count + micros, lengths).max())) <= micro_tokens:
+                own = micros[firsts[worker] : firsts[worker] + counts[worker]]
+                edges = np.bincount(own, minlength=count).cumsum()[:-1]
+                return np.split(firsts[worker] + own.argsort(kind="stable"), edges), largest
+    sizes = lengths.tolist()
+    shares = [list(range(first, first + count)) for first, count in zip(firsts, counts, strict=True)]
+    cuts = split_step(sizes, shares, micro_tokens)
+    largest = max(sum(sizes[index] for index in micro) for cut in cuts for micro in cut)
+    return [np.array(micro, np.int64) for micro in cuts[worker]], largest
+
+
+def _share_evenly(costs: Sequence[float], speeds: Sequence[float]) -> list[list[int]]:
+    """`share_out` for equal speeds, where a heap finds the least loaded worker. Near-ties may fall differently."""
+    shares: list[list[int]] = [[] for _ in speeds]
+    loads = [(0.0, worker) for worker in range(len(speeds))]
+    for index in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
+        load, worker = loads[0]
+        shares[worker].append(index)
+        heapq.heapreplace(loads, (load + costs[index], worker))
+    return shares
+
+
+def _count_within(sizes: np.ndarray) -> np.ndarray:
+    """0, 1, 2 and so on, starting again for each size."""
+    return ranges(np.zeros_like(sizes), sizes)
+
+
+def _snake(turns: np.ndarray, places: int) -> np.ndarray:
+    """Deal to the places forwards and then backwards, which keeps them even when items come in order of size."""
+    turns = turns % (2 * places)
+    return np.minimum(turns, 2 * places - 1 - turns)

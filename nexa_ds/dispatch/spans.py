@@ -1,0 +1,141 @@
+"""Where chunks lie in a corpus and how many tokens each predicts, found without reading a token."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from nexa_ds.corpus.boundaries import UNTRAINED
+from nexa_ds.corpus.store import Shard, Split, ranges
+from nexa_ds.dispatch.cuts import cut_documents, cut_runs
+
+
+class _Column:
+    """A named column of `Spans.rows`."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def __get__(self, spans: "Spans", owner: type) -> np.ndarray:
+        return spans.rows[:, self._index]
+
+    def __set__(self, spans: "Spans", values: np.ndarray | int) -> None:
+        spans.rows[:, self._index] = values
+
+
+@dataclass(eq=False)
+class Spans:
+    """A table with a row of integers for each chunk. It is one array, so that selecting rows is one call."""
+
+    rows: np.ndarray  # [chunks, 8]
+
+    domain = _Column(0)
+    shard = _Column(1)  # index in `Split.shards`
+    start = _Column(2)  # in the shard
+    length = _Column(3)
+    continues = _Column(4)  # 1 if the document goes on, so that the chunk's last token has a label
+    predicted = _Column(5)  # tokens with a label
+    slot = _Column(6)  # as `Position.slot`
+    offset = _Column(7)  # tokens before it in the slot
+
+    @staticmethod
+    def zeros(count: int) -> "Spans":
+        return Spans(np.zeros((count, 8), np.int64))
+
+    @staticmethod
+    def join(tables: Sequence["Spans"]) -> "Spans":
+        return Spans(np.concatenate([table.rows for table in tables]))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: slice | np.ndarray) -> "Spans":
+        """By a slice, which gives a view, or by an array of indices."""
+        return Spans(self.rows[which] if isinstance(which, slice) else self.rows.take(which, axis=0))
+
+    def by_shard(self) -> Iterator[tuple[int, slice]]:
+        """Each stretch of rows that share a shard."""
+        edges = [0, *(np.flatnonzero(self.shard[1:] != self.shard[:-1]) + 1).tolist(), len(self)]
+        return ((int(self.shard[first]), slice(first, last)) for first, last in pairwise(edges) if last > first)
+
+
+def locate(split: Split, domain: int, slots: np.ndarray, first: int) -> Spans:
+    """The chunks that `Split.read_slot` gives for each of `slots`, which are numbered from `first`."""
+    shards, own_slots = split.find_slots(domain, slots)
+    tables = []
+    for shard in np.flatnonzero(np.bincount(shards)).tolist():
+        chosen = np.flatnonzero(shards == shard)
+        table = _locate_in_shard(split.shards[shard], own_slots[chosen], split.seq_len)
+        table.domain, table.shard, table.slot = domain, shard, first + chosen[table.slot]
+        tables.append(table)
+    if len(tables) == 1:
+        return tables[0]
+    spans = Spans.join(tables)
+    return spans[spans.slot.argsort(kind="stable")]
+
+
+def shorten(split: Split, spans: Spans, skip: int, seq_len: int) -> Spans:
+    """The same text without its first `skip` tokens, and cut again into chunks of at most `seq_len`."""
+    if not skip and spans.length.max(initial=0) <= seq_len:
+        return spans
+    order = spans.shard.argsort(kind="stable")
+    grouped, skips, tables, sources = spans[order], skip * (order == 0), [], []
+    for shard, rows in grouped.by_shard():
+        whole = grouped[rows]
+        ends = whole.start + whole.length
+        source, starts, cuts = cut_runs(split.shards[shard].arrays[1], whole.start + skips[rows], ends, ends, seq_len)
+        parts = whole[source]
+        parts.offset += starts - parts.start
+        parts.start, parts.length = starts, cuts - starts
+        parts.continues |= cuts < ends[source]
+        parts.predicted = _count_predicted(split.shards[shard], starts, parts.length + parts.continues)
+        tables.append(parts)
+        sources.append(order[rows][source])
+    return Spans.join(tables)[np.concatenate(sources).argsort(kind="stable")]
+
+
+def _locate_in_shard(shard: Shard, slots: np.ndarray, seq_len: int) -> Spans:
+    """Each chunk's `slot` is an index into `slots`."""
+    _, marks, document_ends = shard.arrays
+    windows = slots * seq_len
+    edges = np.stack([windows, np.minimum(windows + seq_len, shard.length) - 1], 1)
+    firsts, lasts = document_ends.searchsorted(edges, side="right").T
+    documents, owners = ranges(firsts, lasts - firsts + 1), np.arange(len(slots)).repeat(lasts - firsts + 1)
+    starts, ends = document_ends.take(documents - 1) * (documents > 0), document_ends.take(documents)
+    is_long = ends - starts > seq_len
+    sources = np.flatnonzero(~is_long & (starts >= windows[owners]))
+    found = sources, starts[sources], ends[sources]
+    if (long := np.flatnonzero(is_long)).size:
+        source, *bounds = cut_documents(marks, starts[long], ends[long], windows[owners[long]], seq_len)
+        sources, begins, cuts = map(np.append, found, (long[source], *bounds))
+        order = np.lexsort((begins, sources))
+        found = sources[order], begins[order], cuts[order]
+    sources, starts, cuts = found
+    spans, owners = Spans.zeros(len(sources)), owners[sources]
+    spans.start, spans.length, spans.continues, spans.slot = starts, cuts - starts, cuts < ends[sources], owners
+    # A slot's chunks follow one another in the shard.
+    spans.offset = starts - starts[np.maximum.accumulate(_first_of_each(owners))]
+    spans.predicted = _count_predicted(shard, starts, spans.length + spans.continues)
+    return spans
+
+
+def _first_of_each(owners: np.ndarray) -> np.ndarray:
+    """Each entry's index where it differs from the one before, and elsewhere 0."""
+    firsts = np.arange(len(owners))
+    firsts[1:] *= owners[1:] != owners[:-1]
+    return firsts
+
+
+def _count_predicted(shard: Shard, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Of each range's tokens but the first, how many are trained on."""
+    places, marks = shard.read_marks(starts, lengths)
+    if marks.max(initial=0) < UNTRAINED:
+        return lengths - 1
+    # With a bit a token, the untrained ones before any place are those in earlier words, and the low bits of its own.
+    words = np.packbits(np.append(marks >= UNTRAINED, np.zeros(64 - len(marks) % 64, bool)), bitorder="little")
+    words = words.view("<u8")
+    counts = np.bitwise_count(words).astype(np.int64)
+    word, bit = np.divmod(np.stack([places + 1, places + lengths]), 64)
+    before = (counts.cumsum() - counts)[word] + np.bitwise_count(words[word] & ((1 << bit.astype(np.uint64)) - 1))
+    return lengths - 1 - (before[1] - before[0])

@@ -1,0 +1,107 @@
+"""A step's chunks as places in the corpus, so that a rank reads the tokens of its own share alone."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, overload
+
+import numpy as np
+
+from nexa_ds.corpus.boundaries import UNTRAINED
+from nexa_ds.corpus.chunks import IGNORED, Chunk, make_chunk
+from nexa_ds.corpus.store import Split, ranges
+from nexa_ds.dispatch.spans import Spans
+
+_UNREAD = -1
+
+
+class Text(NamedTuple):
+    """Some chunks of a step in memory, as the corpus stores them, with gaps between."""
+
+    indices: np.ndarray  # which chunks
+    places: np.ndarray  # where each starts in `tokens` and `marks`
+    tokens: np.ndarray
+    marks: np.ndarray
+
+
+class StoredChunks(Sequence[Chunk]):
+    """A sequence of chunks whose lengths are known. Tokens that were not read ahead are read when asked for."""
+
+    def __init__(self, split: Split, spans: Spans) -> None:
+        self._split, self.spans = split, spans
+        self._places = np.full(len(spans), _UNREAD)
+        self._tokens = self._marks = np.zeros(0, np.uint8)
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        whole = self._in_memory()
+        spans = whole.spans
+        for domain, place, length, continues in np.stack(
+            [spans.domain, whole._places, spans.length, spans.continues], 1
+        ).tolist():
+            reach = slice(place, place + length + continues)
+            yield make_chunk(domain, whole._tokens[reach], whole._marks[reach], length)
+
+    @overload
+    def __getitem__(self, index: int) -> Chunk: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Chunk]: ...
+    def __getitem__(self, index: int | slice) -> Chunk | list[Chunk]:
+        chunks = list(self.take(np.atleast_1d(np.arange(len(self))[index])))
+        return chunks if isinstance(index, slice) else chunks[0]
+
+    def __add__(self, other: Sequence[Chunk]) -> list[Chunk]:
+        return [*self, *other]
+
+    def __radd__(self, other: Sequence[Chunk]) -> list[Chunk]:
+        return [*other, *self]
+
+    def take(self, indices: np.ndarray) -> "StoredChunks":
+        """Some of the chunks, without a read or a copy of their text."""
+        taken = StoredChunks(self._split, self.spans[indices])
+        taken._places, taken._tokens, taken._marks = self._places[indices], self._tokens, self._marks
+        return taken
+
+    def read(self, indices: np.ndarray) -> list[Text]:
+        """Read some of the chunks from storage. Any thread may."""
+        indices = indices[self.spans.shard[indices].argsort(kind="stable")]
+        spans = self.spans[indices]
+        reaches = spans.length + spans.continues
+        return [
+            Text(indices[rows], *self._split.shards[shard].read_text(spans.start[rows], reaches[rows]))
+            for shard, rows in spans.by_shard()
+        ]
+
+    def holding(self, texts: Sequence[Text]) -> "StoredChunks":
+        """The same chunks, with what `read` gave in memory."""
+        held, before = StoredChunks(self._split, self.spans), 0
+        for text in texts:
+            held._places[text.indices] = before + text.places
+            before += len(text.tokens)
+        if texts:
+            held._tokens = np.concatenate([text.tokens for text in texts])
+            held._marks = np.concatenate([text.marks for text in texts])
+        return held
+
+    def write_to(self, tokens: np.ndarray, labels: np.ndarray) -> None:
+        """Fill two arrays, each [tokens], with the chunks end to end."""
+        whole, lengths = self._in_memory(), self.spans.length
+        places = ranges(whole._places, lengths)
+        tokens[:] = whole._tokens.take(places)
+        labels[:-1] = tokens[1:]
+        lasts = lengths.cumsum() - 1
+        labels[lasts] = IGNORED
+        continued = lasts[self.spans.continues > 0]
+        labels[continued] = whole._tokens[places[continued] + 1]
+        if self.spans.predicted.sum() < len(tokens) - len(self) + len(continued):
+            labels[whole._marks.take(places + 1, mode="clip") >= UNTRAINED] = IGNORED
+
+    def _in_memory(self) -> "StoredChunks":
+        return self.holding(self.read(np.arange(len(self)))) if (self._places == _UNREAD).any() else self
+
+
+def chunk_lengths(chunks: Sequence[Chunk]) -> np.ndarray:
+    """[chunks], without reading any that are still in storage."""
+    if isinstance(chunks, StoredChunks):
+        return chunks.spans.length
+    return np.array([len(chunk.tokens) for chunk in chunks], np.int64)
