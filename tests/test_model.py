@@ -1,14 +1,12 @@
 """Nexa's kernels against plain PyTorch. The CUDA kernels are stood in for here, and run in test_gpu.py."""
 
-import inspect
 import sys
-from itertools import pairwise
 
 import pytest
 import torch
+from flash_on_cpu import masked_attention
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.attention import varlen
 from torch.nn.functional import cross_entropy
 
 from nexa_ds.config.nexa_section import Routing
@@ -19,15 +17,6 @@ from nexa_ds.model.loss import head_loss
 from nexa_ds.model.sizes import BLOCK_LOGITS
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
-
-
-def masked_attention(query, key, value, lengths):
-    chunk = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).to(query.device)
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query, key) / query.shape[-1] ** 0.5
-    return torch.einsum(
-        "hqk,khd->qhd", scores.masked_fill(~(chunk[:, None] == chunk).tril(), -torch.inf).softmax(-1), value
-    )
 
 
 def check_attention(bind, device, dtype, lengths, tolerance):
@@ -68,16 +57,8 @@ def ampere(monkeypatch, tmp_path):
     sys.modules.pop("flash_attn", None)
 
 
-def test_a_broken_flash_attn_falls_back_to_pytorch_s_kernel_and_says_so(ampere, monkeypatch):
+def test_a_broken_flash_attn_falls_back_to_pytorch_s_kernel_and_says_so(ampere):
     ampere.write_text("raise ImportError('undefined symbol: _ZN3c104cuda')")
-    signature = inspect.signature(varlen.varlen_attn)
-
-    def stand_in(*arguments, **options):
-        call = signature.bind(*arguments, **options).arguments
-        assert call["window_size"] == (-1, 0) and call["enable_gqa"] and call["cu_seq_q"].dtype == torch.int32
-        return masked_attention(*arguments[:3], [b - a for a, b in pairwise(call["cu_seq_q"].tolist())])
-
-    monkeypatch.setattr(varlen, "varlen_attn", stand_in)
     chosen = attention.choose_attention(CUDA, torch.bfloat16)
     assert chosen.name == "PyTorch variable-length" and "undefined symbol" in chosen.reason
     check_attention(chosen.bind, CPU, torch.float32, [5, 9], 1e-5)
@@ -85,7 +66,7 @@ def test_a_broken_flash_attn_falls_back_to_pytorch_s_kernel_and_says_so(ampere, 
 
 def test_flash_attn_is_used_when_it_imports(ampere):
     ampere.write_text(
-        "from test_model import masked_attention\n"
+        "from flash_on_cpu import masked_attention\n"
         "def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, "
         "dropout_p=0.0, causal=False):\n"
         "    assert causal and max_seqlen_q == max_seqlen_k == 9\n"

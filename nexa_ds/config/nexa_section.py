@@ -172,6 +172,14 @@ class Guard(Section):
     hang_seconds: Positive = 900
 
 
+class Kernels(Section):
+    """Which kernel to try first. The start-up check still replaces one that fails."""
+
+    attention: Literal["auto", "flash4", "flash3", "flash2", "varlen", "blocked", "sdpa"] = "auto"
+    experts: Literal["auto", "grouped_mm", "triton", "loop"] = "auto"
+    fusion: Literal["auto", "blocks", "elementwise"] = "auto"
+
+
 class Nexa(Section):
     steps: Count = 300
     seed: Whole = 0
@@ -187,6 +195,7 @@ class Nexa(Section):
     activation_checkpointing: bool | Literal["selective"] = False
     sequence_parallel: Count = 1
     compile: bool | Auto = "auto"
+    kernels: Kernels = Kernels()
     time_limit_minutes: Weight = 0
     profile_steps: list[Count] = []
 

@@ -1,5 +1,6 @@
 """Where a step's time goes on this rank."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -29,6 +30,9 @@ class Clock:
         self._cuda = device.type == "cuda"
         self._phases: list[str] = []
         self._marks: list[tuple[Any, str | None]] = []
+        # With overlap_comm, the backward pass waits for other ranks where no timer sees it. The forward pass
+        # does not, so backward time beyond this multiple of it is counted as communication.
+        self.most_backward_to_forward = math.inf
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -44,7 +48,7 @@ class Clock:
             self._mark()
 
     def collect(self) -> dict[str, float]:
-        """Seconds by phase since the last call."""
+        """Seconds by phase since the last call. "backward" is added to "compute"."""
         marks, self._marks = self._marks, []
         if self._cuda and marks:
             marks[-1][0].synchronize()
@@ -52,6 +56,10 @@ class Clock:
         for (start, name), (end, _) in zip(marks, marks[1:], strict=False):
             if name:
                 seconds[name] += start.elapsed_time(end) / 1e3 if self._cuda else end - start
+        if backward := seconds.pop("backward", 0.0):
+            working = min(backward, self.most_backward_to_forward * seconds["compute"])
+            seconds["compute"] += working
+            seconds["communication"] += backward - working
         return seconds
 
     def time_collectives(self) -> None:

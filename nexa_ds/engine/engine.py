@@ -17,21 +17,21 @@ from nexa_ds.config import RunConfig
 from nexa_ds.engine import ranges
 from nexa_ds.engine.clock import Clock
 from nexa_ds.engine.grad_norm import take_norms_in_cache
+from nexa_ds.engine.kernel_choice import KernelChoice, choose_kernels
 from nexa_ds.engine.moe import adapt_layers
 from nexa_ds.engine.precision import DTYPES
 from nexa_ds.engine.settings import GROUP_ELEMENTS, deepspeed_settings
 from nexa_ds.engine.ulysses import across_ranks
 from nexa_ds.model import kernels
-from nexa_ds.model.attention import choose_attention
+from nexa_ds.model.attention import attention_named
+from nexa_ds.model.blocks import CompiledBlocks
 from nexa_ds.model.build import empty_model, stock_config
 from nexa_ds.model.objective import Objective, Tally
-from nexa_ds.model.sizes import model_sizes
 from nexa_ds.optim.azure_sky import AzureSky
 from nexa_ds.optim.build import build_optimizer
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
-_COMPILE_FROM_WORK = 2e12  # active parameters times tokens; a shorter run is over before compiling has paid
 
 
 class Source(Protocol):
@@ -39,14 +39,28 @@ class Source(Protocol):
 
 
 class Engine:
-    """`config` has its vocabulary size filled in. `owned` says which experts belong to which domain."""
+    """`config` has its vocabulary size filled in. `owned` says which experts belong to which domain.
 
-    def __init__(self, config: RunConfig, precision: str, device: torch.device, end_id: int, owned: Tensor) -> None:
+    `choice` is the result of the start-up check, which runs here if it is not given.
+    """
+
+    def __init__(
+        self,
+        config: RunConfig,
+        precision: str,
+        device: torch.device,
+        end_id: int,
+        owned: Tensor,
+        choice: KernelChoice | None = None,
+    ) -> None:
         nexa, self.device, self.clock = config.nexa, device, Clock(device)
         self._config, self._domains = config, len(owned) - 1
-        self.attention = choose_attention(device, DTYPES[precision])
+        self.kernels, obstacle, _ = choice or choose_kernels(config, precision, device)
+        self.attention = attention_named(self.kernels.attention, nexa.batch.seq_len)
+        self._compiled = self.kernels.fusion != "off"
+        self._blocks = CompiledBlocks(nexa.sequence_parallel) if self.kernels.fusion == "blocks" else None
+        self.compilation = "on" + ", whole blocks" * bool(self._blocks) if self._compiled else f"off: {obstacle}"
         self._approved: bool | None = None  # the verdict on the update in progress
-        self._decide_on_compiling()
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute to build, and it leaks /dev/shm
         deepspeed.init_distributed(dist_backend=dist.get_backend(), auto_mpi_discovery=False, verbose=False)
         bind = self.attention.bind
@@ -55,12 +69,15 @@ class Engine:
         self.objective = Objective(
             empty_model(stock_config(nexa.model, end_id), DTYPES[precision]), bind, owned.to(device)
         )
+        settings = deepspeed_settings(config, precision, device.type, dist.get_world_size())
+        if device.type == "cuda" and settings["zero_optimization"]["overlap_comm"]:
+            self.clock.most_backward_to_forward = 3.0 if nexa.activation_checkpointing else 2.0
         self.deepspeed, *_ = deepspeed.initialize(
             model=self.objective,
             optimizer=self._build_optimizer,  # a callable, as the experts' parameters are replaced first
-            config=deepspeed_settings(config, precision, device.type, dist.get_world_size()),
+            config=settings,
         )
-        adapt_layers(self.objective, device, nexa.activation_checkpointing)
+        adapt_layers(self.objective, device, nexa.activation_checkpointing, self.kernels.experts, self._blocks)
         if self._compiled:
             kernels.fuse_norms_and_rotation(self.objective)
         self.clock.time_collectives()
@@ -72,20 +89,22 @@ class Engine:
         if device.type == "cpu":
             take_norms_in_cache(self.deepspeed.optimizer)
 
+    def padded_length(self, tokens: int) -> int:
+        """The length to pad a micro-batch to, so that it finds a block that is already compiled."""
+        return self._blocks.padded_length(tokens) if self._blocks else tokens
+
     def accumulate(self, batches: Iterable[MicroBatch], load: Tensor, weights: Tensor) -> Tally:
         """Forward and backward over this rank's micro-batches. Returns the sums over all ranks."""
-        kernels.use_compiled(self._compiled)
         load = load.to(self.device, torch.float32)
         weights = (weights * dist.get_world_size()).to(self.device, torch.float32)  # ZeRO averages over ranks
         tallies = []
-        try:
+        with kernels.compiled_kernels(self._compiled):
             for batch in batches:
                 with self.clock.phase("compute"):
                     loss, tally = self.deepspeed(batch, load, weights)
+                with self.clock.phase("backward"):
                     self.deepspeed.backward(loss, scale_wrt_gas=False)
                 tallies.append(tally)
-        finally:
-            kernels.use_compiled(False)
         return self._total(tallies)
 
     def update(self, number: int, lr: float, approve: Callable[[float], bool]) -> float:
@@ -146,19 +165,6 @@ class Engine:
     def _grad_norm(self) -> float:
         norm = float(self.deepspeed.optimizer._global_grad_norm)
         return norm if norm >= 0 else math.inf  # DeepSpeed writes -1 for a norm that is not finite
-
-    def _decide_on_compiling(self) -> None:
-        nexa = self._config.nexa
-        small = (
-            model_sizes(nexa.model, nexa.model.vocab_size or 0).active * nexa.batch.tokens * nexa.steps
-            < _COMPILE_FROM_WORK
-        )
-        if nexa.compile is False or (nexa.compile == "auto" and small):
-            obstacle = "nexa.compile is false" if nexa.compile is False else "the run is too short for it to pay"
-        else:
-            obstacle = kernels.prepare_compiler(self.device)
-        self._compiled = not obstacle
-        self.compilation = f"off: {obstacle}" if obstacle else "on"
 
     def _build_optimizer(self, _: Any) -> torch.optim.Optimizer:
         named = list(self.objective.named_parameters())

@@ -1,47 +1,112 @@
-"""Additions to DeepSpeed's expert-parallel layers: listening to routers, recomputation and the CPU path."""
+"""The forward pass of DeepSpeed's expert-parallel layers: routing, the all-to-all, recomputation and compilation.
 
+DeepSpeed holds the parameters and the process groups. Its own forward pass reads counts on the host three times a
+layer, and moves every token several times more than it has to.
+"""
+
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from deepspeed.module_inject.auto_ep_layer import _AllToAllV, compute_split_plan
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from nexa_ds.model.blocks import CompiledBlocks
 from nexa_ds.model.experts import routed_experts
+from nexa_ds.model.grouped_experts import grouped_experts
+from nexa_ds.model.kernels import replace_forward
 from nexa_ds.model.objective import Objective
 
+_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
-def adapt_layers(objective: Objective, device: torch.device, recompute: bool | str) -> None:
+
+@dataclass
+class _Routing:
+    """A layer's settings, and where it leaves its router's results, since a compiled block can run no hook."""
+
+    top_k: int
+    normalise: bool
+    recompute: bool
+    logits: Any = None
+    chosen: Any = None
+
+
+def adapt_layers(
+    objective: Objective,
+    device: torch.device,
+    recompute: bool | str,
+    experts: str = "loop",
+    blocks: CompiledBlocks | None = None,
+) -> None:
+    """`experts` names the experts' kernel. With `blocks`, each whole layer is compiled."""
+    config = objective.config
     for layer in objective.model.layers:
         moe = layer.mlp
-        moe.router.gate.register_forward_hook(lambda module, inputs, logits: objective.note_logits(logits))
-        moe.router.register_forward_hook(lambda module, inputs, outputs: objective.note_choices(outputs[1]))
-        if device.type == "cpu":
-            moe.experts.forward = partial(_run_experts, moe.experts)
-            moe.forward = partial(_cpu_forward, moe)
-        if recompute:
-            # Selective recomputation leaves attention out: its cost grows with length, and its memory does not.
-            module = moe if recompute == "selective" else layer
-            module.forward = partial(checkpoint, module.forward, use_reentrant=False, preserve_rng_state=False)
+        # Selective recomputation leaves attention out: its cost grows with length, and its memory does not.
+        moe.routing = _Routing(config.num_experts_per_tok, config.norm_topk_prob, recompute == "selective")
+        moe.experts.kernel = experts
+        replace_forward(moe, _moe_forward)
+        replace_forward(moe.experts, _run_experts)
+        layer.register_forward_hook(partial(_note_routing, objective, moe.routing))
+        if blocks:
+            layer.forward = partial(blocks.run, layer)
+        if recompute is True:
+            layer.forward = partial(_recomputed, layer.forward)
+    if blocks:
+        objective.router_losses = blocks.router_losses
+
+
+def _moe_forward(moe: Any, hidden: Tensor) -> Tensor:
+    routing = moe.routing
+    mix = partial(_recomputed, _mix_experts) if routing.recompute else _mix_experts
+    out, routing.logits, routing.chosen = mix(moe, hidden, routing.top_k, routing.normalise)
+    return out
+
+
+def _note_routing(objective: Objective, routing: _Routing, *_: Any) -> None:
+    objective.note_logits(routing.logits)
+    objective.note_choices(routing.chosen)
+    routing.logits = routing.chosen = None
+
+
+def _mix_experts(moe: Any, hidden: Tensor, top_k: int, normalise: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The experts' output, the router's logits [tokens, experts] and its choices [tokens, k]."""
+    x = hidden.flatten(0, 1)
+    logits = moe.router.gate(x)
+    scores = logits.float().softmax(-1)
+    chosen = scores.detach().topk(top_k, sorted=False).indices
+    weights = scores.gather(1, chosen)
+    if normalise:
+        weights = weights / weights.sum(-1, keepdim=True)
+    if moe.ep_size == 1:
+        return moe.experts(x, chosen, weights).view_as(hidden), logits, chosen
+    rows = _across_ranks(moe, x, chosen)
+    return (rows * weights[..., None].to(rows.dtype)).sum(1).view_as(hidden), logits, chosen
 
 
 def _run_experts(experts: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    return routed_experts(x, chosen, weights, experts.w1, experts.w2, experts.w3)
+    if experts.kernel == "loop" or not x.shape[0]:  # under expert parallelism a rank may receive no token
+        return routed_experts(x, chosen, weights, experts.w1, experts.w2, experts.w3)
+    return grouped_experts(experts.kernel, x, chosen, weights, experts.w1, experts.w2, experts.w3)
 
 
-def _cpu_forward(moe: Any, hidden: Tensor) -> Tensor:
-    """DeepSpeed's router, split plan and all-to-all, without the permutations that only GPU kernels make cheap."""
-    x = hidden.flatten(0, 1)
-    weights, chosen, counts = moe.router(x)
-    if moe.ep_size == 1:
-        return moe.experts(x, chosen, weights).view_as(hidden)
-    plan = compute_split_plan(chosen, moe.num_experts, moe.ep_size, moe.num_local_experts, moe.ep_group, counts)
+@torch.compiler.disable
+def _across_ranks(moe: Any, x: Tensor, chosen: Tensor) -> Tensor:
+    """Each choice's output [tokens, k, hidden]. An all-to-all needs its sizes on the host: one read a layer."""
+    from deepspeed.module_inject.auto_ep_layer import _AllToAllV, compute_split_plan, count_tokens_per_expert
+
+    counts = count_tokens_per_expert(chosen, moe.num_experts)
+    pending = moe._start_async_split_plan(counts) if moe.async_split_plan and x.is_cuda else None
     order = chosen.flatten().argsort(stable=True)
-    rows = _AllToAllV.apply(moe.ep_group, x.index_select(0, order // moe.top_k), plan.input_splits, plan.output_splits)
-    local = torch.arange(moe.num_local_experts).repeat(moe.ep_size)
-    local = local.repeat_interleave(plan.local_counts_by_source.flatten().long())[:, None]
-    rows = moe.experts(rows, local, torch.ones(local.shape))
+    rows = x.index_select(0, order // chosen.shape[1])
+    if pending:
+        plan = moe._wait_async_split_plan(pending)
+    else:
+        plan = compute_split_plan(chosen, moe.num_experts, moe.ep_size, moe.num_local_experts, moe.ep_group, counts)
+    rows = _AllToAllV.apply(moe.ep_group, rows, plan.input_splits, plan.output_splits)
+    local = torch.arange(moe.num_local_experts, device=x.device).repeat(moe.ep_size)
+    local = local.repeat_interleave(plan.local_counts_by_source.flatten().long(), output_size=len(rows))[:, None]
+    rows = moe.experts(rows, local, torch.ones(local.shape, device=x.device))
     rows = _AllToAllV.apply(moe.ep_group, rows, plan.output_splits, plan.input_splits)
-    rows = rows.index_select(0, order.argsort()).view(len(x), moe.top_k, -1)
-    return (rows * weights[..., None].to(rows.dtype)).sum(1).view_as(hidden)
+    return rows.index_select(0, order.argsort()).view(*chosen.shape, -1)

@@ -1,6 +1,7 @@
 """Sequence parallelism: ranks hold parts of one packed sequence, and trade them for heads around attention."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,11 @@ def across_ranks(bind: Bind, size: int) -> Bind:
             return attend(query.squeeze(0), key.squeeze(0), value.squeeze(0)).unsqueeze(0)
 
         ulysses = DistributedAttention(whole_sequence, group, scatter_idx=2, gather_idx=1)
-        return lambda query, key, value: ulysses(query[None], key[None], value[None], batch_dim_idx=0).squeeze(0)
+        return partial(_exchange_and_attend, ulysses)
 
     return bind_group
+
+
+@torch.compiler.disable  # a compiled block pauses around collectives
+def _exchange_and_attend(ulysses: DistributedAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return ulysses(query[None], key[None], value[None], batch_dim_idx=0).squeeze(0)

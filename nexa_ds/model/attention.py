@@ -1,10 +1,12 @@
 """Attention within chunks, by the best kernel that this machine has."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -26,16 +28,56 @@ class Attention(NamedTuple):
 
 
 def choose_attention(device: torch.device, dtype: torch.dtype) -> Attention:
-    grouped_sdpa = partial(_grouped, _sdpa)
+    """The fastest kernel on paper. Training also puts its choice through the start-up check."""
+    name = attention_choices(device, dtype)[0]
+    attention = attention_named(name)
+    return attention._replace(reason=flash_attention_problem()) if name == "varlen" else attention
+
+
+def attention_choices(device: torch.device, dtype: torch.dtype) -> list[str]:
+    """The kernels that this machine should be able to run, fastest first. The last is plain PyTorch."""
     if device.type == "cpu":
-        if dtype == torch.bfloat16:
-            return Attention("blocked matmuls", "the fastest in bf16 on a CPU", partial(_grouped, blocked_attention))
-        return Attention("PyTorch SDPA by chunk", "the fastest on a CPU without bf16", grouped_sdpa)
-    if dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
-        return Attention("PyTorch SDPA by chunk", "variable-length kernels need 16 bits and Ampere", grouped_sdpa)
-    if problem := flash_attention_problem():
-        return Attention("PyTorch variable-length", problem, partial(_variable_length, _torch_varlen))
-    return Attention("FlashAttention variable-length", "flash-attn is installed", partial(_variable_length, _flash))
+        return ["blocked", "sdpa"] if dtype == torch.bfloat16 else ["sdpa"]
+    generation = torch.cuda.get_device_capability(device)[0]
+    if dtype == torch.float32 or generation < 8:
+        return ["sdpa"]
+    usable = {
+        "flash3": generation == 9 and find_spec("flash_attn_interface"),
+        "flash4": generation in (9, 10) and _has_flash4(),
+        "flash2": not flash_attention_problem(),
+    }
+    return [*filter(usable.get, usable), "varlen", "sdpa"]
+
+
+def attention_named(name: str, longest: int = 0) -> Attention:
+    """`longest` bounds every chunk's length. Variable-length kernels are then compiled once for all micro-batches."""
+    if name == "blocked":
+        return Attention("blocked matmuls", "the fastest in bf16 on a CPU", partial(_grouped, blocked_attention))
+    if name == "sdpa":
+        return Attention("PyTorch SDPA by chunk", "the plain kernel, for any hardware", partial(_grouped, _sdpa))
+    if name == "flash2":
+        kernel = partial(_flash, import_module("flash_attn").flash_attn_varlen_func)
+        bind = partial(_variable_length, kernel, longest)
+        return Attention("FlashAttention variable-length", "flash-attn is installed", bind)
+    from torch.nn.attention import varlen
+
+    # torch 2.11 takes grouped heads without being asked, and has no such argument.
+    grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
+    kernel = partial(_torch_varlen, partial(varlen.varlen_attn, window_size=(-1, 0), **grouped))
+    bind = partial(_variable_length, kernel, longest)
+    if name == "varlen":
+        if torch.nn.attention.current_flash_attention_impl():
+            torch.nn.attention.restore_flash_attention_impl()
+        return Attention("PyTorch variable-length", "FlashAttention 2, as built into PyTorch", bind)
+    torch.nn.attention.activate_flash_attention_impl(f"FA{name[-1]}")  # redirects PyTorch's kernel
+    return Attention(f"FlashAttention {name[-1]}", "it is installed", bind)
+
+
+def _has_flash4() -> bool:
+    """Found without importing flash_attn, whose version 2 may be broken beside it."""
+    package = find_spec("flash_attn")
+    folders = package and package.submodule_search_locations
+    return any(Path(folder, "cute").is_dir() for folder in folders or ())
 
 
 def flash_attention_problem() -> str:
@@ -59,20 +101,21 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=not query.is_cuda).transpose(1, 2)
 
 
-def _variable_length(kernel: Callable[..., Tensor], lengths: Sequence[int], device: torch.device) -> Attend:
+def _variable_length(
+    kernel: Callable[..., Tensor], longest: int, lengths: Sequence[int], device: torch.device
+) -> Attend:
     offsets = to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
-    return partial(kernel, offsets=offsets, longest=max(lengths))
+    torch._dynamo.maybe_mark_dynamic(offsets, 0)
+    return partial(kernel, offsets=offsets, longest=max(longest, *lengths))
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int) -> Tensor:
-    kernel = import_module("flash_attn").flash_attn_varlen_func
+def _flash(kernel: Any, query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int) -> Tensor:
     return kernel(query, key, value, offsets, offsets, longest, longest, causal=True)
 
 
-def _torch_varlen(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int) -> Any:
-    from torch.nn.attention.varlen import varlen_attn
-
-    return varlen_attn(query, key, value, offsets, offsets, longest, longest, window_size=(-1, 0), enable_gqa=True)
+def _torch_varlen(kernel: Any, query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int) -> Tensor:
+    # Contiguous, since the compiler takes the results to be laid out as the inputs are.
+    return kernel(query.contiguous(), key.contiguous(), value.contiguous(), offsets, offsets, longest, longest)
 
 
 def _for_transformers(

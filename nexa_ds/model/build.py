@@ -1,5 +1,6 @@
 """The stock model, its tensors' names and shapes, and their keyed initial values."""
 
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,15 @@ def empty_model(config: Any, dtype: torch.dtype, device: str = "cpu") -> Any:
     model.to_empty(device=device)
     model.tie_weights()
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    model.model.rotary_emb.forward = MethodType(_rotation, model.model.rotary_emb)
     return model
+
+
+def _rotation(rope: Any, x: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """RoPE's cosines and sines. transformers 5.17 takes the angles by a matmul, which TF32 rounds past 2,048."""
+    angles = position_ids[..., None].float() * rope.inv_freq.to(x.device, torch.float32)
+    angles = torch.cat([angles, angles], -1)
+    return (angles.cos() * rope.attention_scaling).to(x.dtype), (angles.sin() * rope.attention_scaling).to(x.dtype)
 
 
 class InitialWeights:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nexa_ds.batching.packing import to_device
+
 _MULTIPLE = 32
 _GROUP_TOKENS = 4096  # keeps a group's scores in the cache
 
@@ -25,9 +27,10 @@ class ChunkGroups:
         starts = dict(zip(order, accumulate((rounded[index] for index in order), initial=0), strict=False))
         places = torch.cat([torch.arange(length) + starts[index] for index, length in enumerate(lengths)])
         sources = torch.full((sum(rounded),), -1).index_copy_(0, places, torch.arange(len(places)))
-        self.places, self.sources = places.to(device), sources.clamp(min=0).to(device)
-        self.spare = (sources < 0).nonzero()[:, 0].to(device)
+        self.places, self.sources = to_device(places, device), to_device(sources.clamp(min=0), device)
+        self.spare = to_device((sources < 0).nonzero()[:, 0], device)
 
+    @torch.compiler.disable  # its shapes change with every micro-batch
     def attend(self, kernel: Callable[[Tensor, Tensor, Tensor], Tensor], *tensors: Tensor) -> Tensor:
         """Query, key and value are [tokens, heads, head size]. The kernel sees [chunks, length, heads, head size]."""
         sizes = [count * length for count, length in self.shapes]

@@ -1,4 +1,7 @@
-"""Grouped SwiGLU experts on CPU, with gather and combine folded in and weight gradients written in place."""
+"""SwiGLU experts as one matmul each, with dispatch and combine folded in and weight gradients written in place.
+
+This is the CPU's kernel. It reads the experts' token counts on the host, so a GPU uses it only as a last resort.
+"""
 
 from typing import Any
 
@@ -11,27 +14,41 @@ from nexa_ds.model.kernels import swiglu, swiglu_backward
 _ROW_MULTIPLE = 32  # oneDNN generates code for each new matmul shape, which takes longer than the matmul
 
 
+@torch.compiler.disable  # its shapes depend on the routing
 def routed_experts(x: Tensor, chosen: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
     """x [tokens, hidden]; chosen and weights [tokens, k]; w1 and w3 [experts, width, hidden]; w2 transposed."""
     return _RoutedExperts.apply(x, chosen, weights.float(), w1, w2, w3)
 
 
+def arrange_rows(
+    chosen: Tensor, weights: Tensor, experts: int, static: bool = False
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Lay the tokens out by expert, as the rows of one matrix. Spare rows read token 0 and weigh nothing.
+
+    Returns each expert's number of rows, each choice's row [tokens, k], and each row's token and weight.
+    With `static` the rows' total follows from the shapes alone, so the host reads nothing, and no expert is empty.
+    """
+    by_expert, order = chosen.flatten().sort(stable=True)
+    counts = torch.searchsorted(by_expert, torch.arange(experts + 1, device=chosen.device)).diff()
+    index = torch.arange(order.shape[0], device=chosen.device)
+    if static:
+        total = ((order.shape[0] + _ROW_MULTIPLE - 1) // _ROW_MULTIPLE + experts) * _ROW_MULTIPLE
+        spare = _ROW_MULTIPLE - counts % _ROW_MULTIPLE
+        spare = torch.cat([spare[:-1], total - order.shape[0] - spare[:-1].sum(0, keepdim=True)])
+    else:
+        spare = -counts % _ROW_MULTIPLE
+        total = order.shape[0] + int(spare.sum())
+    places = torch.zeros_like(order).index_copy(0, order, index + (spare.cumsum(0) - spare)[by_expert])
+    sources = order.new_zeros(total).index_copy(0, places, index // chosen.shape[1])
+    row_weights = weights.new_zeros(total).index_copy(0, places, weights.flatten())
+    return counts + spare, places.view_as(chosen), sources, row_weights
+
+
 class _RoutedExperts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, chosen: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
-        experts, order = chosen.flatten().sort(stable=True)
-        counts = torch.bincount(experts, minlength=len(w1))
-        spare = -counts % _ROW_MULTIPLE
-        ctx.sizes = sizes = (counts + spare).tolist()
-        # Each choice's row among the experts' inputs. Spare rows read token 0 and weigh nothing.
-        places = torch.empty_like(order).index_copy_(
-            0, order, torch.arange(len(order)) + (spare.cumsum(0) - spare)[experts]
-        )
-        sources = torch.zeros(sum(sizes), dtype=torch.long).index_copy_(
-            0, places, torch.arange(len(order)) // chosen.shape[1]
-        )
-        row_weights = torch.zeros(sum(sizes)).index_copy_(0, places, weights.flatten())
-        places = places.view_as(chosen)
+        counts, places, sources, row_weights = arrange_rows(chosen, weights, len(w1))
+        ctx.sizes = sizes = counts.tolist()
         rows = x.index_select(0, sources)
         gate, up = _grouped(rows, w1.mT, sizes), _grouped(rows, w3.mT, sizes)
         del rows

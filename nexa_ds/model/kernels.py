@@ -2,15 +2,16 @@
 
 import os
 import shutil
-from collections.abc import Callable
-from functools import cache, partial, wraps
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, wraps
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.models.qwen3_moe import modeling_qwen3_moe
-
-from nexa_ds.files import cache_directory
 
 _CACHED_LOGITS = 2**19
 _use_compiled = False
@@ -20,11 +21,11 @@ def _fused(*token_dims: int | None) -> Callable[[Callable[..., Any]], Callable[.
     """`token_dims` names the dimension of each argument that varies. Only that one is compiled as dynamic."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = cache(lambda: torch.compile(function, fullgraph=True))
+        compiled = cache(lambda: torch.compile(function))
 
         @wraps(function)
         def run(*arguments: Any) -> Any:
-            if not _use_compiled or arguments[0].shape[token_dims[0]] < 2:
+            if torch.compiler.is_compiling() or not _use_compiled or arguments[0].shape[token_dims[0]] < 2:
                 return function(*arguments)
             for argument, dim in zip(arguments, token_dims, strict=False):
                 if dim is not None:
@@ -105,41 +106,76 @@ def use_compiled(wanted: bool) -> None:
     _use_compiled = wanted
 
 
-def prepare_compiler(device: torch.device) -> str:
-    """Why compiling is impossible here, or nothing. Compiled kernels are kept across restarts."""
+def is_compiled() -> bool:
+    return _use_compiled
+
+
+@contextmanager
+def compiled_kernels(wanted: bool, strict: bool = False) -> Iterator[None]:
+    """Within it, kernels run compiled if `wanted`. One that fails to compile runs as written, unless `strict`."""
+    with ExitStack() as stack:
+        if wanted:
+            from torch._functorch import config as autograd
+            from torch._inductor import config as inductor
+
+            stack.enter_context(torch._dynamo.config.patch(suppress_errors=not strict, recompile_limit=64))
+            # Compiled later, a backward pass could fail when it is too late to do without it.
+            stack.enter_context(autograd.patch(force_non_lazy_backward_lowering=True))  # type: ignore[attr-defined]
+            settings = {
+                "compile_threads": 1,  # a pool of compiler processes could outlive a killed rank
+                "cpp.dynamic_threads": True,  # so that the code does not depend on the first batch's size
+            }
+            stack.enter_context(inductor.patch(settings))
+        stack.callback(use_compiled, _use_compiled)
+        use_compiled(wanted)
+        yield
+
+
+def missing_build_tools(device: torch.device) -> str:
+    """What Triton and `torch.compile` lack on this machine, or nothing."""
     compiler = os.environ.get("CC", "gcc") if device.type == "cuda" else os.environ.get("CXX", "g++")
     if not shutil.which(compiler):
         return f"{compiler} is not installed"
-    if "torchinductor_" in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_"):  # the default is temporary
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_directory() / "inductor")
-    from torch._inductor import config
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python.h is not installed (Debian has it in python3-dev)"
+    return ""
 
-    config.compile_threads = 1  # a pool of compiler processes could outlive a killed rank
-    config.cpp.dynamic_threads = True  # so that the code does not depend on the first batch's size
-    use_compiled(True)
+
+def prepare_compiler(device: torch.device) -> str:
+    """Why compiling is impossible here, or nothing."""
+    if missing := missing_build_tools(device):
+        return missing
     try:
-        swiglu(*torch.ones(2, 64, 8, device=device), torch.ones(64, device=device))
+        with compiled_kernels(True, strict=True):
+            swiglu(*torch.ones(2, 64, 8, device=device), torch.ones(64, device=device))
     except RuntimeError as error:
         return f"a trial failed: {str(error).strip().splitlines()[0]}"
-    finally:
-        use_compiled(False)
     return ""
 
 
 def fuse_norms_and_rotation(model: Any) -> None:
     """Route a stock model's RMS norms and RoPE through the kernels above."""
-
-    def norm(module: Any, x: Tensor) -> Tensor:
-        return rms_norm(x.flatten(0, -2), module.weight, module.variance_epsilon).view_as(x)
-
-    def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
-        if not _use_compiled:
-            return _stock_rotate(query, key, cos, sin)
-        return [
-            _rotate(x.squeeze(0).transpose(0, 1), cos[0], sin[0]).transpose(0, 1).unsqueeze(0) for x in (query, key)
-        ]
-
     for module in model.modules():
         if isinstance(module, modeling_qwen3_moe.Qwen3MoeRMSNorm):
-            module.forward = partial(norm, module)
-    modeling_qwen3_moe.apply_rotary_pos_emb = rotate  # transformers offers no hook for it
+            replace_forward(module, _norm)
+    modeling_qwen3_moe.apply_rotary_pos_emb = _rotate_both  # transformers offers no hook for it
+
+
+def _norm(module: Any, x: Tensor) -> Tensor:
+    return rms_norm(x.flatten(0, -2), module.weight, module.variance_epsilon).view_as(x)
+
+
+def _rotate_both(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    if not _use_compiled:
+        return _stock_rotate(query, key, cos, sin)
+    return [_rotate(x.squeeze(0).transpose(0, 1), cos[0], sin[0]).transpose(0, 1).unsqueeze(0) for x in (query, key)]
+
+
+def replace_forward(module: Any, forward: Callable[..., Any]) -> None:
+    """Through a subclass: a method set on each instance would have the compiler make a graph for each layer."""
+    module.__class__ = _subclass(module.__class__, forward)
+
+
+@cache
+def _subclass(kind: type, forward: Callable[..., Any]) -> type:
+    return type(kind.__name__, (kind,), {"forward": forward})

@@ -59,6 +59,7 @@ class Objective(torch.nn.Module):
         self.bind_attention, self._owned = bind_attention, owned
         # Called as a module, so that ZeRO-3 gathers its weight.
         self.lm_head.forward = lambda hidden, labels: head_loss(hidden, self.lm_head.weight, labels)
+        self.router_losses = router_losses  # replaced where blocks are compiled
         self._logits: list[Tensor] = []
         self._chosen: list[Tensor] = []
         self._listening = False  # off during recomputation, which would count every token twice
@@ -93,7 +94,7 @@ class Objective(torch.nn.Module):
         finally:
             self._listening, self._logits, self._chosen = False, [], []
         loss, token_losses = self.lm_head(hidden, batch.labels)
-        router = router_losses(logits, batch.domains, load, self._owned)
+        router = self.router_losses(logits, batch.domains, load, self._owned)
         per_token = torch.stack([token_losses, batch.labels != IGNORED], 1).double()
         sums = per_token.new_zeros(len(self._owned), 2).index_add_(0, batch.domains % len(self._owned), per_token)[:-1]
         tally = Tally(sums[:, 0], sums[:, 1], router, count_choices(chosen, batch.domains, self._owned))

@@ -13,6 +13,11 @@ class Sizes:
     experts: int
     active: int
     attention_flops: int  # forward and backward, for a token, times the length of its chunk
+    looked_up: int = 0  # active parameters that take part in no matmul: an embedding that is not also the head
+
+    def flops(self, tokens: int, squared_lengths: int) -> int:
+        """Model FLOPs of forward and backward, for MFU. Padding and recomputation do not count."""
+        return 6 * (self.active - self.looked_up) * tokens + self.attention_flops * squared_lengths
 
     @property
     def total(self) -> int:
@@ -35,4 +40,5 @@ def model_sizes(model: Model, vocab_size: int) -> Sizes:
         experts=model.num_experts * expert,
         active=dense + model.num_experts_per_tok * expert,
         attention_flops=6 * layers * model.num_attention_heads * model.head_size,
+        looked_up=0 if model.tie_word_embeddings else vocab_size * hidden,
     )

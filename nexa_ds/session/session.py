@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from nexa_ds.batching.schedules import step_sizes
 from nexa_ds.checkpoint.saver import Saver
@@ -19,6 +19,7 @@ from nexa_ds.config import RunConfig
 from nexa_ds.dispatch.feed import Feed
 from nexa_ds.dispatch.order import Step, shuffled, validation_chunks
 from nexa_ds.engine.engine import Engine
+from nexa_ds.engine.kernel_choice import KernelChoice, choose_kernels
 from nexa_ds.engine.monitor import Monitors
 from nexa_ds.engine.precision import DTYPES, choose_precision, has_fast_bf16
 from nexa_ds.errors import NexaError
@@ -82,7 +83,9 @@ class Session:
         validation = corpus.split("validation", nexa.batch.seq_len)
         self._validation = validation_chunks(validation, nexa.eval.tokens_per_domain)
         owned = ownership(corpus.domains, origin.experts, nexa.model.num_experts)
-        self.engine = Engine(config, self._precision, world.device, corpus.tokenizer.end_id, owned)
+        self.engine = Engine(
+            config, self._precision, world.device, corpus.tokenizer.end_id, owned, self._check_kernels()
+        )
         self._watchdog.tick()
         self.learner = Learner(self.engine, origin, world.team.rank, self._watchdog.tick)
         self.recorder.monitor = stack.enter_context(closing(Monitors(config, self.run))).write
@@ -153,6 +156,17 @@ class Session:
     def save(self) -> None:
         self._watchdog.tick()
         self.saver.save(self.learner.progress.step, self.engine.owned(), asdict(self.learner.progress))
+
+    def _check_kernels(self) -> KernelChoice:
+        """The first rank on each node runs the start-up check, and the others there take its result."""
+        world = self._world
+        first = world.hosts.index(world.hosts[world.team.rank])
+        with self._watchdog.paused():  # each trial has its own time limit
+            own = choose_kernels(self.config, self._precision, world.device) if world.team.rank == first else None
+            choices = world.team.gather(own)
+        for notice in dict.fromkeys(notice for choice in choices if choice for notice in choice.notices):
+            self.recorder.event("kernel", notice)
+        return cast(KernelChoice, choices[first])
 
     def _check_fit(self) -> Cluster:
         world = self._world

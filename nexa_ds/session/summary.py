@@ -5,7 +5,14 @@ import torch
 from nexa_ds.cluster.ranks import World
 from nexa_ds.engine.engine import Engine
 from nexa_ds.model.sizes import model_sizes
+from nexa_ds.planning.hardware import datasheet_flops
 from nexa_ds.session.origin import Origin
+
+_EXPERT_KERNELS = {
+    "grouped_mm": "PyTorch's grouped_mm",
+    "triton": "DeepSpeed's grouped matmul, in Triton",
+    "loop": "one matmul an expert",
+}
 
 
 def run_summary(origin: Origin, world: World, engine: Engine, precision: str, unvalidated: list[str]) -> str:
@@ -33,8 +40,12 @@ def run_summary(origin: Origin, world: World, engine: Engine, precision: str, un
         ),
         "layout": f"{world.team.size} rank(s) on {device}; {', '.join(layout)}",
         "attention": f"{engine.attention.name}: {engine.attention.reason}",
+        "experts": _EXPERT_KERNELS[engine.kernels.experts],
         "compile": engine.compilation,
     }
+    if world.device.type == "cuda":
+        peak = datasheet_flops(device)
+        lines["MFU"] = "against " + (f"the datasheet's {peak / 1e12:,.0f} TFLOP/s" if peak else "a measured matmul")
     if unvalidated:
         lines["notice"] = f"too few documents to hold one out for validation in: {', '.join(unvalidated[:8])}"
     for group in (config.expert_parallel.autoep_size, nexa.sequence_parallel):

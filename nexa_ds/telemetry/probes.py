@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from nexa_ds.planning.hardware import datasheet_flops
 from nexa_ds.telemetry.gpu import GpuMeter, GpuSample
 from nexa_ds.telemetry.host import Cgroup, CpuMeter, host_memory
 
@@ -65,8 +66,14 @@ def device_bytes(device: torch.device, local_ranks: int) -> float:
     return host_memory(Cgroup(), local_ranks).total_bytes
 
 
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """What MFU is measured against: a GPU's dense bf16 rate by its datasheet, or else a measured matmul."""
+    listed = datasheet_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return listed or matmul_rate(device, dtype)
+
+
 def matmul_rate(device: torch.device, dtype: torch.dtype, size: int | None = None, repeats: int = 4) -> float:
-    """The best FLOP/s of a square matmul: the yardstick for utilisation."""
+    """The best FLOP/s of a square matmul."""
     size = size or (4096 if device.type == "cuda" else 256 if dtype == torch.float16 else 1024)
     a, b, out = torch.randn(3, size, size, device=device).to(dtype)
     seconds = []

@@ -81,7 +81,7 @@ class Recorder:
         self.monitor(step, {f"train/{name}": metrics[name] for name in _MONITORED})
         text = (
             f"step {step}/{self._steps}  loss {metrics['loss']:.3f}  {tokens / seconds:,.0f} tok/s  "
-            f"{duration(metrics['seconds_left'])} left"
+            f"MFU {metrics['mfu']:.0%}  {duration(metrics['seconds_left'])} left"
         )
         self._bar.update(step, self._steps, text)
 

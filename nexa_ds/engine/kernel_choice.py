@@ -1,0 +1,146 @@
+"""The start-up check: use the fastest kernels that agree with plain PyTorch on this device and these versions."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from importlib.metadata import distributions
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from nexa_ds.config import RunConfig
+from nexa_ds.engine.precision import DTYPES
+from nexa_ds.files import cache_directory, write_json
+from nexa_ds.keys import key64
+from nexa_ds.model.attention import attention_choices
+from nexa_ds.model.kernels import missing_build_tools
+from nexa_ds.model.sizes import model_sizes
+
+_COMPILE_FROM_WORK = 2e12  # active parameters times tokens; a shorter run is over before compiling has paid
+_TRIAL_SECONDS = 600
+_PACKAGES = ("torch", "triton", "transformers", "deepspeed", "flash")
+DEVICE_OPENED, VERDICT = "DEVICE OPENED", "VERDICT "  # what a trial prints
+
+
+class KernelSet(NamedTuple):
+    """One kernel for each key of `nexa.kernels`. The defaults are plain PyTorch, which needs no check."""
+
+    attention: str = "sdpa"
+    experts: str = "loop"
+    fusion: str = "off"
+
+
+class KernelChoice(NamedTuple):
+    kernels: KernelSet
+    uncompiled_because: str
+    notices: list[str]
+
+
+def choose_kernels(config: RunConfig, precision: str, device: torch.device) -> KernelChoice:
+    """The best candidates are tried together. Only if they fail is each tried alone, to find the next best."""
+    choices, obstacle = kernel_choices(config, precision, device)
+    best = KernelSet(**{slot: names[0] for slot, names in choices.items()})
+    problems: dict[KernelSet, str] = {KernelSet(): ""}
+
+    def problem_of(kernels: KernelSet) -> str:
+        if kernels not in problems:
+            problems[kernels] = check_kernels(kernels, config, precision, device)
+        return problems[kernels]
+
+    if not problem_of(best):
+        return KernelChoice(best, obstacle, [])
+    chosen, notices = KernelSet(), []
+    for slot, names in choices.items():
+        for name, next_best in zip(names, names[1:], strict=False):
+            if not (problem := problem_of(chosen._replace(**{slot: name}))):
+                chosen = chosen._replace(**{slot: name})
+                break
+            skip = "nexa.compile=false" if next_best == "off" else f"nexa.kernels.{slot}={next_best}"
+            notices.append(
+                f"The {slot} kernel {name} failed the start-up check, so {next_best} takes its place: {problem}. "
+                f"Only speed changes. To skip this try, set {skip}."
+            )
+    return KernelChoice(chosen, obstacle or ("it failed the start-up check" * (chosen.fusion == "off")), notices)
+
+
+def kernel_choices(config: RunConfig, precision: str, device: torch.device) -> tuple[dict[str, list[str]], str]:
+    """The candidates for each key of `nexa.kernels`, best first and plain last; and why nothing is compiled."""
+    nexa, missing = config.nexa, missing_build_tools(device)
+    work = model_sizes(nexa.model, nexa.model.vocab_size or 0).active * nexa.batch.tokens * nexa.steps
+    obstacle = missing
+    if nexa.compile is False:
+        obstacle = "nexa.compile is false"
+    elif nexa.compile == nexa.kernels.fusion == "auto" and work < _COMPILE_FROM_WORK:
+        obstacle = "the run is too short for it to pay"
+    experts, fusion = ["loop"], ["elementwise", "off"]
+    if device.type == "cuda":
+        fusion.insert(0, "blocks")
+        generation, settings = torch.cuda.get_device_capability(device)[0], config.expert_parallel
+        usable = {
+            # Anywhere else PyTorch's grouped matmul is a loop that waits for the device.
+            "grouped_mm": precision == "bf16" and generation in (9, 10),
+            "triton": not missing and not settings.disable_triton_grouped_mm and find_spec("triton"),
+        }
+        experts = [name for name in usable if usable[name] and settings.use_grouped_mm] + experts
+    choices = {"attention": attention_choices(device, DTYPES[precision]), "experts": experts, "fusion": fusion}
+    for slot, names in choices.items():
+        if (wanted := getattr(nexa.kernels, slot)) != "auto":
+            choices[slot] = names[names.index(wanted) :] if wanted in names else [wanted, *names]
+    if config.zero_optimization.stage == 3:  # its hooks gather weights in the middle of a block
+        choices["fusion"] = [name for name in choices["fusion"] if name != "blocks"]
+    return choices | ({"fusion": ["off"]} if obstacle else {}), obstacle
+
+
+def check_kernels(kernels: KernelSet, config: RunConfig, precision: str, device: torch.device) -> str:
+    """What is wrong with these kernels, or nothing. A pass is remembered; a failure may have a passing cause."""
+    model = config.nexa.model.model_copy(update={"num_hidden_layers": 1, "initializer_range": 0.02})
+    case = {"kernels": kernels._asdict(), "model": model.model_dump(), "precision": precision}
+    passed = cache_directory() / "kernel-checks" / f"{key64(json.dumps(case), *_environment(device)):016x}.json"
+    if passed.exists():
+        return ""
+    problem = _in_own_process(case | {"device": str(device)})
+    if not problem:
+        with contextlib.suppress(OSError):
+            passed.parent.mkdir(parents=True, exist_ok=True)
+            write_json(passed, case)
+    return problem
+
+
+def _environment(device: torch.device) -> list[object]:
+    """All that a verdict depends on, besides the case."""
+    names = ((found.name or "", found) for found in distributions())
+    versions = sorted(f"{name} {found.version}" for name, found in names if name.startswith(_PACKAGES))
+    package = Path(__file__).parent.parent
+    sources = [path.read_text("utf-8") for path in (*sorted(package.glob("model/*.py")), package / "engine/moe.py")]
+    if device.type == "cpu":
+        return [torch.backends.cpu.get_cpu_capability(), versions, sources]
+    driver = Path("/proc/driver/nvidia/version")
+    return [torch.cuda.get_device_name(device), driver.exists() and driver.read_text(), versions, sources]
+
+
+def _in_own_process(case: dict[str, object]) -> str:
+    """A kernel that crashes, hangs or corrupts the CUDA context then takes only that process with it."""
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "nexa_ds.engine.kernel_trial", json.dumps(case)],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TRIAL_SECONDS,
+            env=os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": str(torch.get_num_threads())},
+            start_new_session=True,  # out of reach of Ctrl-C, which asks the job to save and stop
+        )
+    except subprocess.TimeoutExpired:
+        return f"it did not finish in {_TRIAL_SECONDS} s"
+    if VERDICT in done.stdout:
+        return json.loads(done.stdout.rpartition(VERDICT)[2].splitlines()[0])
+    if DEVICE_OPENED not in done.stdout and done.returncode > 0:  # a GPU in exclusive mode admits one process
+        from nexa_ds.engine.kernel_trial import run_trial
+
+        return run_trial(case)
+    return f"it crashed with status {done.returncode}"

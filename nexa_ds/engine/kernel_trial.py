@@ -1,0 +1,147 @@
+"""One trial of the start-up check: a layer and the head, forward and backward, against stock `transformers` in fp32."""
+
+import json
+import os
+import sys
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nexa_ds.batching.packing import MicroBatch, pack
+from nexa_ds.config.nexa_section import Model
+from nexa_ds.corpus.chunks import make_chunk
+from nexa_ds.engine.kernel_choice import DEVICE_OPENED, VERDICT, KernelSet
+from nexa_ds.engine.moe import adapt_layers
+from nexa_ds.engine.precision import DTYPES
+from nexa_ds.model.attention import attention_named
+from nexa_ds.model.blocks import CompiledBlocks
+from nexa_ds.model.build import empty_model, stock_config
+from nexa_ds.model.kernels import compiled_kernels, fuse_norms_and_rotation, prepare_compiler
+from nexa_ds.model.objective import Objective
+
+# Of a gradient's norm. Rounding gives a quarter of this or less, and a wrong mask or row gives several times more.
+_TOLERANCE = {"fp32": 0.01, "fp16": 0.02, "bf16": 0.08}
+_LENGTHS = ([1, 300, 33, 140], [3])  # the second micro-batch leaves most experts without a token
+_MOST_OTHER_CHOICES = 0.1  # near ties between experts go either way
+
+
+def run_trial(case: dict[str, Any]) -> str:
+    """What is wrong with the case's kernels, or nothing."""
+    try:
+        errors = measure_errors(case)
+    except Exception as error:  # whatever an untried kernel raises is its verdict
+        lines = [line for line in str(error).splitlines() if line.strip()]
+        return f"{type(error).__name__}: {lines[0][:300].rstrip('.') if lines else 'no message'}"
+    limits = dict.fromkeys(errors, _TOLERANCE[case["precision"]]) | {"the choice of experts": _MOST_OTHER_CHOICES}
+    wrong = [f"{name} is off by {errors[name]:.0%}" for name in errors if not errors[name] <= limits[name]]
+    return wrong[0] if wrong else ""
+
+
+def measure_errors(case: dict[str, Any]) -> dict[str, float]:
+    """The relative error of the loss and of each gradient, in the worse of two micro-batches."""
+    kernels, device, shape = KernelSet(**case["kernels"]), torch.device(case["device"]), Model(**case["model"])
+    if kernels.fusion != "off" and (obstacle := prepare_compiler(device)):
+        raise RuntimeError(obstacle)
+    plain = _random_model(shape, device, DTYPES[case["precision"]]).float()
+    blocks = CompiledBlocks() if kernels.fusion == "blocks" else None
+    fast = with_kernels(_random_model(shape, device, DTYPES[case["precision"]]), kernels, max(_LENGTHS[0]), blocks)
+    choices: list[Tensor] = []
+    note_choices = fast.note_choices
+    fast.note_choices = lambda chosen: (choices.append(chosen), note_choices(chosen))  # type: ignore
+    errors: dict[str, float] = {}
+    for lengths in _LENGTHS:
+        # The first takes a bucket, and the second the graph for any length.
+        batch = _micro_batch(lengths, shape, device, blocks if lengths == _LENGTHS[0] else None)
+        weights = torch.tensor([1.0, 0, 0, 0], device=device)
+        with compiled_kernels(kernels.fusion != "off", strict=True):
+            loss, _ = fast(batch, torch.zeros(1, shape.num_experts, device=device), weights)
+            ours = torch.autograd.grad(loss, list(fast.parameters()))
+        plain_loss, other_choices = _plain_loss(plain, batch, lengths, choices[-1])
+        theirs = torch.autograd.grad(plain_loss, list(plain.parameters()))
+        found = {"the loss": _relative(loss, plain_loss, 0), "the choice of experts": other_choices}
+        expected = dict(zip(dict(plain.named_parameters()), theirs, strict=True))
+        floor = 1e-3 * max(float(gradient.norm()) for gradient in theirs)  # a single expert's router has none
+        for (name, _), gradient in zip(fast.named_parameters(), ours, strict=True):
+            found[f"the gradient of {name}"] = _relative(gradient, expected[name], floor)
+        errors = {name: float(np.maximum(error, errors.get(name, 0))) for name, error in found.items()}
+    return errors
+
+
+def with_kernels(model: Any, kernels: KernelSet, longest: int, blocks: CompiledBlocks | None) -> Objective:
+    """`model` as training runs it. It needs no DeepSpeed engine, but its experts must be laid out as there."""
+    owned = torch.ones(2, model.config.num_experts, dtype=torch.bool, device=model.device)
+    objective = Objective(model, attention_named(kernels.attention, longest).bind, owned)
+    adapt_layers(objective, model.device, False, kernels.experts, blocks)
+    if kernels.fusion != "off":
+        fuse_norms_and_rotation(objective)
+    return objective
+
+
+def model_with_training_layout(shape: Model, device: torch.device, dtype: torch.dtype) -> Any:
+    """The stock model, with each layer's router and experts under the names that DeepSpeed gives them."""
+    model = empty_model(stock_config(shape, 0), dtype, str(device)).to(device)
+    experts, width, hidden = shape.num_experts, shape.moe_intermediate_size, shape.hidden_size
+    for layer in model.model.layers:
+        layer.mlp = moe = nn.Module()
+        moe.router, moe.experts = nn.Module(), nn.Module()
+        moe.router.gate, moe.ep_size = nn.Linear(hidden, experts, False, device, dtype), 1  # type: ignore[assignment]
+        for name, size in (("w1", (width, hidden)), ("w2", (hidden, width)), ("w3", (width, hidden))):
+            setattr(moe.experts, name, nn.Parameter(torch.empty(experts, *size, device=device, dtype=dtype)))
+    return model
+
+
+def _random_model(shape: Model, device: torch.device, dtype: torch.dtype) -> Any:
+    """Weights large enough for every part to matter. The same on each call."""
+    model, generator = model_with_training_layout(shape, device, dtype), torch.Generator(device).manual_seed(0)
+    for param in model.parameters():
+        values = torch.randn(param.shape, generator=generator, device=device)
+        param.data.copy_(1 + values / 10 if param.ndim == 1 else values / param.shape[-1] ** 0.5)
+    return model
+
+
+def _micro_batch(lengths: list[int], shape: Model, device: torch.device, blocks: CompiledBlocks | None) -> MicroBatch:
+    random = np.random.default_rng(0)
+    texts = [random.integers(shape.vocab_size or 0, size=length + 1) for length in lengths]
+    chunks = [make_chunk(0, text, np.zeros(len(text), np.uint8), len(text) - 1) for text in texts]
+    return pack(chunks, device, round_up=blocks.padded_length if blocks else None)
+
+
+def _plain_loss(model: Any, batch: MicroBatch, lengths: list[int], chosen: Tensor) -> tuple[Tensor, float]:
+    """A chunk at a time, through the experts that the fast kernels chose. Also the share of choices that differ."""
+    moe, config, differing = model.model.layers[0].mlp, model.config, []
+
+    def mix(given: Tensor, hidden: Tensor) -> Tensor:
+        scores = moe.router.gate(hidden[0]).softmax(-1)
+        own = scores.topk(config.num_experts_per_tok).indices
+        differing.append((given[:, :, None] != own[:, None]).all(-1).flatten())
+        weights = scores * torch.zeros_like(scores).scatter(1, given, 1)
+        weights = weights / weights.sum(-1, keepdim=True) if config.norm_topk_prob else weights
+        inner = nn.functional.silu(hidden @ moe.experts.w1.mT) * (hidden @ moe.experts.w3.mT)
+        return ((inner * weights.T[..., None]) @ moe.experts.w2.mT).sum(0, keepdim=True)
+
+    config._attn_implementation = "eager"
+    losses, start = [], 0
+    for length in lengths:
+        span, start = slice(start, start + length), start + length
+        moe.forward = partial(mix, chosen[span])
+        logits = model(batch.tokens[None, span], use_cache=False).logits[0]
+        losses.append(nn.functional.cross_entropy(logits, batch.labels[span], reduction="sum"))
+    flags = torch.cat(differing)
+    return torch.stack(losses).sum(), float(flags.sum()) / max(100, len(flags))
+
+
+def _relative(ours: Tensor, theirs: Tensor, floor: float) -> float:
+    return float((ours.detach().float() - theirs.detach()).norm()) / max(float(theirs.detach().norm()), floor)
+
+
+if __name__ == "__main__":
+    wanted = json.loads(sys.argv[1])
+    if wanted["device"].startswith("cuda"):
+        torch.cuda.set_device(wanted["device"])
+    float(torch.zeros((), device=wanted["device"]))
+    print(DEVICE_OPENED, flush=True)
+    print(f"\n{VERDICT}{json.dumps(run_trial(wanted))}", flush=True)
+    os._exit(0)

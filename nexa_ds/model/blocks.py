@@ -1,0 +1,56 @@
+"""Whole transformer blocks, compiled for a few lengths to which micro-batches are padded."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nexa_ds.model import kernels
+from nexa_ds.model.routing import router_losses
+
+_MOST_BUCKETS = 6  # each takes a compilation
+_HEADROOM, _MOST_PADDING = 1.02, 1.08
+_MULTIPLE = 128
+
+
+class CompiledBlocks:
+    """All layers share one graph for each bucket. Once the buckets are used up, one more graph takes any length.
+
+    `parts` is the number of ranks that share a sequence.
+    """
+
+    def __init__(self, parts: int = 1) -> None:
+        self._parts = parts
+        self._buckets: list[int] = []  # in tokens of a whole sequence
+        self._layer = torch.compile(_stock_forward, dynamic=False)
+        self._router_losses = torch.compile(router_losses, dynamic=False)
+
+    def padded_length(self, tokens: int) -> int:
+        """A run's micro-batches differ by a few percent, so the first of a size sets a bucket just above itself."""
+        unit = _MULTIPLE * self._parts
+        if fitting := [length for length in self._buckets if tokens <= length <= _MOST_PADDING * tokens + unit]:
+            return min(fitting)
+        if len(self._buckets) == _MOST_BUCKETS:
+            return tokens
+        self._buckets.append(unit * (1 + int(_HEADROOM * tokens / unit)))
+        return self._buckets[-1]
+
+    def run(self, layer: Any, hidden: Tensor, **options: Any) -> Tensor:
+        """The stock layer's forward pass on hidden [1, tokens, width]."""
+        if not kernels.is_compiled():
+            return _stock_forward(layer, hidden, options)
+        if hidden.shape[1] * self._parts not in self._buckets:
+            for tensor in (hidden, *options["position_embeddings"]):
+                torch._dynamo.maybe_mark_dynamic(tensor, 1)
+        return self._layer(layer, hidden, options)
+
+    def router_losses(self, logits: Tensor, domains: Tensor, load: Tensor, owned: Tensor) -> Tensor:
+        if not kernels.is_compiled():
+            return router_losses(logits, domains, load, owned)
+        torch._dynamo.maybe_mark_dynamic(logits, 1)
+        torch._dynamo.maybe_mark_dynamic(domains, 0)
+        return self._router_losses(logits, domains, load, owned)
+
+
+def _stock_forward(layer: Any, hidden: Tensor, options: dict[str, Any]) -> Tensor:
+    return type(layer).forward(layer, hidden, **options)

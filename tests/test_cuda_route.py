@@ -1,0 +1,153 @@
+"""The code that a GPU runs, on the `meta` device, under Triton's interpreter and on the CPU."""
+
+import sys
+from importlib.util import find_spec
+
+import flash_on_cpu  # noqa: F401
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, run
+from hypothesis import given
+from hypothesis import strategies as st
+from torch._dynamo.utils import counters
+
+from nexa_ds.batching.packing import MicroBatch, pack
+from nexa_ds.config import load_config
+from nexa_ds.corpus.chunks import make_chunk
+from nexa_ds.engine.clock import Clock
+from nexa_ds.engine.kernel_choice import KernelSet
+from nexa_ds.engine.kernel_trial import measure_errors, model_with_training_layout, with_kernels
+from nexa_ds.model import attention, loss
+from nexa_ds.model.blocks import CompiledBlocks
+from nexa_ds.model.build import empty_model, stock_config
+from nexa_ds.model.experts import routed_experts
+from nexa_ds.model.grouped_experts import grouped_experts
+from nexa_ds.model.kernels import compiled_kernels
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+SMALL = {"hidden_size": 32, "moe_intermediate_size": 24, "num_hidden_layers": 1, "vocab_size": 401}
+
+
+def batch_of(lengths, device, round_up=None):
+    chunks = [make_chunk(0, np.arange(length) % 400, np.zeros(length, np.uint8), length) for length in lengths]
+    *tensors, lengths = pack(chunks, CPU, round_up=round_up)
+    return MicroBatch(*(tensor.to(device) for tensor in tensors), lengths)
+
+
+def backward(objective, batch):
+    config, device = objective.config, batch.tokens.device
+    load = torch.zeros(config.num_hidden_layers, config.num_experts, device=device)
+    objective(batch, load, torch.ones(4, device=device))[0].backward()
+
+
+@pytest.mark.parametrize("name", ["mini", "cot"])
+def test_a_micro_batch_makes_no_host_read(monkeypatch, name):
+    """A `meta` tensor has no values, so any read of one raises."""
+    monkeypatch.setattr(attention, "to_device", lambda tensor, device: tensor.to(device))
+    nexa = load_config(name, ["nexa.model.vocab_size=50257"]).nexa
+
+    def step(experts):
+        model = model_with_training_layout(nexa.model, META, torch.bfloat16)
+        objective = with_kernels(model, KernelSet("varlen", experts), nexa.batch.seq_len, None)
+        backward(objective, batch_of([2048, 1, 700, 33], META))
+        return [param.grad.shape == param.shape for param in objective.parameters()]
+
+    assert all(step("grouped_mm"))
+    with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
+        step("loop")
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.04)])
+def test_the_route_matches_stock_transformers(monkeypatch, precision, tolerance):
+    monkeypatch.setitem(loss._VOCABULARY_MULTIPLE, "cpu", loss._VOCABULARY_MULTIPLE["cuda"])
+    kernels = KernelSet("varlen", "grouped_mm")._asdict()
+    errors = measure_errors({"kernels": kernels, "model": SMALL, "precision": precision, "device": "cpu"})
+    assert errors.pop("the choice of experts") < 0.05 and len(errors) == 15 and max(errors.values()) < tolerance
+
+
+def check_grouped(kernel, tokens, experts, seed, dtype=torch.float32, tolerance=1e-5):
+    torch.manual_seed(seed)
+    chosen = torch.rand(tokens, experts).add(torch.randn(experts)).topk(min(2, experts)).indices  # some get none
+    shapes = [(tokens, 16), chosen.shape, (experts, 24, 16), (experts, 16, 24), (experts, 24, 16)]
+    x, *rest = inputs = [(torch.randn(shape) / 3).to(dtype).requires_grad_() for shape in shapes]
+    ours = grouped_experts(kernel, x, chosen, *rest)
+    plain = routed_experts(x.float(), chosen, *(tensor.float() for tensor in rest))
+    grad = torch.randn_like(plain)
+    for a, b in zip(*((out, *torch.autograd.grad(out, inputs, grad)) for out in (ours, plain)), strict=True):
+        assert (a.float() - b.float()).norm() <= tolerance * b.float().norm()
+
+
+@given(st.integers(1, 100), st.integers(1, 9), st.integers(0, 99))
+def test_grouped_experts_take_any_routing(tokens, experts, seed):
+    check_grouped("grouped_mm", tokens, experts, seed)
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton; test_versions.py runs it where there is one")
+def test_triton_experts_under_the_interpreter():
+    script = """if True:
+        import importlib, torch, test_cuda_route
+        from deepspeed.ops.triton_ops import _triton, group_gemm_triton
+        _triton._TRITON_AVAILABLE = True  # stands in for a GPU
+        importlib.reload(group_gemm_triton)
+        torch.use_deterministic_algorithms(True)  # DeepSpeed then leaves out its autotuning, which times kernels
+        test_cuda_route.check_grouped("triton", 70, 5, 0)
+        test_cuda_route.check_grouped("triton", 3, 4, 1, torch.float16, 3e-3)
+    """
+    path = ":".join([str(ROOT / "tests"), *sys.path])
+    run(sys.executable, "-c", script, env={"TRITON_INTERPRET": "1", "PYTHONPATH": path, "DS_ACCELERATOR": "cpu"})
+
+
+def test_a_block_is_one_graph_that_all_layers_and_nearby_lengths_share(monkeypatch):
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend="eager", **options))
+    shape, blocks = load_config("tiny").nexa.model.model_copy(update=SMALL | {"num_hidden_layers": 3}), CompiledBlocks()
+    monkeypatch.undo()
+    model = model_with_training_layout(shape, CPU, torch.bfloat16)
+    for param in model.parameters():
+        param.data.normal_(0, 0.1)
+    objective, graphs = with_kernels(model, KernelSet("varlen", "grouped_mm"), 256, blocks), []
+    objective.lm_head.forward = lambda hidden, labels: (hidden.sum(), labels * 0.0)
+    torch._dynamo.reset()
+    counters.clear()
+    with compiled_kernels(True, strict=True):
+        for lengths in ([256, 200, 40], [100] * 5, [7] * 70, [200, 50], [30] * 8):
+            backward(objective, batch_of(lengths, CPU, blocks.padded_length))
+            graphs.append(counters["stats"]["unique_graphs"])
+        for lengths in ([60], [90, 3], [250, 90]):
+            backward(objective, batch_of(lengths, CPU))
+            graphs.append(counters["stats"]["unique_graphs"])
+    assert not counters["graph_break"]
+    assert graphs == [2, 2, 2, 3, 3, 4, 4, 4]  # the router's losses; two buckets; any other length
+
+
+@given(st.lists(st.integers(1, 300_000), max_size=60), st.sampled_from([1, 3, 8]))
+def test_buckets_are_few_and_waste_little(sizes, parts):
+    blocks = CompiledBlocks(parts)
+    padded = [blocks.padded_length(size) for size in sizes]
+    assert all(size <= length <= 1.08 * size + 128 * parts for size, length in zip(sizes, padded, strict=True))
+    assert len({length for size, length in zip(sizes, padded, strict=True) if length != size}) <= 6
+
+
+def test_rope_takes_its_angles_without_a_matmul():
+    config = stock_config(load_config("ultramax", ["nexa.model.vocab_size=8"]).nexa.model, 0)
+    rope, positions = empty_model(config, torch.float32, "meta").model.rotary_emb, torch.arange(24_576)[None]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        ours = rope(torch.zeros(1), position_ids=positions)
+    assert not [event.name for event in profile.events() if event.name.endswith(("mm", "matmul"))]
+    torch.testing.assert_close(ours, type(rope)(config)(torch.zeros(1), positions))
+
+
+def test_waits_inside_an_overlapped_backward_pass_do_not_count_as_compute(monkeypatch):
+    def phases(forward, backward):
+        clock = Clock(CPU)
+        clock.most_backward_to_forward = 2
+        monkeypatch.setattr("time.perf_counter", iter([0, forward, forward, forward + backward]).__next__)
+        for name in ("compute", "backward"):
+            with clock.phase(name):
+                pass
+        monkeypatch.undo()
+        return clock.collect()
+
+    assert phases(2, 4) == {"compute": 6, "communication": 0}  # a straggler
+    assert phases(1, 5) == {"compute": 3, "communication": 3}  # a rank that waits for it

@@ -1,0 +1,141 @@
+"""The start-up check, given kernels that are wrong, that crash, and that are not there."""
+
+import sys
+
+import pytest
+import torch
+from helpers import ROOT, assert_same_run, events, layout, nexa
+
+from nexa_ds.config import load_config
+from nexa_ds.engine import kernel_choice
+from nexa_ds.engine.kernel_choice import KernelSet, check_kernels, choose_kernels, kernel_choices
+from nexa_ds.engine.kernel_trial import run_trial
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+FLASH = """\
+import os, torch
+from flash_on_cpu import masked_attention
+def flash_attn_varlen_func(q, k, v, offsets, *lengths, causal):
+    lengths = offsets.diff().tolist()
+    return {}
+"""
+RIGHT = "masked_attention(q, k, v, lengths)"
+FAULTS = {
+    "attends across chunks": ("masked_attention(q, k, v, [len(q)])", "is off by"),
+    "is wrong in backward alone": ("masked_attention(q, k / 2 + k.detach() / 2, v, lengths)", "k_proj"),
+    "gives NaN": (f"{RIGHT} * torch.nan", "is off by nan"),
+    "raises": ("q.no_kernel_image", "no_kernel_image"),
+}
+
+
+@pytest.fixture
+def flash_attn(tmp_path, monkeypatch):
+    """Installs a flash-attn whose kernel returns the given expression."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", ":".join([str(tmp_path), str(ROOT / "tests"), *sys.path]))
+    monkeypatch.setenv("NEXA_CACHE", str(tmp_path / "cache"))
+    yield lambda result: (tmp_path / "flash_attn.py").write_text(FLASH.format(result))
+    sys.modules.pop("flash_attn", None)
+
+
+def small(config, *settings):
+    return load_config(str(config), ["nexa.model.vocab_size=400", *settings])
+
+
+def test_a_run_goes_on_correctly_without_a_wrong_kernel(flash_attn, reference, job, tmp_path):
+    flash_attn(FAULTS["attends across chunks"][0])
+    done = nexa("pretrain", *job, tmp_path / "run", "--ranks", 2, *layout(kernels__attention="flash2"))
+    assert "attention PyTorch SDPA" in done.stdout and done.stdout.count("flash2 failed the start-up check") == 1
+    assert "so sdpa takes its place" in events(tmp_path / "run", "kernel")[0]
+    assert_same_run(reference, tmp_path / "run")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(("result", "verdict"), [*FAULTS.values(), (RIGHT, "")], ids=[*FAULTS, "is right"])
+def test_a_trial_of_a_kernel_that(flash_attn, config, precision, result, verdict):
+    flash_attn(result)
+    model = small(config, "nexa.model.num_hidden_layers=1").nexa.model.model_dump()
+    found = run_trial({"kernels": {"attention": "flash2"}, "model": model, "precision": precision, "device": "cpu"})
+    assert verdict in found and bool(found) == bool(verdict)
+
+
+@pytest.mark.slow
+def test_a_crash_or_hang_is_survived_and_only_a_pass_is_remembered(flash_attn, config, monkeypatch):
+    def check(*settings):
+        return check_kernels(KernelSet("flash2"), small(config, *settings), "fp32", CPU)
+
+    flash_attn("os.abort()")
+    assert "crashed" in check()
+    flash_attn(RIGHT)
+    assert check() == ""
+    flash_attn("__import__('time').sleep(60)")
+    monkeypatch.setattr(kernel_choice, "_TRIAL_SECONDS", 2)
+    assert check() == "" and "did not finish" in check("nexa.model.head_dim=16")
+
+
+@pytest.mark.slow
+def test_the_cuda_route_compiled_by_blocks_gives_the_same_run(reference, job, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nif any('nexa_ds' in word for word in sys.orig_argv):\n    import flash_on_cpu\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", ":".join([str(tmp_path), str(ROOT / "tests"), *sys.path]))
+    route = {"kernels__attention": "varlen", "kernels__experts": "grouped_mm", "kernels__fusion": "blocks"}
+    nexa("pretrain", *job, tmp_path / "run", "--stop-after", 8, *layout(activation_checkpointing="selective", **route))
+    spread = layout(2, 2, sequence_parallel=2, activation_checkpointing=True, **route)
+    nexa("pretrain", *job, tmp_path / "run", "--ranks", 2, *spread)
+    summaries = "".join(events(tmp_path / "run", "start"))
+    assert [summaries.count(name) for name in ("whole blocks", "variable-length", "grouped_mm")] == [2, 2, 2]
+    assert_same_run(reference, tmp_path / "run")
+
+
+@pytest.fixture
+def gpu(monkeypatch, tmp_path):
+    """A GPU of the given generation, with Triton and all three FlashAttentions installed."""
+    for name in ("triton/__init__.py", "flash_attn/cute/__init__.py", "flash_attn_interface.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "flash_attn/__init__.py").write_text("flash_attn_varlen_func = None")
+    monkeypatch.syspath_prepend(tmp_path)
+    yield lambda generation: monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
+    sys.modules.pop("flash_attn", None)
+
+
+@pytest.mark.parametrize(
+    ("generation", "precision", "settings", "expected"),
+    [
+        (9, "bf16", [], "flash3 flash4 flash2 varlen sdpa; grouped_mm triton loop; blocks elementwise off"),
+        (
+            10,
+            "bf16",
+            ["zero_optimization.stage=3"],
+            "flash4 flash2 varlen sdpa; grouped_mm triton loop; elementwise off",
+        ),
+        (12, "bf16", ["nexa.compile=false"], "flash2 varlen sdpa; triton loop; off"),
+        (9, "fp32", ["nexa.kernels.fusion=elementwise"], "sdpa; triton loop; elementwise off"),
+        (7, "fp16", ["expert_parallel.use_grouped_mm=false"], "sdpa; loop; blocks elementwise off"),
+    ],
+)
+def test_candidates_follow_the_hardware(gpu, generation, precision, settings, expected):
+    gpu(generation)
+    choices, _ = kernel_choices(load_config("mini", ["nexa.model.vocab_size=400", *settings]), precision, CUDA)
+    assert "; ".join(map(" ".join, choices.values())) == expected
+
+
+@pytest.mark.parametrize("missing", ["no-such-gcc", "Python.h"])
+def test_without_build_tools_nothing_needs_triton(gpu, monkeypatch, tmp_path, missing):
+    gpu(8)
+    if missing == "Python.h":
+        monkeypatch.setattr("sysconfig.get_path", lambda name: str(tmp_path))
+    else:
+        monkeypatch.setenv("CC", missing)
+    choices, obstacle = kernel_choices(load_config("mini"), "bf16", CUDA)
+    assert (choices["experts"], choices["fusion"]) == (["loop"], ["off"]) and missing in obstacle
+
+
+def test_each_failed_kernel_gives_way_to_the_next_best(gpu, monkeypatch):
+    gpu(9)
+    monkeypatch.setattr(
+        kernel_choice, "check_kernels", lambda kernels, *_: "bad" * bool({"flash3", "blocks"} & {*kernels})
+    )
+    choice = choose_kernels(load_config("mini"), "bf16", CUDA)
+    assert choice.kernels == ("flash4", "grouped_mm", "elementwise") and len(choice.notices) == 2
