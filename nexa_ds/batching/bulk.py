@@ -9,23 +9,27 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nexa_ds.batching.split import share_out, split_step
+from nexa_ds.batching.split import chunk_cost, share_out, split_step
 from nexa_ds.corpus.store import ranges
+from nexa_ds.dispatch.spans import stable_order
 
 _BULK_CHUNKS = 1024
 _TIER_SHRINKS = 0.6  # each tier of bundles leaves this much of the cost for the finer ones after it
 
 
-def assign_workers(costs: np.ndarray, speeds: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
+def assign_workers(
+    lengths: np.ndarray, speeds: tuple[float, ...], attention_tokens: float
+) -> tuple[np.ndarray, np.ndarray]:
     """The chunks' indices, by worker and then costliest first, and how many each worker has.
 
     A large step's chunks are bundled, and `share_out` balances the bundles. Those of the cheapest chunks are ever
     smaller, down to single chunks, which even out what the large bundles left uneven.
     """
-    order, workers = (-costs).argsort(kind="stable"), len(speeds)
+    longest, workers = lengths.max(initial=0), len(speeds)
+    order = stable_order(longest - lengths)  # cost rises with length
     if workers == 1:
         return order, np.array([len(order)])
-    costs, bundles, balance = costs[order], np.arange(len(order)), share_out
+    costs, bundles, balance = chunk_cost(lengths[order], attention_tokens), np.arange(len(order)), share_out
     if len(order) > _BULK_CHUNKS:
         remaining = costs[::-1].cumsum()[::-1]
         # Multiplication rounds alike on every machine, and a logarithm may not.
@@ -35,11 +39,11 @@ def assign_workers(costs: np.ndarray, speeds: tuple[float, ...]) -> tuple[np.nda
         labels = tiers * workers + _snake(_count_within(sizes), workers)
         bundles = (np.bincount(labels) > 0).cumsum()[labels] - 1
         costs, balance = np.bincount(bundles, costs), _share_evenly if len(set(speeds)) == 1 else share_out
-    owners = np.empty(len(costs), np.int16 if workers < 2**15 else np.int64)  # 16 bits sort in linear time
+    owners = np.empty(len(costs), np.int64)
     for worker, share in enumerate(balance(costs.tolist(), speeds)):
         owners[share] = worker
     owners = owners[bundles]
-    return order[owners.argsort(kind="stable")], np.bincount(owners, minlength=workers)
+    return order[stable_order(owners)], np.bincount(owners, minlength=workers)
 
 
 def assign_micro_batches(
@@ -60,7 +64,7 @@ def assign_micro_batches(
             if (largest := int(np.bincount(owners * count + micros, lengths).max())) <= micro_tokens:
                 own = micros[firsts[worker] : firsts[worker] + counts[worker]]
                 edges = np.bincount(own, minlength=count).cumsum()[:-1]
-                return np.split(firsts[worker] + own.argsort(kind="stable"), edges), largest
+                return np.split(firsts[worker] + stable_order(own), edges), largest
     sizes = lengths.tolist()
     shares = [list(range(first, first + count)) for first, count in zip(firsts, counts, strict=True)]
     cuts = split_step(sizes, shares, micro_tokens)

@@ -32,7 +32,7 @@ class _OwnShare:
 
 @lru_cache(MAX_DEPTH + 2)  # a step is shared out when it is read ahead, and again when it is cut
 def _shares(lengths: bytes, speeds: tuple[float, ...], attention_tokens: float) -> tuple[np.ndarray, np.ndarray]:
-    return assign_workers(chunk_cost(np.frombuffer(lengths, np.int64), attention_tokens), speeds)
+    return assign_workers(np.frombuffer(lengths, np.int64), speeds, attention_tokens)
 
 
 class Shaper:

@@ -15,12 +15,12 @@ import numpy as np
 from nexa_ds.corpus.chunks import Chunk
 from nexa_ds.dispatch.order import Position, ReadSlot, Shuffled, Step, plan_step
 from nexa_ds.dispatch.planner import plan_from_lengths
-from nexa_ds.dispatch.spans import Spans
+from nexa_ds.dispatch.spans import Spans, stable_order
 from nexa_ds.dispatch.stored import StoredChunks, Text
 from nexa_ds.dispatch.tuner import IoLoad, IoPlan, tune_io
 
 _TUNE_EVERY_STEPS = 4
-_MAX_GROUP_SLOTS = 1024
+_LARGE_STEP_SLOTS, _MAX_GROUP_SLOTS = 128, 2048
 
 _Selection = Callable[[np.ndarray], np.ndarray]  # from a step's lengths to the indices of some of its chunks
 
@@ -122,6 +122,7 @@ class Feed:
                 step = self._plan(number, cursor)
                 cursor, queued = step.cursor, _Queued(step, np.zeros(len(step.chunks), bool))
                 self._request_tokens(queued)
+                self._move_to(cursor)
                 with self._changed:
                     self._ready.append(queued)
                     self._changed.notify_all()
@@ -132,9 +133,6 @@ class Feed:
             self._fail(error)
 
     def _plan(self, number: int, cursor: Sequence[Position]) -> Step:
-        for reads, position, slots in zip(self._reads, cursor, self._group_slots, strict=True):
-            for group in [group for group in reads if group < position.slot // slots]:
-                del reads[group]
         if isinstance(self._read, Shuffled):
             return plan_from_lengths(
                 number, cursor, self._shares, *self._sizes(number), self._read.split, self._upcoming
@@ -145,11 +143,24 @@ class Feed:
         return (self._fetch(domain, group) for group in itertools.count(slot // self._group_slots[domain]))
 
     def _fetch(self, domain: int, group: int) -> Any:
+        """While reads keep up, new ones start only after planning: threads that share the GIL slow each other."""
         reads = self._reads[domain]
-        for ahead in range(group, group + 1 + math.ceil(self.plan.read_ahead * self._shares[domain])):
-            if ahead not in reads:
-                reads[ahead] = self._submit(self._read_group, domain, ahead)
+        if group not in reads or not reads[group].done():
+            self._read_ahead(domain, group)
         return reads[group].result()
+
+    def _move_to(self, cursor: Sequence[Position]) -> None:
+        """Drop the groups of slots that lie behind the cursor, and read on from it."""
+        for domain, position in enumerate(cursor):
+            if self._shares[domain]:
+                first = position.slot // self._group_slots[domain]
+                self._reads[domain] = {group: read for group, read in self._reads[domain].items() if group >= first}
+                self._read_ahead(domain, first)
+
+    def _read_ahead(self, domain: int, group: int) -> None:
+        for ahead in range(group, group + 1 + math.ceil(self.plan.read_ahead * self._shares[domain])):
+            if ahead not in self._reads[domain]:
+                self._reads[domain][ahead] = self._submit(self._read_group, domain, ahead)
 
     def _read_group(self, domain: int, group: int) -> Spans | list[Chunk]:
         if isinstance(self._read, Shuffled):
@@ -163,8 +174,8 @@ class Feed:
         wanted = selection(chunks.spans.length)
         missing = wanted[~queued.is_requested[wanted]]
         queued.selection, queued.is_requested[missing] = selection, True
-        missing = missing[chunks.spans.shard[missing].argsort(kind="stable")]  # a reader pays for each shard
-        pieces = np.array_split(missing, self.plan.workers)
+        missing = missing[stable_order(chunks.spans.shard[missing])]  # a reader pays for each shard
+        pieces = np.array_split(missing, math.ceil(self.plan.workers / 2))  # the other readers locate chunks
         queued.reads += [self._submit(chunks.read, piece) for piece in pieces if len(piece)]
 
     def _submit(self, read: Callable[..., Any], *arguments: object) -> Future[Any]:
@@ -192,5 +203,10 @@ class Feed:
 
 
 def _group_slots(step_slots: float, share: float) -> int:
-    """How many of a domain's slots to locate in one read. More cost less each, but wait for storage one by one."""
-    return math.ceil(min(step_slots / 4, 4 * step_slots * share, _MAX_GROUP_SLOTS)) or 1
+    """How many of a domain's slots to locate in one read: at most what four steps take.
+
+    A group costs little more CPU time than one slot, but its slots wait for storage one by one. So a small step,
+    whose CPU time hardly matters, is spread over several groups.
+    """
+    wanted = step_slots if step_slots >= _LARGE_STEP_SLOTS else step_slots / 4
+    return math.ceil(min(wanted, 4 * step_slots * share, _MAX_GROUP_SLOTS)) or 1

@@ -56,30 +56,34 @@ class Spans:
 
     def by_shard(self) -> Iterator[tuple[int, slice]]:
         """Each stretch of rows that share a shard."""
-        edges = [0, *(np.flatnonzero(self.shard[1:] != self.shard[:-1]) + 1).tolist(), len(self)]
-        return ((int(self.shard[first]), slice(first, last)) for first, last in pairwise(edges) if last > first)
+        return _stretches(self.shard)
+
+
+def stable_order(values: np.ndarray) -> np.ndarray:
+    """A stable argsort of integers from 0 up. NumPy takes linear time for those that fit in 16 bits."""
+    return values.astype(np.min_scalar_type(values.max(initial=0))).argsort(kind="stable")
 
 
 def locate(split: Split, domain: int, slots: np.ndarray, first: int) -> Spans:
     """The chunks that `Split.read_slot` gives for each of `slots`, which are numbered from `first`."""
-    shards, own_slots = split.find_slots(domain, slots)
+    order = slots.argsort()  # searching and reading are both faster in the order of storage
+    shards, own_slots = split.find_slots(domain, slots[order])
     tables = []
-    for shard in np.flatnonzero(np.bincount(shards)).tolist():
-        chosen = np.flatnonzero(shards == shard)
-        table = _locate_in_shard(split.shards[shard], own_slots[chosen], split.seq_len)
-        table.domain, table.shard, table.slot = domain, shard, first + chosen[table.slot]
+    for shard, rows in _stretches(shards):
+        table = _locate_in_shard(split.shards[shard], own_slots[rows], split.seq_len)
+        table.domain, table.shard, table.slot = domain, shard, order[rows][table.slot]
         tables.append(table)
-    if len(tables) == 1:
-        return tables[0]
     spans = Spans.join(tables)
-    return spans[spans.slot.argsort(kind="stable")]
+    spans = spans[stable_order(spans.slot)]
+    spans.slot += first
+    return spans
 
 
 def shorten(split: Split, spans: Spans, skip: int, seq_len: int) -> Spans:
     """The same text without its first `skip` tokens, and cut again into chunks of at most `seq_len`."""
     if not skip and spans.length.max(initial=0) <= seq_len:
         return spans
-    order = spans.shard.argsort(kind="stable")
+    order = stable_order(spans.shard)
     grouped, skips, tables, sources = spans[order], skip * (order == 0), [], []
     for shard, rows in grouped.by_shard():
         whole = grouped[rows]
@@ -92,7 +96,7 @@ def shorten(split: Split, spans: Spans, skip: int, seq_len: int) -> Spans:
         parts.predicted = _count_predicted(split.shards[shard], starts, parts.length + parts.continues)
         tables.append(parts)
         sources.append(order[rows][source])
-    return Spans.join(tables)[np.concatenate(sources).argsort(kind="stable")]
+    return Spans.join(tables)[stable_order(np.concatenate(sources))]
 
 
 def _locate_in_shard(shard: Shard, slots: np.ndarray, seq_len: int) -> Spans:
@@ -118,6 +122,11 @@ def _locate_in_shard(shard: Shard, slots: np.ndarray, seq_len: int) -> Spans:
     spans.offset = starts - starts[np.maximum.accumulate(_first_of_each(owners))]
     spans.predicted = _count_predicted(shard, starts, spans.length + spans.continues)
     return spans
+
+
+def _stretches(values: np.ndarray) -> Iterator[tuple[int, slice]]:
+    edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
+    return ((int(values[first]), slice(first, last)) for first, last in pairwise(edges) if last > first)
 
 
 def _first_of_each(owners: np.ndarray) -> np.ndarray:

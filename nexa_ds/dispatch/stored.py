@@ -8,7 +8,7 @@ import numpy as np
 from nexa_ds.corpus.boundaries import UNTRAINED
 from nexa_ds.corpus.chunks import IGNORED, Chunk, make_chunk
 from nexa_ds.corpus.store import Split, ranges
-from nexa_ds.dispatch.spans import Spans
+from nexa_ds.dispatch.spans import Spans, stable_order
 
 _UNREAD = -1
 
@@ -64,7 +64,7 @@ class StoredChunks(Sequence[Chunk]):
 
     def read(self, indices: np.ndarray) -> list[Text]:
         """Read some of the chunks from storage. Any thread may."""
-        indices = indices[self.spans.shard[indices].argsort(kind="stable")]
+        indices = indices[stable_order(self.spans.shard[indices])]
         spans = self.spans[indices]
         reaches = spans.length + spans.continues
         return [
