@@ -10,10 +10,9 @@ setup(
     package_data={"nexa_ds": ["py.typed", "telemetry/*.html"], "nexa_ds.ds_configs": ["*.json"]},
     install_requires=[
         "deepspeed>=0.20.3,<0.21",  # nexa_ds/engine reads its internals
-        "torch>=2.13,<3",
-        "transformers>=5.27,<6",
+        "torch>=2.11,<3",
+        "transformers>=5.17,<6",
         "tokenizers>=0.22",
-        "filelock>=3.13",
         "jinja2>=3.1",
         "mpmath",
         "networkx",

@@ -55,7 +55,8 @@ def command(
     place = placement()
     if place is None:
         checked = request.load_config()
-        ranks = ranks or _gpus() or 1
+        gpus = _gpus()  # also with --ranks, so that unusable GPUs are reported once
+        ranks = ranks or gpus or 1
         checked.check_ranks(ranks)
         if ranks > 1 or max_restarts:
             arguments = sys.argv[1:] if sys.argv[1:2] == ["pretrain"] else ["pretrain", *sys.argv[1:]]
@@ -66,9 +67,9 @@ def command(
 
 
 def _gpus() -> int:
-    import torch
+    from nexa_ds.cluster.devices import usable_gpus
 
-    return torch.cuda.device_count()
+    return usable_gpus()
 
 
 def _run_rank(request: "Request", place: "Placement", stop: "StopRequest") -> NoReturn:
@@ -81,12 +82,15 @@ def _run_rank(request: "Request", place: "Placement", stop: "StopRequest") -> No
         leave(error.exit_status)
 
     try:
+        restore_granted_devices()  # before any library starts CUDA, which reads the variable once
         config = request.load_config()
         config.check_ranks(place.size)
-        restore_granted_devices()
+        from nexa_ds.cluster.devices import unused_gpus_notice
         from nexa_ds.cluster.ranks import join
 
         world = join(place, max(_MIN_RENDEZVOUS_SECONDS, config.nexa.guard.hang_seconds))
+        if place.rank == 0 and (notice := unused_gpus_notice()):
+            say(f"nexa: {notice}")
         from nexa_ds.train import pretrain
 
         leave(pretrain(request, config, world, stop, fail))

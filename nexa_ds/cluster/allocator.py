@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+from nexa_ds.cluster.caches import place_compile_caches
+
 _LIBC = ctypes.CDLL(None) if hasattr(ctypes.CDLL(None), "gnu_get_libc_version") else None
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 # Huge pages; and no caches of small blocks, which keep freed tensors from merging and so grow the heap.
@@ -13,7 +15,11 @@ _OWN_SCRIPTS = ("nexa", "__main__.py", "pretrain.py")
 
 
 def before_importing_torch() -> None:
-    """glibc reads its tunables only when a process starts, so on a CPU host the command starts itself again."""
+    """Set what the libraries read as they load.
+
+    glibc reads its tunables only when a process starts, so on a CPU host the command starts itself again.
+    """
+    place_compile_caches()
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "2048")
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     only_just_started = Path(sys.argv[0]).name in _OWN_SCRIPTS and "torch" not in sys.modules

@@ -53,7 +53,7 @@ def examine(hostfile: Path | None, run: Path) -> Iterator[Finding]:
         else:
             remedy = f"Set up ssh without a password, and install Nexa at {sys.prefix} on every node."
             yield Finding(FAILURE, f"{host}: ssh", f"{answers[host]} {remedy}")
-    if len(nodes) == len(hosts):
+    if len(nodes) == len(hosts) and not any(node.get("gpu_problem") for node in nodes.values()):
         yield _check_all_reduce(
             {host: hosts[host] or len(nodes[host]["gpus"]) or 2 for host in hosts},
             any(node["gpus"] for node in nodes.values()),
@@ -88,9 +88,12 @@ def check_node(
         yield finding(
             "peer-to-peer", not node["unlinked"], links, "Keep expert_parallel.autoep_size within linked GPUs.", WARNING
         )
+    elif problem := node.get("gpu_problem"):
+        yield Finding(FAILURE, f"{host}: devices", problem)
     else:
-        remedy = "A driver is present: install a CUDA build of PyTorch, and check CUDA_VISIBLE_DEVICES."
-        yield finding("devices", not node["has_driver"], f"no GPU; {node['cores']} CPU core(s)", remedy, WARNING)
+        remedy = node.get("gpu_notice") or "A driver is present: check CUDA_VISIBLE_DEVICES."
+        expected = node["has_driver"] or node.get("gpu_notice")
+        yield finding("devices", not expected, f"no GPU; {node['cores']} CPU core(s)", remedy, WARNING)
         yield Finding(OK, f"{host}: flash-attn", "not needed, nor are peer-to-peer links, without a GPU")
     yield finding(
         "precision",

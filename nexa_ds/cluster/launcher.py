@@ -1,7 +1,7 @@
 """Where this process stands, from the variables of whichever launcher started it. Imports nothing heavy."""
 
 import os
-import subprocess
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ import psutil
 
 from nexa_ds.errors import InputError
 
+LOOPBACK = "127.0.0.1"
+NO_DEVICE = ("", "-1", "NoDevFiles")  # values of CUDA_VISIBLE_DEVICES that ask for the CPU
 _FOLLOW_PARENT = "NEXA_FOLLOW_PARENT"
 
 
@@ -32,14 +34,37 @@ def placement(environ: Mapping[str, str] = os.environ) -> Placement | None:
 
 def export_rendezvous(place: Placement) -> None:
     """Set the variables that PyTorch and DeepSpeed read. DeepSpeed takes none from SLURM itself."""
-    if place.size > 1 and "MASTER_ADDR" not in os.environ and "SLURM_STEP_NODELIST" in os.environ:
-        command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
-        os.environ["MASTER_ADDR"] = subprocess.check_output(command, text=True).split()[0]
+    if is_on_one_machine(place):
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # both accept any peer that reaches them
+            os.environ.setdefault(variable, "lo")
+        if not launcher_hosts_store():
+            os.environ["MASTER_ADDR"] = LOOPBACK
+    elif "SLURM_STEP_NODELIST" in os.environ:
+        os.environ.setdefault("MASTER_ADDR", _first_host(os.environ["SLURM_STEP_NODELIST"]))
     if "SLURM_JOB_ID" in os.environ:
         os.environ.setdefault("MASTER_PORT", str(20_000 + int(os.environ["SLURM_JOB_ID"]) % 10_000))
     os.environ.update(RANK=str(place.rank), WORLD_SIZE=str(place.size), LOCAL_RANK=str(place.local_rank))
-    if place.size == 1 or os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost"):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+def is_on_one_machine(place: Placement) -> bool:
+    environ = os.environ
+    if place.size == 1:
+        return True
+    if local_size := environ.get("LOCAL_WORLD_SIZE") or environ.get("LOCAL_SIZE"):  # torchrun's, and deepspeed's
+        return int(local_size) == place.size
+    if environ.get("SLURM_STEP_NUM_TASKS") == str(place.size) and environ.get("SLURM_STEP_NUM_NODES") == "1":
+        return True
+    return environ.get("MASTER_ADDR") in (LOOPBACK, "localhost")
+
+
+def launcher_hosts_store() -> bool:
+    """As `torchrun` does. Otherwise rank 0 hosts the store through which the ranks find each other."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def _first_host(hosts: str) -> str:
+    """Of a SLURM list such as gpu[07-09,12],big1. `scontrol` could tell, but containers lack it."""
+    return re.sub(r"\[(\w+)[^]]*]", r"\1", hosts).split(",")[0]
 
 
 def child_environment() -> dict[str, str]:
@@ -69,10 +94,16 @@ def honour_grant(assigned: str, granted: str) -> str:
     return ",".join(allowed[int(slot)] for slot in wanted)
 
 
+def granted_devices() -> str | None:
+    """CUDA_VISIBLE_DEVICES as the user or SLURM set it.
+
+    `deepspeed`'s helper gives its ranks a value of its own, even on a machine without GPUs, and keeps the original.
+    """
+    environ = psutil.Process(os.getppid()).environ() if "CROSS_RANK" in os.environ else os.environ
+    return environ.get("CUDA_VISIBLE_DEVICES")
+
+
 def restore_granted_devices() -> None:
     variable = "CUDA_VISIBLE_DEVICES"
-    if "CROSS_RANK" in os.environ and variable in os.environ:
-        # The helper passes a changed copy to its ranks, and keeps the user's value itself.
-        granted = psutil.Process(os.getppid()).environ().get(variable)
-        if granted is not None:
-            os.environ[variable] = granted and honour_grant(os.environ[variable], granted)
+    if "CROSS_RANK" in os.environ and variable in os.environ and (granted := granted_devices()) is not None:
+        os.environ[variable] = granted if granted in NO_DEVICE else honour_grant(os.environ[variable], granted)

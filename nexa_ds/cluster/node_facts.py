@@ -7,6 +7,9 @@ import time
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+from nexa_ds.cluster.caches import place_compile_caches
+from nexa_ds.errors import NexaError
+
 PACKAGES = ("nexa_ds", "torch", "deepspeed", "transformers", "tokenizers")
 _BYTES = 2**26
 
@@ -14,13 +17,22 @@ _BYTES = 2**26
 def facts(marker: str) -> dict[str, Any]:
     import torch
 
+    from nexa_ds.cluster.devices import choose_device, unused_gpus_notice, usable_gpus
+
+    try:  # before other imports, as torch gives its warning to the first that asks
+        gpus, problem, notice = range(usable_gpus()), "", unused_gpus_notice()
+        for index in gpus:
+            choose_device(index)
+    except NexaError as error:
+        gpus, problem, notice = range(0), str(error), ""
     from nexa_ds.engine.precision import has_fast_bf16
     from nexa_ds.model.attention import flash_attention_problem
 
-    gpus = range(torch.cuda.device_count())
     return {
         "versions": {name: _version(name) for name in PACKAGES},
         "gpus": [torch.cuda.get_device_name(index) for index in gpus],
+        "gpu_problem": problem,
+        "gpu_notice": notice,
         "has_driver": os.path.exists("/proc/driver/nvidia/version"),
         "cores": len(os.sched_getaffinity(0)),
         "bf16": has_fast_bf16(torch.device("cuda" if gpus else "cpu")),
@@ -57,5 +69,6 @@ def _version(name: str) -> str:
 
 
 if __name__ == "__main__":
+    place_compile_caches()
     print(json.dumps(facts(sys.argv[2]) if sys.argv[1] == "facts" else all_reduce_rate()), flush=True)
     os._exit(0)

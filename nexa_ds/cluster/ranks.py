@@ -1,5 +1,6 @@
 """Join the other ranks, and talk to them about everything but gradients."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -10,7 +11,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from nexa_ds.cluster.devices import choose_device
 from nexa_ds.cluster.launcher import Placement, export_rendezvous
+from nexa_ds.cluster.rendezvous import bounded, meet
 from nexa_ds.errors import InputError, NexaError, from_os_error
 
 T = TypeVar("T")
@@ -72,30 +75,30 @@ class World:
 
 
 def join(place: Placement, timeout_seconds: float) -> World:
+    """Choose this rank's device and form the process groups. Each stage may take `timeout_seconds`."""
     export_rendezvous(place)
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", place.local_rank % torch.cuda.device_count())
-        torch.cuda.set_device(device)
+    device, store = _device_and_store(place, timeout_seconds)
+    on_gpu = device.type == "cuda"
+    if on_gpu:
         torch.set_float32_matmul_precision("high")  # TF32
         os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes it for the device
     os.environ["DS_ACCELERATOR"] = device.type
-    timeout = timedelta(seconds=timeout_seconds)
-    store: dist.Store = dist.HashStore()
-    if place.size > 1:
-        store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
-        # An agent's store outlives a restart, and still holds the dead ranks' addresses.
-        store = dist.PrefixStore(f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{os.environ.get(ATTEMPT)}", store)
-    on_gpu = device.type == "cuda"
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
-        store=store,
-        rank=place.rank,
-        world_size=place.size,
-        timeout=timeout,
-        device_id=device if on_gpu else None,
-    )
-    team = Team("control")
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "its default interface")
+    with bounded(
+        timeout_seconds,
+        f"Rank {place.rank} on {socket.gethostname()} could not connect to the others, with Gloo on {interface}",
+        "Name an interface that joins all nodes in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME, and check the firewall.",
+    ):
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=store,
+            rank=place.rank,
+            world_size=place.size,
+            timeout=timedelta(seconds=timeout_seconds),
+            device_id=device if on_gpu else None,
+        )
+        team = Team("control")
+        team.gather(None)
     gpu = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else None
     hosts, pids, gpus = map(list, zip(*team.gather((socket.gethostname(), os.getpid(), gpu)), strict=True))
     if on_gpu and len(set(gpus)) < place.size and "MIG" not in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
@@ -107,3 +110,16 @@ def join(place: Placement, timeout_seconds: float) -> World:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), len(own) // sharing)))
     return World(team, device, hosts, pids)
+
+
+def _device_and_store(place: Placement, timeout_seconds: float) -> tuple[torch.device, dist.Store]:
+    if place.size == 1:
+        return choose_device(place.local_rank), dist.HashStore()
+    attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{os.environ.get(ATTEMPT)}"
+    try:
+        device = choose_device(place.local_rank)
+    except NexaError as error:
+        with contextlib.suppress(NexaError):  # the others must hear of it, but this rank's own cause comes first
+            meet(place, error, timeout_seconds, attempt)
+        raise
+    return device, meet(place, device.type, timeout_seconds, attempt)

@@ -2,6 +2,7 @@
 
 Retrying inside the process cannot work in general, since the other ranks already wait in a collective of the
 failed micro-batch. Their watchdog threads therefore do the saving, which needs no collective of the engine.
+Copying from a GPU that is stuck in that collective may block too, so the save has a time limit.
 """
 
 import contextlib
@@ -15,13 +16,16 @@ from typing import NoReturn
 
 import torch
 
+from nexa_ds.cluster.deadline import deadline
 from nexa_ds.cluster.ranks import ATTEMPT
 from nexa_ds.errors import NexaError
 from nexa_ds.files import write_json
+from nexa_ds.telemetry.terminal import say
 
 # The remedies, as environment variables of the restarted ranks.
 MICRO_TOKENS_CAP = "NEXA_MICRO_TOKENS_CAP"
 RETURN_FREED_PAGES = "NEXA_RETURN_FREED_PAGES"
+_PATIENCE_SECONDS = 900.0
 _MESSAGES = (
     "out of memory",
     "ALLOC_FAILED",
@@ -38,9 +42,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Rescue:
-    """`save` stores the state as it was before the current step, on this rank."""
+    """`save` stores the state as it was before the current step, on this rank. It gets `patience_seconds`."""
 
-    def __init__(self, notes: Path, save: Callable[[str], None], fail: Callable[[NexaError], NoReturn]) -> None:
+    def __init__(
+        self,
+        notes: Path,
+        save: Callable[[str], None],
+        fail: Callable[[NexaError], NoReturn],
+        patience_seconds: float | None = None,
+    ) -> None:
+        self._patience_seconds = patience_seconds or _PATIENCE_SECONDS
         self._note, self._save, self._fail = notes / "out-of-memory", save, fail
         self._once = threading.Lock()
         self.step_in_progress: int | None = None
@@ -58,15 +69,28 @@ class Rescue:
 
     def _carry_out(self, remedy: dict[str, str], message: str) -> NoReturn:
         self._once.acquire()  # the second thread to come waits here until the process ends
+
+        def go_on_unsaved(cause: str) -> NoReturn:
+            say(f"nexa: The save after running out of memory {cause}. The steps since the last checkpoint are lost.")
+            self._restart(remedy, message)
+
+        seconds = self._patience_seconds
         try:
-            self._save(message if remedy else "Out of memory: saving the last finished step.")
+            with deadline(seconds, lambda: go_on_unsaved(f"did not finish in {seconds:g} s")):
+                self._save(message if remedy else "Out of memory: saving the last finished step.")
         except NexaError as error:
             self._fail(error)
+        except (RuntimeError, MemoryError) as error:  # as when another rank has given up first
+            go_on_unsaved(f"failed ({error!r:.200})")
+        self._restart(remedy, message)
+
+    def _restart(self, remedy: dict[str, str], message: str) -> NoReturn:
         if not remedy:
             self._fail(NexaError(message))
         for descriptor in map(int, os.listdir("/proc/self/fd")):
             with contextlib.suppress(OSError):
                 os.set_inheritable(descriptor, descriptor <= 2)
-        sys.stdout.flush()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
         changes = remedy | {ATTEMPT: os.environ.get(ATTEMPT, "") + "+"}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | changes)

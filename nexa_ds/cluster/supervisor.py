@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from nexa_ds.cluster.launcher import LOOPBACK
 from nexa_ds.cluster.stopping import SUPERVISOR, handled_signals
 from nexa_ds.errors import EXIT_INTERRUPTED, NexaError
 
@@ -25,6 +26,7 @@ def supervise(arguments: Sequence[str], ranks: int, max_restarts: int, stopping:
             stop.touch()
         os.environ.update({SUPERVISOR: folder, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "5")  # torch 2.11 always waits 30 s for a stuck rank
         from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
         from torch.distributed.launcher import LaunchConfig, elastic_launch
@@ -36,13 +38,12 @@ def supervise(arguments: Sequence[str], ranks: int, max_restarts: int, stopping:
             nproc_per_node=ranks,
             run_id="nexa",
             rdzv_backend="c10d",
-            rdzv_endpoint="127.0.0.1:0",
-            rdzv_configs={"is_host": True},
-            local_addr="127.0.0.1",
+            rdzv_endpoint=str(Path(folder, "rendezvous")),
+            rdzv_configs={"store_type": "file"},  # its TCP store would listen on every interface
+            local_addr=LOOPBACK,
             max_restarts=max_restarts,
             logs_specs=DefaultLogsSpecs(log_dir=folder),
             signals_to_handle="SIGQUIT",
-            shutdown_timeout=5,
         )
         try:
             elastic_launch(config, sys.executable)("-m", "nexa_ds", *arguments)

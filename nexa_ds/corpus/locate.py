@@ -1,15 +1,15 @@
 """What `--data` means: prepared corpora as they are, anything else prepared once and kept."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-
-from filelock import FileLock
 
 from nexa_ds.corpus.builtin import builtin_file
 from nexa_ds.corpus.prepare import Options, describe_job, prepare
 from nexa_ds.corpus.sources import find_sources
 from nexa_ds.corpus.store import corpus_parts, is_corpus
 from nexa_ds.errors import InputError
+from nexa_ds.files import exclusive
 
 
 def locate_corpus(
@@ -27,8 +27,7 @@ def locate_corpus(
         raise InputError("--data mixes prepared corpora with raw files. Run `nexa prepare` on the raw files first.")
     inputs = list(data) or [str(builtin_file())]
     out = home / describe_job(find_sources(inputs, lambda message: None), options)[:16]
-    home.mkdir(parents=True, exist_ok=True)
-    with FileLock(home / ".lock"):
+    with exclusive(home, patience_seconds=math.inf):
         if not is_corpus(out):
             notify(f"Preparing {', '.join(data) or 'the built-in corpus'} into {out}")
             prepare(inputs, out, options, notify=notify, progress=progress)

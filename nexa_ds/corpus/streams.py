@@ -12,8 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-import zstandard
-
 from nexa_ds.errors import InputError
 
 MAX_RECORD_CHARS = 64 * 2**20  # about twenty times War and Peace
@@ -39,8 +37,11 @@ class _Zstd(io.RawIOBase):
     """Reads every frame, and fails on a cut-off one, which the library's own reader takes for the end."""
 
     def __init__(self, raw: IO[bytes]) -> None:
-        self._raw, self._ready = raw, memoryview(b"")
-        self._frame = zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
+        import zstandard  # here, so that training on a prepared corpus does without it
+
+        self._raw, self._ready, self._damage = raw, memoryview(b""), zstandard.ZstdError
+        self._decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
+        self._frame = self._decompressor.decompressobj()
 
     def readable(self) -> bool:
         return True
@@ -53,8 +54,11 @@ class _Zstd(io.RawIOBase):
                     raise EOFError("the compressed data ends early")
                 return 0
             if self._frame.eof:
-                self._frame = zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
-            self._ready = memoryview(self._frame.decompress(packed))
+                self._frame = self._decompressor.decompressobj()
+            try:
+                self._ready = memoryview(self._frame.decompress(packed))
+            except self._damage as error:
+                raise OSError(str(error)) from error
         count = min(len(buffer), len(self._ready))
         buffer[:count], self._ready = self._ready[:count], self._ready[count:]
         return count
@@ -76,7 +80,7 @@ def open_bytes(path: Path) -> Iterator[tuple[Any, IO[bytes]]]:
             elif head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
                 stream = _Zstd(raw)
             yield (raw if stream is raw else io.BufferedReader(stream, 2**16)), raw
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{path} cannot be read to its end: {error}. Check it, or fetch it again.") from error
 
 

@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import optuna
-from filelock import FileLock
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from optuna.trial import TrialState
 
@@ -54,19 +54,19 @@ def tune(
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     journal = str(search.out / "study.jsonl")
     storage = optuna.storages.JournalStorage(JournalFileBackend(journal, JournalFileOpenLock(journal)))
-    turn = FileLock(search.out / ".turn")
-    with turn:
+    turn = partial(exclusive, search.out, patience_seconds=math.inf, name=".turn")
+    with turn():
         pruner = optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=search.steps // 2)
         study = optuna.create_study(storage=storage, study_name="nexa", pruner=pruner, load_if_exists=True)
         _check_same_search(study, search)
     while not stopping():
         with ExitStack() as claim:
-            with turn:
+            with turn():
                 trial = _next_trial(study, search, trials, claim)
             if trial is None:
                 break
             state, loss = _run(trial, search, stopping)
-            with turn:
+            with turn():
                 study.tell(trial, loss, state)
                 shutil.rmtree(_folder(search, trial.number) / "run" / "checkpoints", ignore_errors=True)
                 if study.get_trials(states=(TrialState.COMPLETE,)):

@@ -1,0 +1,48 @@
+"""Give each node its own folders for compiled kernels.
+
+By default all nodes write one folder in the user's home, which ends in "Stale file handle" on NFS, and stops the run
+if the home is read-only.
+"""
+
+import fcntl
+import os
+import socket
+import tempfile
+from pathlib import Path
+
+from nexa_ds.files import cache_directory, can_write_in, temporary_cache_directory
+
+_FOLDERS = {
+    "TRITON_CACHE_DIR": "triton",  # DeepSpeed keeps its autotuning tables there too
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TORCH_EXTENSIONS_DIR": "extensions",  # DeepSpeed's C++ and CUDA operators
+}
+_NODE_PREFIX = "nexa-node-"
+
+
+def place_compile_caches() -> None:
+    """Call before importing torch or DeepSpeed. A folder that the user has named stays, if it can be written."""
+    name = _NODE_PREFIX + socket.gethostname()
+    node = cache_directory() / name
+    if not (can_write_in(node) and _has_flock(node)):
+        node = temporary_cache_directory() / name
+    for variable, folder in _FOLDERS.items():
+        if not _is_users_choice(os.environ.get(variable, "")):
+            os.environ[variable] = str(node.absolute() / folder)
+
+
+def _is_users_choice(folder: str) -> bool:
+    """Not so are Inductor's default, which it exports itself, and a folder inherited from Nexa on another node."""
+    path = Path(folder)
+    is_default = path.name.startswith("torchinductor_") and path.parent == Path(tempfile.gettempdir())
+    return bool(folder) and not is_default and not path.parent.name.startswith(_NODE_PREFIX) and can_write_in(path)
+
+
+def _has_flock(folder: Path) -> bool:
+    """Inductor and DeepSpeed lock their caches with it, and Cray DVS refuses it."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as trial:
+            fcntl.flock(trial, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True

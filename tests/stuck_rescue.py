@@ -1,0 +1,21 @@
+"""inject.py, where rank 0's copy of its state blocks until the first restart, as behind a stuck NCCL collective."""
+
+import os
+import runpy
+import threading
+from pathlib import Path
+
+from nexa_ds.checkpoint.saver import Saver
+from nexa_ds.cluster import ranks, rescue
+
+save = Saver.save
+
+
+def stuck(self, step, *arguments):
+    if step == 6 and os.environ["RANK"] == "0" and ranks.ATTEMPT not in os.environ:
+        threading.Event().wait()
+    save(self, step, *arguments)
+
+
+Saver.save, rescue._PATIENCE_SECONDS = stuck, 15.0
+runpy.run_path(str(Path(__file__).with_name("inject.py")))
