@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 
 from nexa_ds.checkpoint.saver import Saver
-from nexa_ds.cluster import ranks, rescue
+from nexa_ds.cluster import ranks
 
 save = Saver.save
 
@@ -17,5 +17,5 @@ def stuck(self, step, *arguments):
     save(self, step, *arguments)
 
 
-Saver.save, rescue._PATIENCE_SECONDS = stuck, 15.0
+Saver.save = stuck
 runpy.run_path(str(Path(__file__).with_name("inject.py")))

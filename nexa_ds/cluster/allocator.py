@@ -22,6 +22,8 @@ def before_importing_torch() -> None:
     place_compile_caches()
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "2048")
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # cuBLAS heeds it, but Triton does not
+        os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     only_just_started = Path(sys.argv[0]).name in _OWN_SCRIPTS and "torch" not in sys.modules
     if only_just_started and "GLIBC_TUNABLES" not in os.environ and not Path("/proc/driver/nvidia").exists():
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": TUNABLES})

@@ -36,7 +36,7 @@ class Learner:
         routing = self._nexa.routing
         router = (routing.balance_weight, routing.z_weight, routing.domain_weight * self._specialising)
         weights = [1 / max(1, step.predicted_tokens), *(weight / step.tokens for weight in router)]
-        batches = self._pack(cut, getattr(self._engine, "padded_length", None))
+        batches = self._pack(cut, self._engine.padded_length)
         return self._engine.accumulate(batches, torch.tensor(self.progress.router_load), torch.tensor(weights))
 
     def update(self, step: Step, tally: Tally) -> dict[str, Any]:

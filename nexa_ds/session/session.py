@@ -99,7 +99,7 @@ class Session:
             origin.progress.step,
             self._report_save,
         )
-        self._rescue = Rescue(self.run / NOTES, self._save_for_rescue, fail)
+        self._rescue = Rescue(self.run / NOTES, self._save_for_rescue, fail, nexa.guard.hang_seconds)
         self._watchdog.on_poll = self._rescue.join_if_started
         unvalidated = [name for name, slots in zip(corpus.domains, validation.slots, strict=True) if not slots]
         self.recorder.event("start", run_summary(origin, world, self.engine, self._precision, unvalidated))
