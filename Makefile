@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
 
-.PHONY: install demo test test-slow test-gpu lint lock
+.PHONY: install demo test test-slow test-gpu gpu-report lint lock
 
 install: .venv/.installed
 
@@ -30,6 +30,10 @@ test-slow: .venv/.clients
 test-gpu: install
 	$(BIN)/pytest -q -m gpu
 	$(BIN)/python benchmarks/speed.py
+
+# make gpu-report [PARTS="mini cot"] [DATA=CORPUS] [MINUTES=8]
+gpu-report:
+	@PYTHON=$(PYTHON) benchmarks/gpu_report.sh $(PARTS) $(if $(DATA),--data "$(DATA)") $(if $(MINUTES),--minutes $(MINUTES))
 
 lint: install
 	$(BIN)/ruff check .

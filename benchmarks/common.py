@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from typing import Any
 from nexa_ds.cluster.allocator import TUNABLES
 from nexa_ds.corpus.builtin import builtin_file
 from nexa_ds.corpus.prepare import Options, prepare
+from nexa_ds.corpus.store import is_corpus
 from nexa_ds.telemetry.logs import read_log
 
 HERE = Path(__file__).parent
@@ -27,7 +29,7 @@ Rows = list[dict[str, Any]]
 
 def parser(description: str | None, *parts: str) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description)
-    flags.add_argument("--data", help="raw text with domains (default: the built-in corpus)")
+    flags.add_argument("--data", help="a corpus, or raw text with domains (default: the built-in corpus)")
     if parts:
         flags.add_argument("--only", nargs="+", choices=parts, default=parts)
     return flags
@@ -37,8 +39,9 @@ def parser(description: str | None, *parts: str) -> argparse.ArgumentParser:
 def workspace(data: str | None, vocab_size: int) -> Iterator[tuple[Path, Path]]:
     """A scratch folder, and a corpus in it."""
     with tempfile.TemporaryDirectory(prefix="nexa-benchmark-") as folder:
-        corpus = Path(folder, "corpus")
-        prepare([data or str(builtin_file())], corpus, Options(vocab_size=vocab_size, validation_fraction=0.05))
+        corpus = Path(data) if data and is_corpus(Path(data)) else Path(folder, "corpus")
+        if not corpus.exists():
+            prepare([data or str(builtin_file())], corpus, Options(vocab_size=vocab_size, validation_fraction=0.05))
         yield Path(folder), corpus
 
 
@@ -66,12 +69,24 @@ class Contender:
     env: dict[str, str] = field(default_factory=dict)
     cores: Sequence[int] = ()
     warm_up: int = 0  # steps taken before the race, and not reported
+    rests: bool = False  # frees its cached GPU memory between turns, and takes an untimed step to get it back
 
 
 def nexa_contender(config: str, corpus: Path, out: Path, settings: dict[str, Any], **options: Any) -> Contender:
     command = [HERE / "turns.py", "--config", config, "--data", corpus, "--out", out]
     quiet = {"nexa.checkpoint.every": 0, "nexa.checkpoint.minutes": 0, "nexa.eval.every": 0}
     return Contender([*command, *sets(quiet | settings)], env={"GLIBC_TUNABLES": TUNABLES}, **options)
+
+
+def stock_contender(config: str, corpus: Path, settings: dict[str, Any], **options: Any) -> Contender:
+    """The tuned stock recipe, with the allocator settings that Nexa gives itself."""
+    env = {
+        "GLIBC_TUNABLES": f"{TUNABLES}:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}",
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "2048",
+        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+    }
+    command = [HERE / "stock_recipe.py", corpus, config, *(f"{key}={value}" for key, value in settings.items())]
+    return Contender(command, env=env, warm_up=2, **options)
 
 
 def race(contenders: dict[str, Contender], steps: int) -> dict[str, Rows]:
@@ -84,9 +99,12 @@ def race(contenders: dict[str, Contender], steps: int) -> dict[str, Rows]:
         for name, team in teams.items():
             for _ in range(contenders[name].warm_up):
                 _take_turn(team)
+            if contenders[name].rests:
+                _take_turn(team, "rest")
         for _ in range(steps):
             for name, team in teams.items():
-                rows[name].append(_take_turn(team))
+                lines = ("", "", "rest") if contenders[name].rests else ("",)
+                rows[name].append([_take_turn(team, line) for line in lines][len(lines) // 2])
     finally:
         for process in (process for team in teams.values() for process in team):
             process.kill()
@@ -125,15 +143,17 @@ def _start(contender: Contender) -> list["subprocess.Popen[str]"]:
     return team
 
 
-def _take_turn(team: list["subprocess.Popen[str]"]) -> dict[str, Any]:
+def _take_turn(team: list["subprocess.Popen[str]"], line: str = "") -> dict[str, Any]:
     for process in team:
-        print(file=process.stdin, flush=True)
+        print(line, file=process.stdin, flush=True)
     answers = [_answer(process) for process in team]
     return {key: max(answer[key] for answer in answers) for key in answers[0]}
 
 
 def _answer(process: "subprocess.Popen[str]") -> dict[str, Any]:
+    said: deque[str] = deque(maxlen=20)
     for line in process.stdout or ():
         if line.startswith("TURN "):
             return json.loads(line[5:])
-    raise RuntimeError(f"{process.args!r} ended early")
+        said.append(line)
+    raise RuntimeError(f"{process.args!r} ended early, with status {process.wait()}:\n{''.join(said)}")

@@ -1,47 +1,46 @@
-"""`mini` beside the stock recipe, at its own context, and on two ranks. It uses the GPU where there is one."""
+"""`mini` beside the tuned stock recipe, at two lengths, and on two ranks. It uses the GPU where there is one."""
 
+import subprocess
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 import torch
-from common import HERE, MINI, Contender, nexa_contender, parser, race, rate, ratio, workspace
+from common import HERE, MINI, Contender, nexa_contender, parser, race, rate, ratio, stock_contender, workspace
 
-from nexa_ds.cluster.allocator import TUNABLES
 from nexa_ds.config import load_config
 from nexa_ds.model.sizes import model_sizes
 
 ON_GPU = torch.cuda.is_available()
-SAME_ALLOCATOR = {"GLIBC_TUNABLES": f"{TUNABLES}:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}"}
-TOKENS, MICRO_TOKENS = (131_072, 16_384) if ON_GPU else (8192, 4096)
-SHAPER_SETTLES = 13  # steps: one cold, then three at each of three sizes, and the first size again
+TOKENS = 131_072 if ON_GPU else 8192
 
 
-def against_stock(folder: Path, corpus: Path, seq_len: int, steps: int) -> None:
-    settings = MINI | {"nexa.batch.tokens": TOKENS, "nexa.batch.seq_len": seq_len}
-    stock = [
-        HERE / "stock_recipe.py",
-        corpus,
-        "mini",
-        MICRO_TOKENS,
-        *(f"{key}={value}" for key, value in settings.items()),
-    ]
-    contenders = {
-        "Nexa": nexa_contender("mini", corpus, folder / f"run-{seq_len}", settings, warm_up=SHAPER_SETTLES),
-        "stock": Contender(stock, warm_up=1),
-    }
-    if not ON_GPU:
-        contenders["stock, same allocator"] = Contender(stock, env=SAME_ALLOCATOR, warm_up=4)
-    rows = race(contenders | {"matmul": Contender(stock[:1])}, steps)
-    flops, active = (
-        median(row["tokens"] for row in rows.pop("matmul")),
-        model_sizes(load_config("mini").nexa.model, 32_768).active,
-    )
+def against_stock(folder: Path, corpus: Path, seq_len: int, steps: int, revision: str | None = None) -> None:
+    settings = MINI | {"nexa.batch.tokens": TOKENS, "nexa.batch.seq_len": seq_len, "nexa.batch.adaptive": False}
+    contenders = {"Nexa": nexa_contender("mini", corpus, folder / f"run-{seq_len}", settings, warm_up=3, rests=ON_GPU)}
+    if revision:
+        old = nexa_contender("mini", corpus, folder / f"old-{seq_len}", settings, warm_up=3)
+        tree = _tree_of(revision, folder / f"tree-{seq_len}")
+        command = [tree / "benchmarks/turns.py", *old.command[1:]]
+        contenders[f"Nexa at {revision}"] = replace(old, command=command, env=old.env | {"PYTHONPATH": str(tree)})
+    contenders["tuned stock"] = stock_contender("mini", corpus, settings, rests=ON_GPU)
+    rows = race(contenders | {"matmul": Contender([HERE / "stock_recipe.py"])}, steps)
+    flops = median(row["tokens"] for row in rows.pop("matmul"))
+    active = model_sizes(load_config("mini").nexa.model, 32_768).active
     print(f"mini, {TOKENS:,} tokens a step, length {seq_len}; matmul {flops / 1e9:,.0f} GFLOP/s")
     for name, own in rows.items():
         print(
             f"  {name:<22}{rate(own):>9,.0f} tokens/s  Nexa is {ratio(rows['Nexa'], own):.2f} times that  "
             f"{6 * active * rate(own) / flops:.0%} of matmul  peak {own[-1]['peak_bytes'] / 2**30:.2f} GiB"
         )
+    print("  Stock's choices, by relative speed:", *rows["tuned stock"][-1]["notes"], sep="\n    ", flush=True)
+
+
+def _tree_of(revision: str, folder: Path) -> Path:
+    folder.mkdir()
+    archive = subprocess.check_output(["git", "archive", revision], cwd=HERE.parent)
+    subprocess.run(["tar", "x", "-C", folder], input=archive, check=True)
+    return folder
 
 
 def scaling(folder: Path, corpus: Path, steps: int) -> None:
@@ -66,9 +65,11 @@ def scaling(folder: Path, corpus: Path, steps: int) -> None:
 if __name__ == "__main__":
     flags = parser(__doc__, "512", "2048", "scaling")
     flags.add_argument("--steps", type=int, default=11)
+    flags.add_argument("--against", metavar="REVISION", help="let this git revision of Nexa take turns too")
     options = flags.parse_args()
     with workspace(options.data, 32_768) as (scratch, prepared):
         for part in options.only:
-            scaling(scratch, prepared, options.steps) if part == "scaling" else against_stock(
-                scratch, prepared, int(part), options.steps
-            )
+            if part == "scaling":
+                scaling(scratch, prepared, options.steps)
+            else:
+                against_stock(scratch, prepared, int(part), options.steps, options.against)

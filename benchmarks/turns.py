@@ -4,22 +4,24 @@ import json
 import resource
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 
-def await_turn(tokens: float = 0, started: float = 0) -> float:
+def await_turn(tokens: float = 0, started: float = 0, notes: Sequence[str] = ()) -> float:
     """Report the step that began at `started`, wait for the next turn, and return when that began."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     if torch.cuda.is_available():
         torch.cuda.synchronize()
         peak = torch.cuda.max_memory_reserved()
-    print(
-        "TURN", json.dumps({"tokens": tokens, "seconds": time.perf_counter() - started, "peak_bytes": peak}), flush=True
-    )
-    if not sys.stdin.readline():
+    row = {"tokens": tokens, "seconds": time.perf_counter() - started, "peak_bytes": peak, "notes": list(notes)}
+    print("TURN", json.dumps(row), flush=True)
+    while (line := sys.stdin.readline()) == "rest\n":  # the next contender gets the GPU's memory
+        torch.cuda.empty_cache()
+        print("TURN {}", flush=True)
+    if not line:
         sys.exit()
     return time.perf_counter()
 

@@ -1,0 +1,134 @@
+"""The GPU report's timings. Each prints Markdown, and has the device to itself."""
+
+import json
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from common import HERE, Contender, Rows, log, nexa, nexa_contender, race, rate, ratio, stock_contender
+from report_sizes import DEVICE, ON_GPU, against_plan, config_of, print_table, settings_of
+
+from nexa_ds.engine.kernel_choice import KernelSet, check_kernels, kernel_choices
+from nexa_ds.engine.precision import choose_precision, has_fast_bf16
+
+_TURNS, _PROFILED_STEP = 3, 2
+_RIVALS = ("mini", "cot")
+
+
+def _beside_stock(name: str, folder: Path, corpus: Path) -> None:
+    settings = settings_of(name)
+    own = nexa_contender(
+        name, corpus, folder, settings | {"nexa.profile_steps": [_PROFILED_STEP]}, warm_up=3, rests=True
+    )
+    try:
+        rows = race({"Nexa": own, "Tuned stock": stock_contender(name, corpus, settings, rests=True)}, _TURNS)
+    finally:  # what Nexa did stands, whatever becomes of its rival
+        _print_run(folder)
+    print_table(
+        ["", "Tokens/s", "Nexa's speed-up", "Peak GiB"],
+        (
+            (who, f"{rate(r):,.0f}", f"{ratio(rows['Nexa'], r):.2f}", f"{r[-1]['peak_bytes'] / 2**30:.1f}")
+            for who, r in rows.items()
+        ),
+    )
+    timed = log(folder)[own.warm_up + 1 :: 2]
+    print(f"- MFU: {median(row['mfu'] for row in timed):.1%}, at {settings['nexa.batch.tokens']:,} tokens a step")
+    print(f"- Memory: {against_plan(name, settings, rows['Nexa'][-1]['peak_bytes'])}")
+    print(f"- Stock's choices, by relative speed. {'. '.join(rows['Tuned stock'][-1]['notes'])}")
+
+
+mini, cot = (partial(_beside_stock, name) for name in _RIVALS)
+
+
+def _print_run(run: Path) -> None:
+    """The run's own summary and notices, and its profiled step's ten costliest kernels."""
+    for event in log(run, "events"):
+        if event["kind"] in ("start", "kernel", "memory"):
+            print("\n".join(f"    {line}" for line in event["message"].splitlines()), end="\n\n")
+    for trace in run.glob("profile/*.json"):
+        events = json.loads(trace.read_text())["traceEvents"]
+        costs = _own_microseconds([event for event in events if event.get("cat") == ("kernel" if ON_GPU else "cpu_op")])
+        rows = (
+            (f"`{name[:90]}`", f"{us / 1e3:.1f}", f"{us / costs.total():.1%}") for name, us in costs.most_common(10)
+        )
+        print_table(["Costliest kernels", "ms a step", "Share"], rows)
+
+
+def _own_microseconds(events: list[dict[str, Any]]) -> Counter[str]:
+    """By name, less the time of what each encloses."""
+    costs: Counter[str] = Counter()
+    enclosing: list[dict[str, Any]] = []
+    for event in sorted(events, key=lambda event: (str(event["tid"]), event["ts"], -event["dur"])):
+        end = event["ts"] + event["dur"]
+        enclosing = [outer for outer in enclosing if outer["tid"] == event["tid"] and outer["ts"] + outer["dur"] >= end]
+        costs[event["name"]] += event["dur"]
+        if enclosing:
+            costs[enclosing[-1]["name"]] -= event["dur"]
+        enclosing.append(event)
+    return costs
+
+
+def ultramax(folder: Path, corpus: Path) -> None:
+    gib = torch.cuda.get_device_properties(DEVICE).total_memory / 2**30 if ON_GPU else 80
+    settings = settings_of("ultramax", {"nexa.compile": False})  # compiling would outlast its two steps
+    plan = nexa("plan", "--config=ultramax", f"--gpu-memory={gib}", "--as-is", "--json")
+    if ON_GPU and not json.loads(plan)["fits"]:
+        settings |= {"zero_optimization.offload_optimizer.device": "cpu", "nexa.activation_checkpointing": True}
+    try:
+        step = race({"Nexa": nexa_contender("ultramax", corpus, folder, settings, warm_up=1)}, 1)["Nexa"][0]
+    finally:
+        _print_run(folder)
+    first = log(folder)[0]
+    print(f"- One sequence of {step['tokens']:,} tokens takes {step['seconds']:.2f} s. First loss: {first['loss']:.4f}")
+    print(f"- Memory: {against_plan('ultramax', settings, step['peak_bytes'])}")
+    assert "skipped" not in first, first
+
+
+def _kernel_contenders(checked: bool) -> dict[str, Contender]:
+    """Each kernel beside the best of the other keys, uncompiled unless it is the compiler's turn."""
+    config = config_of("mini", settings_of("mini", {"nexa.compile": True}))
+    precision = choose_precision(config, DEVICE.type, has_fast_bf16(DEVICE))
+    choices, _ = kernel_choices(config, precision, DEVICE)
+    for slot, names in choices.items() if checked else ():
+        choices[slot] = [
+            *(name for name in names[:-1] if not check_kernels(KernelSet(**{slot: name}), config, precision, DEVICE)),
+            names[-1],
+        ]
+    base = KernelSet(choices["attention"][0], choices["experts"][0])
+    sets = dict.fromkeys(base._replace(**{slot: name}) for slot, names in choices.items() for name in names)
+    return {" | ".join(kernels): Contender([HERE / "kernel_turns.py", precision, *kernels]) for kernels in sets}
+
+
+def choices(folder: Path, corpus: Path) -> None:
+    rows = race(_kernel_contenders(checked=True), len(_RIVALS) * _TURNS)
+
+    def best_ms(turns: Rows) -> list[str]:
+        return [f"{1e3 * min(t['seconds'] for t in turns[i :: len(_RIVALS)]):.2f}" for i in range(len(_RIVALS))]
+
+    print("Forward and backward of one layer and the head, in ms. Kernels that fail their check are left out.\n")
+    header = [*(f"`nexa.kernels.{slot}`" for slot in KernelSet._fields), *(f"`{name}`" for name in _RIVALS)]
+    print_table(header, ([*name.split(" | "), *best_ms(turns)] for name, turns in rows.items()))
+
+
+def compile(folder: Path, corpus: Path) -> None:
+    """Fills the compiler's caches for the timed parts, with models of one layer, while the checks run."""
+    contenders = {name: one for name, one in _kernel_contenders(checked=False).items() if not name.endswith("off")}
+    for name in _RIVALS if ON_GPU else _RIVALS[:1]:
+        settings = settings_of(name, {"nexa.model.num_hidden_layers": 1})
+        contenders[f"`{name}`, Nexa"] = nexa_contender(name, corpus, folder / name, settings, warm_up=2)
+        contenders[f"`{name}`, tuned stock"] = stock_contender(name, corpus, settings)
+
+    def first_steps(name: str) -> tuple[str, str]:
+        started = time.monotonic()
+        race({name: contenders[name]}, 1)
+        return name.replace(" | ", ", "), f"{time.monotonic() - started:.0f}"
+
+    with ThreadPoolExecutor(len(contenders) if ON_GPU else 1) as pool:
+        print_table(
+            ["Start-up and first steps of one layer, on a busy host", "Seconds"], pool.map(first_steps, contenders)
+        )
