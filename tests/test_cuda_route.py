@@ -24,6 +24,7 @@ from nexa_ds.model.build import empty_model, stock_config
 from nexa_ds.model.experts import routed_experts
 from nexa_ds.model.grouped_experts import grouped_experts
 from nexa_ds.model.kernels import compiled_kernels
+from nexa_ds.planning.memory import estimate_memory
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 SMALL = {"hidden_size": 32, "moe_intermediate_size": 24, "num_hidden_layers": 1, "vocab_size": 401}
@@ -56,6 +57,24 @@ def test_a_micro_batch_makes_no_host_read(monkeypatch, name):
     assert all(step("grouped_mm"))
     with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
         step("loop")
+
+
+@pytest.mark.parametrize("name", ["mini", "cot", "ultramax"])
+def test_the_plan_covers_what_a_layer_keeps_for_its_backward_pass(monkeypatch, name):
+    monkeypatch.setattr(attention, "to_device", lambda tensor, device: tensor.to(device))
+
+    def per_token(layers):
+        changes = ["nexa.model.vocab_size=512", "nexa.activation_checkpointing=false"]
+        config = load_config(name, [*changes, f"nexa.model.num_hidden_layers={layers}"])
+        model, saved = model_with_training_layout(config.nexa.model, META, torch.bfloat16), set()
+        objective = with_kernels(model, KernelSet("varlen", "grouped_mm"), 2048, None)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(x.untyped_storage()) or x, lambda x: x):
+            objective.hidden_states(batch_of([2048] * 8, META))
+        saved -= {param.untyped_storage() for param in model.parameters()}
+        return np.array([sum(x.nbytes() for x in saved) / 16_384, estimate_memory(config, 1, "cuda", 2).per_token])
+
+    kept, planned = per_token(2) - per_token(1)
+    assert kept < planned < 1.3 * kept
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.04)])

@@ -45,7 +45,11 @@ def test_attention_keeps_memory_linear_in_length():
             attention.choose_attention(CPU, torch.bfloat16).bind([length], CPU)(*inputs)
         return sum(sizes)
 
-    assert kept(4096) == 4 * kept(1024)
+    assert kept(8192) == 2 * kept(4096) < kept(2048)
+
+
+def test_attention_that_recomputes_its_probabilities():
+    check_attention(attention.choose_attention(CPU, torch.bfloat16).bind, CPU, torch.bfloat16, [2100, 40], 0.02)
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ def oldest_requirements():
 @pytest.fixture(scope="module")
 def oldest():
     """The command `nexa` in an environment that is built once (5 GB, as torch is a CUDA build) and then kept."""
-    requirements = oldest_requirements()
+    requirements = [*oldest_requirements(), "pytest", "hypothesis"]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nexa-tests")
     venv = cache / f"oldest-{hashlib.sha256(' '.join(requirements).encode()).hexdigest()[:12]}"
     with exclusive(cache, patience_seconds=math.inf):
@@ -55,6 +55,12 @@ def test_two_ranks_train_with_the_oldest_versions(oldest, reference, job, tmp_pa
     assert run(*oldest[:3], "-c", report).stdout.split() == ["3.11", "2.11.0", "5.17.0"]
     run(*oldest, "pretrain", *job, tmp_path, "--ranks", 2, *layout(2, 2))
     assert_same_run(reference, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_cuda_route_with_the_oldest_versions_and_triton(oldest):
+    summary = run(*oldest[:3], "-m", "pytest", "-q", "tests/test_cuda_route.py", cwd=ROOT, timeout=1200).stdout
+    assert " passed" in summary and "skipped" not in summary
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ from nexa_ds.engine.moe import adapt_layers
 from nexa_ds.engine.precision import DTYPES
 from nexa_ds.engine.settings import GROUP_ELEMENTS, deepspeed_settings
 from nexa_ds.engine.ulysses import across_ranks
+from nexa_ds.engine.zero_copies import _spare_gradient_copies
 from nexa_ds.model import kernels
 from nexa_ds.model.attention import attention_named
 from nexa_ds.model.blocks import CompiledBlocks
@@ -88,6 +89,8 @@ class Engine:
         self._take_over_optimizer()
         if device.type == "cpu":
             take_norms_in_cache(self.deepspeed.optimizer)
+        if config.zero_optimization.stage < 3 and config.zero_optimization.offload_optimizer.device != "cpu":
+            _spare_gradient_copies(self.deepspeed.optimizer, dist.get_world_size())
 
     def padded_length(self, tokens: int) -> int:
         """The length to pad a micro-batch to, so that it finds a block that is already compiled."""

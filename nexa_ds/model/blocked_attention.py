@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nexa_ds.model.sizes import KEEP_UP_TO
+
 BLOCK = 128
-KEEP_UP_TO = 512  # longer chunks recompute their probabilities, which keeps memory linear in length
 
 
 def blocked_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -37,7 +38,7 @@ class _Blocked(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value, *kept = ctx.saved_tensors
         grad_query = torch.empty_like(query)
-        dtype = key.dtype if kept else torch.float32  # many blocks need the wider sum
+        dtype = key.dtype if key.shape[1] <= 4 * BLOCK else torch.float32  # many blocks need the wider sum
         grad_key, grad_value = torch.zeros_like(key, dtype=dtype), torch.zeros_like(value, dtype=dtype)
         for index, (rows, end) in enumerate(_blocks(query, key)):
             probabilities = kept[index] if kept else _probabilities(query, key, rows, end)

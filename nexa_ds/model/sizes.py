@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from nexa_ds.config.nexa_section import Model
 
 BLOCK_LOGITS = {"cpu": 2**25, "cuda": 2**27}  # the most that the loss holds at once
+KEEP_UP_TO = 2048  # on a CPU, longer chunks recompute attention's probabilities, which keeps memory linear in length
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from nexa_ds.config import RunConfig
 from nexa_ds.engine.settings import BUCKET_ELEMENTS, GROUP_ELEMENTS
-from nexa_ds.model.sizes import BLOCK_LOGITS, model_sizes
+from nexa_ds.model.sizes import BLOCK_LOGITS, KEEP_UP_TO, model_sizes
 
 _RUNTIME_BYTES = {"cpu": 0.55e9, "cuda": 1.5e9}  # interpreter and libraries; CUDA's context and NCCL's buffers
 _SLACK = {"cpu": 1.25, "cuda": 1.1}  # what the allocator cannot reuse, on all that comes and goes
@@ -65,7 +65,8 @@ def estimate_memory(config: RunConfig, ranks: int, device: str, width: int) -> M
         gradients=gradients,
         buffers=buffers,
         per_token=slack * _activation_bytes(config, device, width) / config.nexa.sequence_parallel,
-        update=(width * owned if zero.stage == 1 else 0) + (0 if on_host else (4 + width) * largest_group),
+        update=(width * owned if zero.stage == 1 and ranks > 1 else 0)
+        + (0 if on_host else (4 + width) * largest_group),
     )
 
 
@@ -75,12 +76,11 @@ def _activation_bytes(config: RunConfig, device: str, width: int) -> float:
     query, key = heads * model.head_size, model.num_key_value_heads * model.head_size
     routed, inner = model.num_experts_per_tok * hidden, model.num_experts_per_tok * model.moe_intermediate_size
     attention: float = width * (4 * hidden + 3 * query + 3 * key)
-    if device == "cpu" and width == 2 and config.nexa.batch.seq_len <= 512:
-        attention += width * heads * 0.6 * config.nexa.batch.seq_len  # short chunks keep their probabilities
-    if device == "cpu":
-        experts = width * (2 * inner + (2 * routed if config.expert_parallel.autoep_size > 1 else 0))
-    else:
-        experts = width * (2 * routed + 3 * inner)
+    if device == "cpu" and width == 2:  # short chunks keep their probabilities
+        attention += width * heads * 0.6 * min(config.nexa.batch.seq_len, KEEP_UP_TO)
+    experts = width * (2 * inner + (2 * routed if config.expert_parallel.autoep_size > 1 else 0))
+    if device == "cuda":  # a run may have to fall back on uncompiled kernels, which keep fp32 copies in each norm
+        attention += 4 * (2 * hidden + query + key)
     kept = {False: attention + experts, "selective": attention, True: width * hidden}[recompute]
     in_backward = attention + experts - kept + width * (2 * routed + 4 * inner + 4 * hidden)
     return model.num_hidden_layers * (kept + 24 * model.num_experts) + in_backward
