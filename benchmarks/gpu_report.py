@@ -73,7 +73,7 @@ def _run_stage(parts: Sequence[str], folder: Path, corpus: Path, deadline: float
     try:
         for part in parts:
             (folder / part).mkdir()
-            command = [sys.executable, _HERE / "report_parts.py", part, folder / part, corpus]
+            command: list[str | Path] = [sys.executable, _HERE / "report_parts.py", part, folder / part, corpus]
             with open(folder / f"{part}.md", "w") as out, open(folder / f"{part}.log", "w") as log:
                 running[part] = subprocess.Popen(command, stdout=out, stderr=log, env=env, start_new_session=True)
         while running:

@@ -97,7 +97,7 @@ def resume(folder: Path, corpus: Path) -> None:
     assert gap <= (0.05 if ON_GPU else 0), "only a GPU's order of summation may differ"
     print("- Export:", nexa("export", folder / "killed", "--out", folder / "model").replace(f"{folder}/", "").strip())
     text = nexa("generate", folder / "model", "--prompt=Returns the", "--max-new-tokens=12")
-    print(f"- Generation: {text.strip()!r}")
+    print(f"- Generation: {text!r}")
 
 
 def oom(folder: Path, corpus: Path) -> None:
@@ -134,7 +134,7 @@ def nvml(folder: Path, corpus: Path) -> None:
 
 def memory(folder: Path, corpus: Path) -> None:
     print("The peak of `mini`, uncompiled. The parts below give that of each model's tuned path.\n")
-    layouts = {
+    layouts: dict[str, dict[str, object]] = {
         "recomputed": {"nexa.activation_checkpointing": True},
         "ZeRO-3, offloaded": {"zero_optimization.stage": 3, "zero_optimization.offload_optimizer.device": "cpu"},
     }

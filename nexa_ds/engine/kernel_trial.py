@@ -36,8 +36,8 @@ def run_trial(case: dict[str, Any]) -> str:
         lines = [line for line in str(error).splitlines() if line.strip()]
         return f"{type(error).__name__}: {lines[0][:300].rstrip('.') if lines else 'no message'}"
     limits = dict.fromkeys(errors, _TOLERANCE[case["precision"]]) | {"the choice of experts": _MOST_OTHER_CHOICES}
-    wrong = [f"{name} is off by {errors[name]:.0%}" for name in errors if not errors[name] <= limits[name]]
-    return wrong[0] if wrong else ""
+    worst = max((name for name in errors if not errors[name] <= limits[name]), key=errors.__getitem__, default="")
+    return worst and f"{worst} is off by {errors[worst]:.0%}"
 
 
 def measure_errors(case: dict[str, Any]) -> dict[str, float]:

@@ -62,7 +62,9 @@ def attention_named(name: str, longest: int = 0) -> Attention:
     from torch.nn.attention import varlen
 
     # torch 2.11 takes grouped heads without being asked, and has no such argument.
-    grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
+    grouped: dict[str, Any] = {"enable_gqa": True}
+    if "enable_gqa" not in inspect.signature(varlen.varlen_attn).parameters:
+        grouped = {}
     kernel = partial(_torch_varlen, partial(varlen.varlen_attn, window_size=(-1, 0), **grouped))
     bind = partial(_variable_length, kernel, longest)
     if name == "varlen":
