@@ -22,7 +22,7 @@ def flash_attn_varlen_func(q, k, v, offsets, *lengths, causal):
 RIGHT = "masked_attention(q, k, v, lengths)"
 FAULTS = {
     "attends across chunks": ("masked_attention(q, k, v, [len(q)])", "is off by"),
-    "is wrong in backward alone": ("masked_attention(q, k / 2 + k.detach() / 2, v, lengths)", "k_proj"),
+    "is wrong in backward alone": ("masked_attention(q, k / 2 + k.detach() / 2, v, lengths)", "self_attn.k_"),
     "gives NaN": (f"{RIGHT} * torch.nan", "is off by nan"),
     "raises": ("q.no_kernel_image", "no_kernel_image"),
 }
