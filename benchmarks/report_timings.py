@@ -13,7 +13,7 @@ import torch
 from common import HERE, Contender, Rows, log, nexa, nexa_contender, race, rate, ratio, stock_contender
 from report_sizes import DEVICE, ON_GPU, against_plan, config_of, print_table, settings_of
 
-from nexa_ds.engine.kernel_choice import KernelSet, check_kernels, kernel_choices
+from nexa_ds.engine.kernel_choice import _check_kernels, _kernel_choices, _KernelSet
 from nexa_ds.engine.precision import choose_precision, has_fast_bf16
 
 _TURNS, _PROFILED_STEP = 3, 2
@@ -93,13 +93,13 @@ def _kernel_contenders(checked: bool) -> dict[str, Contender]:
     """Each kernel beside the best of the other keys, uncompiled unless it is the compiler's turn."""
     config = config_of("mini", settings_of("mini", {"nexa.compile": True}))
     precision = choose_precision(config, DEVICE.type, has_fast_bf16(DEVICE))
-    choices, _ = kernel_choices(config, precision, DEVICE)
+    choices, _ = _kernel_choices(config, precision, DEVICE)
     for slot, names in choices.items() if checked else ():
         choices[slot] = [
-            *(name for name in names[:-1] if not check_kernels(KernelSet(**{slot: name}), config, precision, DEVICE)),
+            *(name for name in names[:-1] if not _check_kernels(_KernelSet(**{slot: name}), config, precision, DEVICE)),
             names[-1],
         ]
-    base = KernelSet(choices["attention"][0], choices["experts"][0])
+    base = _KernelSet(choices["attention"][0], choices["experts"][0])
     sets = dict.fromkeys(base._replace(**{slot: name}) for slot, names in choices.items() for name in names)
     return {" | ".join(kernels): Contender([HERE / "kernel_turns.py", precision, *kernels]) for kernels in sets}
 
@@ -111,7 +111,7 @@ def choices(folder: Path, corpus: Path) -> None:
         return [f"{1e3 * min(t['seconds'] for t in turns[i :: len(_RIVALS)]):.2f}" for i in range(len(_RIVALS))]
 
     print("Forward and backward of one layer and the head, in ms. Kernels that fail their check are left out.\n")
-    header = [*(f"`nexa.kernels.{slot}`" for slot in KernelSet._fields), *(f"`{name}`" for name in _RIVALS)]
+    header = [*(f"`nexa.kernels.{slot}`" for slot in _KernelSet._fields), *(f"`{name}`" for name in _RIVALS)]
     print_table(header, ([*name.split(" | "), *best_ms(turns)] for name, turns in rows.items()))
 
 

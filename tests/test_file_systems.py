@@ -12,7 +12,7 @@ import pytest
 from helpers import NEXA, log, run
 from test_cluster import needs_testbed
 
-from nexa_ds.cluster.caches import place_compile_caches
+from nexa_ds.cluster.caches import _place_compile_caches
 from nexa_ds.errors import InputError
 from nexa_ds.files import cache_directory, exclusive
 
@@ -74,7 +74,7 @@ def test_a_restart_in_place_drops_the_lock(tmp_path):
 def test_each_node_has_its_own_compile_caches(tmp_path, monkeypatch):
     def folders_on(host):
         monkeypatch.setattr(socket, "gethostname", lambda: host)
-        place_compile_caches()
+        _place_compile_caches()
         return [Path(os.environ[name]) for name in CACHES]
 
     for name in CACHES:

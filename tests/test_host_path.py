@@ -19,7 +19,7 @@ from nexa_ds.corpus.chunks import IGNORED, Chunk
 from nexa_ds.corpus.store import Shard, Split
 from nexa_ds.dispatch.feed import Feed
 from nexa_ds.dispatch.order import Position, plan_step, shuffled
-from nexa_ds.dispatch.permutation import Permutation, permute
+from nexa_ds.dispatch.permutation import _Permutation, permute
 
 CPU, SEEDS = torch.device("cpu"), st.integers(0, 2**32)
 
@@ -81,7 +81,7 @@ def shaper_of(worker, speeds, micro_tokens, seq_len=512):
 def test_permuting_ranges_gives_the_same_values(size, key, start):
     for first in (start % size, 4090 % size, max(0, size - 5)):
         indices = range(first, min(size, first + 30))
-        assert Permutation(size, key).between(first, indices.stop).tolist() == [permute(i, size, key) for i in indices]
+        assert _Permutation(size, key).between(first, indices.stop).tolist() == [permute(i, size, key) for i in indices]
 
 
 @settings(max_examples=120)

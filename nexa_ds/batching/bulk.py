@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from nexa_ds.batching.split import chunk_cost, share_out, split_step
-from nexa_ds.corpus.store import ranges
-from nexa_ds.dispatch.spans import stable_order
+from nexa_ds.corpus.store import _ranges
+from nexa_ds.dispatch.spans import _stable_order
 
 _BULK_CHUNKS = 1024
 _TIER_SHRINKS = 0.6  # each tier of bundles leaves this much of the cost for the finer ones after it
 
 
-def assign_workers(
+def _assign_workers(
     lengths: np.ndarray, speeds: tuple[float, ...], attention_tokens: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The chunks' indices, by worker and then costliest first, and how many each worker has.
@@ -26,7 +26,7 @@ def assign_workers(
     smaller, down to single chunks, which even out what the large bundles left uneven.
     """
     longest, workers = lengths.max(initial=0), len(speeds)
-    order = stable_order(longest - lengths)  # cost rises with length
+    order = _stable_order(longest - lengths)  # cost rises with length
     if workers == 1:
         return order, np.array([len(order)])
     costs, bundles, balance = chunk_cost(lengths[order], attention_tokens), np.arange(len(order)), share_out
@@ -43,15 +43,15 @@ def assign_workers(
     for worker, share in enumerate(balance(costs.tolist(), speeds)):
         owners[share] = worker
     owners = owners[bundles]
-    return order[stable_order(owners)], np.bincount(owners, minlength=workers)
+    return order[_stable_order(owners)], np.bincount(owners, minlength=workers)
 
 
-def assign_micro_batches(
+def _assign_micro_batches(
     lengths: np.ndarray, counts: np.ndarray, micro_tokens: int, worker: int
 ) -> tuple[list[np.ndarray], int]:
     """One worker's micro-batches as indices into `lengths`, and the tokens in the largest of any worker.
 
-    `lengths` is in the order of `assign_workers`, and `counts` is from there too. A large step's shares are dealt
+    `lengths` is in the order of `_assign_workers`, and `counts` is from there too. A large step's shares are dealt
     over the fewest micro-batches that could hold them, or a few more. If chunks are too long for that, as they are
     when a micro-batch holds only a few, `split_step` fits them one by one.
     """
@@ -64,7 +64,7 @@ def assign_micro_batches(
             if (largest := int(np.bincount(owners * count + micros, lengths).max())) <= micro_tokens:
                 own = micros[firsts[worker] : firsts[worker] + counts[worker]]
                 edges = np.bincount(own, minlength=count).cumsum()[:-1]
-                return np.split(firsts[worker] + stable_order(own), edges), largest
+                return np.split(firsts[worker] + _stable_order(own), edges), largest
     sizes = lengths.tolist()
     shares = [list(range(first, first + count)) for first, count in zip(firsts, counts, strict=True)]
     cuts = split_step(sizes, shares, micro_tokens)
@@ -85,7 +85,7 @@ def _share_evenly(costs: Sequence[float], speeds: Sequence[float]) -> list[list[
 
 def _count_within(sizes: np.ndarray) -> np.ndarray:
     """0, 1, 2 and so on, starting again for each size."""
-    return ranges(np.zeros_like(sizes), sizes)
+    return _ranges(np.zeros_like(sizes), sizes)
 
 
 def _snake(turns: np.ndarray, places: int) -> np.ndarray:

@@ -8,12 +8,12 @@ from statistics import mean
 import numpy as np
 
 from nexa_ds.batching.balance import STRAGGLER_STEPS, Pace, update_paces
-from nexa_ds.batching.bulk import assign_micro_batches, assign_workers
+from nexa_ds.batching.bulk import _assign_micro_batches, _assign_workers
 from nexa_ds.batching.sizing import SizeSearch, largest_within, size_ladder, update_search
 from nexa_ds.batching.split import chunk_cost
 from nexa_ds.config.nexa_section import Batch
 from nexa_ds.corpus.chunks import Chunk
-from nexa_ds.dispatch.stored import StoredChunks, chunk_lengths
+from nexa_ds.dispatch.stored import _chunk_lengths, _StoredChunks
 from nexa_ds.dispatch.tuner import MAX_DEPTH
 
 
@@ -32,7 +32,7 @@ class _OwnShare:
 
 @lru_cache(MAX_DEPTH + 2)  # a step is shared out when it is read ahead, and again when it is cut
 def _shares(lengths: bytes, speeds: tuple[float, ...], attention_tokens: float) -> tuple[np.ndarray, np.ndarray]:
-    return assign_workers(np.frombuffer(lengths, np.int64), speeds, attention_tokens)
+    return _assign_workers(np.frombuffer(lengths, np.int64), speeds, attention_tokens)
 
 
 class Shaper:
@@ -70,13 +70,13 @@ class Shaper:
 
     def cut(self, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
         """This worker's micro-batches."""
-        lengths, workers = chunk_lengths(chunks), len(self._names)
+        lengths, workers = _chunk_lengths(chunks), len(self._names)
         order, counts = _shares(lengths.tobytes(), self.own_share.speeds, self._attention_tokens)
         lengths, owners = lengths[order], np.arange(workers).repeat(counts)
         self._costs = np.bincount(owners, chunk_cost(lengths, self._attention_tokens), workers).tolist()
         self.share_tokens = np.bincount(owners, lengths, workers).astype(int).tolist()
-        micros, self.largest_tokens = assign_micro_batches(lengths, counts, self.micro_tokens, self._worker)
-        if isinstance(chunks, StoredChunks):
+        micros, self.largest_tokens = _assign_micro_batches(lengths, counts, self.micro_tokens, self._worker)
+        if isinstance(chunks, _StoredChunks):
             return [chunks.take(order[micro]) for micro in micros]
         return [[chunks[index] for index in order[micro]] for micro in micros]
 

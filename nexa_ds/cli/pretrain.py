@@ -67,9 +67,9 @@ def command(
 
 
 def _gpus() -> int:
-    from nexa_ds.cluster.devices import usable_gpus
+    from nexa_ds.cluster.devices import _usable_gpus
 
-    return usable_gpus()
+    return _usable_gpus()
 
 
 def _run_rank(request: "Request", place: "Placement", stop: "StopRequest") -> NoReturn:
@@ -85,11 +85,11 @@ def _run_rank(request: "Request", place: "Placement", stop: "StopRequest") -> No
         restore_granted_devices()  # before any library starts CUDA, which reads the variable once
         config = request.load_config()
         config.check_ranks(place.size)
-        from nexa_ds.cluster.devices import unused_gpus_notice
+        from nexa_ds.cluster.devices import _unused_gpus_notice
         from nexa_ds.cluster.ranks import join
 
         world = join(place, max(_MIN_RENDEZVOUS_SECONDS, config.nexa.guard.hang_seconds))
-        if place.rank == 0 and (notice := unused_gpus_notice()):
+        if place.rank == 0 and (notice := _unused_gpus_notice()):
             say(f"nexa: {notice}")
         from nexa_ds.train import pretrain
 

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from nexa_ds.cluster.caches import place_compile_caches
+from nexa_ds.cluster.caches import _place_compile_caches
 
 _LIBC = ctypes.CDLL(None) if hasattr(ctypes.CDLL(None), "gnu_get_libc_version") else None
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -19,7 +19,7 @@ def before_importing_torch() -> None:
 
     glibc reads its tunables only when a process starts, so on a CPU host the command starts itself again.
     """
-    place_compile_caches()
+    _place_compile_caches()
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "2048")
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # cuBLAS heeds it, but Triton does not

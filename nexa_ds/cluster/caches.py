@@ -10,7 +10,7 @@ import socket
 import tempfile
 from pathlib import Path
 
-from nexa_ds.files import cache_directory, can_write_in, temporary_cache_directory
+from nexa_ds.files import _can_write_in, _temporary_cache_directory, cache_directory
 
 _FOLDERS = {
     "TRITON_CACHE_DIR": "triton",  # DeepSpeed keeps its autotuning tables there too
@@ -20,12 +20,12 @@ _FOLDERS = {
 _NODE_PREFIX = "nexa-node-"
 
 
-def place_compile_caches() -> None:
+def _place_compile_caches() -> None:
     """Call before importing torch or DeepSpeed. A folder that the user has named stays, if it can be written."""
     name = _NODE_PREFIX + socket.gethostname()
     node = cache_directory() / name
-    if not (can_write_in(node) and _has_flock(node)):
-        node = temporary_cache_directory() / name
+    if not (_can_write_in(node) and _has_flock(node)):
+        node = _temporary_cache_directory() / name
     for variable, folder in _FOLDERS.items():
         if not _is_users_choice(os.environ.get(variable, "")):
             os.environ[variable] = str(node.absolute() / folder)
@@ -35,7 +35,7 @@ def _is_users_choice(folder: str) -> bool:
     """Not so are Inductor's default, which it exports itself, and a folder inherited from Nexa on another node."""
     path = Path(folder)
     is_default = path.name.startswith("torchinductor_") and path.parent == Path(tempfile.gettempdir())
-    return bool(folder) and not is_default and not path.parent.name.startswith(_NODE_PREFIX) and can_write_in(path)
+    return bool(folder) and not is_default and not path.parent.name.startswith(_NODE_PREFIX) and _can_write_in(path)
 
 
 def _has_flock(folder: Path) -> bool:

@@ -9,7 +9,7 @@ _LAST_RESORT_SECONDS = 60.0
 
 
 @contextmanager
-def deadline(seconds: float, give_up: Callable[[], object]) -> Iterator[None]:
+def _deadline(seconds: float, give_up: Callable[[], object]) -> Iterator[None]:
     """If the block takes longer, another thread calls `give_up`, which must end or replace the process."""
     timer = threading.Timer(seconds, give_up)
     timer.daemon = True

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from nexa_ds.cluster.devices import choose_device
+from nexa_ds.cluster.devices import _choose_device
 from nexa_ds.cluster.launcher import Placement, export_rendezvous
-from nexa_ds.cluster.rendezvous import bounded, meet
+from nexa_ds.cluster.rendezvous import _bounded, _meet
 from nexa_ds.errors import InputError, NexaError, from_os_error
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ def join(place: Placement, timeout_seconds: float) -> World:
         os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes it for the device
     os.environ["DS_ACCELERATOR"] = device.type
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "its default interface")
-    with bounded(
+    with _bounded(
         timeout_seconds,
         f"Rank {place.rank} on {socket.gethostname()} could not connect to the others, with Gloo on {interface}",
         "Name an interface that joins all nodes in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME, and check the firewall.",
@@ -114,12 +114,12 @@ def join(place: Placement, timeout_seconds: float) -> World:
 
 def _device_and_store(place: Placement, timeout_seconds: float) -> tuple[torch.device, dist.Store]:
     if place.size == 1:
-        return choose_device(place.local_rank), dist.HashStore()
+        return _choose_device(place.local_rank), dist.HashStore()
     attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{os.environ.get(ATTEMPT)}"
     try:
-        device = choose_device(place.local_rank)
+        device = _choose_device(place.local_rank)
     except NexaError as error:
         with contextlib.suppress(NexaError):  # the others must hear of it, but this rank's own cause comes first
-            meet(place, error, timeout_seconds, attempt)
+            _meet(place, error, timeout_seconds, attempt)
         raise
-    return device, meet(place, device.type, timeout_seconds, attempt)
+    return device, _meet(place, device.type, timeout_seconds, attempt)

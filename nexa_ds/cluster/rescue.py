@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import torch
 
-from nexa_ds.cluster.deadline import deadline
+from nexa_ds.cluster.deadline import _deadline
 from nexa_ds.cluster.ranks import ATTEMPT
 from nexa_ds.errors import NexaError
 from nexa_ds.files import write_json
@@ -76,7 +76,7 @@ class Rescue:
 
         seconds = self._patience_seconds
         try:
-            with deadline(seconds, lambda: go_on_unsaved(f"did not finish in {seconds:g} s")):
+            with _deadline(seconds, lambda: go_on_unsaved(f"did not finish in {seconds:g} s")):
                 self._save(message if remedy else "Out of memory: saving the last finished step.")
         except NexaError as error:
             self._fail(error)

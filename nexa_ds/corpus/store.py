@@ -35,7 +35,7 @@ def corpus_parts(path: Path) -> list[Path]:
     return sorted(part for part in path.glob("part-*") if is_corpus(part))
 
 
-def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """`np.arange(start, start + length)` for each pair, end to end."""
     values = (starts + lengths - lengths.cumsum()).repeat(lengths)
     values += np.arange(len(values))
@@ -166,7 +166,7 @@ def _covering_blocks(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarra
     """The blocks that hold each range in turn, and where each range starts once they are laid end to end."""
     firsts, within = np.divmod(starts, _BLOCK_TOKENS)
     counts = (within + lengths + (_BLOCK_TOKENS - 1)) // _BLOCK_TOKENS
-    return ranges(firsts, counts), (counts.cumsum() - counts) * _BLOCK_TOKENS + within
+    return _ranges(firsts, counts), (counts.cumsum() - counts) * _BLOCK_TOKENS + within
 
 
 def _read_blocks(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ _FEW_DOCUMENTS = 12  # below this, a loop is faster than arrays
 _Cuts = tuple[np.ndarray, np.ndarray, np.ndarray]  # of each chunk: the index of its source, its start and its end
 
 
-def cut_documents(marks: np.ndarray, starts: np.ndarray, ends: np.ndarray, windows: np.ndarray, seq_len: int) -> _Cuts:
+def _cut_documents(marks: np.ndarray, starts: np.ndarray, ends: np.ndarray, windows: np.ndarray, seq_len: int) -> _Cuts:
     """For each document, the chunks that start in the `seq_len` tokens from its entry in `windows`. In no order."""
     if len(starts) < _FEW_DOCUMENTS:
         found = [
@@ -31,12 +31,12 @@ def cut_documents(marks: np.ndarray, starts: np.ndarray, ends: np.ndarray, windo
         ends[long] = middles
         near = (ends > windows[sources]) & (starts < windows[sources] + seq_len)
         sources, starts, ends = sources[near], starts[near], ends[near]
-    runs, starts, ends = cut_runs(marks, starts, ends, np.minimum(ends, windows[sources] + seq_len), seq_len)
+    runs, starts, ends = _cut_runs(marks, starts, ends, np.minimum(ends, windows[sources] + seq_len), seq_len)
     inside = starts >= windows[sources[runs]]
     return sources[runs[inside]], starts[inside], ends[inside]
 
 
-def cut_runs(marks: np.ndarray, starts: np.ndarray, ends: np.ndarray, limits: np.ndarray, seq_len: int) -> _Cuts:
+def _cut_runs(marks: np.ndarray, starts: np.ndarray, ends: np.ndarray, limits: np.ndarray, seq_len: int) -> _Cuts:
     """Cut each run of tokens from its start, by `next_cut`, as far as its limit. All first chunks come first."""
     sources, rounds = np.arange(len(starts)), []
     while len(sources):

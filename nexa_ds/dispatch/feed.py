@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from nexa_ds.corpus.chunks import Chunk
-from nexa_ds.dispatch.order import Position, ReadSlot, Shuffled, Step, plan_step
-from nexa_ds.dispatch.planner import plan_from_lengths
-from nexa_ds.dispatch.spans import Spans, stable_order
-from nexa_ds.dispatch.stored import StoredChunks, Text
+from nexa_ds.dispatch.order import Position, ReadSlot, Step, _Shuffled, plan_step
+from nexa_ds.dispatch.planner import _plan_from_lengths
+from nexa_ds.dispatch.spans import _Spans, _stable_order
+from nexa_ds.dispatch.stored import _StoredChunks, _Text
 from nexa_ds.dispatch.tuner import IoLoad, IoPlan, tune_io
 
 _TUNE_EVERY_STEPS = 4
@@ -32,7 +32,7 @@ class _Queued:
     step: Step
     is_requested: np.ndarray  # [chunks]
     selection: _Selection | None = None  # the latest that was requested
-    reads: list[Future[list[Text]]] = field(default_factory=list)
+    reads: list[Future[list[_Text]]] = field(default_factory=list)
 
 
 class Feed:
@@ -57,7 +57,7 @@ class Feed:
         self._pool_lock = threading.Lock()
         self._reads: list[dict[int, Future[Any]]] = [{} for _ in shares]  # by domain and group of slots
         self._group_slots = [1] * len(shares)
-        if isinstance(read, Shuffled) and steps:
+        if isinstance(read, _Shuffled) and steps:
             step_slots = sizes(steps[-1])[0] / read.split.seq_len
             self._group_slots = [_group_slots(step_slots, share) for share in shares]
         self._selection: _Selection = lambda lengths: np.arange(len(lengths))
@@ -83,7 +83,7 @@ class Feed:
             for queued in waiting:
                 self._request_tokens(queued)
             step = waiting[0].step
-            if isinstance(step.chunks, StoredChunks):
+            if isinstance(step.chunks, _StoredChunks):
                 texts = [text for read in waiting[0].reads for text in read.result()]
                 step = replace(step, chunks=step.chunks.holding(texts))
             self.wait_seconds = time.perf_counter() - started
@@ -133,13 +133,13 @@ class Feed:
             self._fail(error)
 
     def _plan(self, number: int, cursor: Sequence[Position]) -> Step:
-        if isinstance(self._read, Shuffled):
-            return plan_from_lengths(
+        if isinstance(self._read, _Shuffled):
+            return _plan_from_lengths(
                 number, cursor, self._shares, *self._sizes(number), self._read.split, self._upcoming
             )
         return plan_step(number, cursor, self._shares, *self._sizes(number), self._fetch)
 
-    def _upcoming(self, domain: int, slot: int) -> Iterator[Spans]:
+    def _upcoming(self, domain: int, slot: int) -> Iterator[_Spans]:
         return (self._fetch(domain, group) for group in itertools.count(slot // self._group_slots[domain]))
 
     def _fetch(self, domain: int, group: int) -> Any:
@@ -162,19 +162,19 @@ class Feed:
             if ahead not in self._reads[domain]:
                 self._reads[domain][ahead] = self._submit(self._read_group, domain, ahead)
 
-    def _read_group(self, domain: int, group: int) -> Spans | list[Chunk]:
-        if isinstance(self._read, Shuffled):
+    def _read_group(self, domain: int, group: int) -> _Spans | list[Chunk]:
+        if isinstance(self._read, _Shuffled):
             return self._read.locate(domain, group * self._group_slots[domain], self._group_slots[domain])
         return self._read(domain, group)
 
     def _request_tokens(self, queued: _Queued) -> None:
         chunks, selection = queued.step.chunks, self._selection
-        if not isinstance(chunks, StoredChunks) or queued.selection == selection:
+        if not isinstance(chunks, _StoredChunks) or queued.selection == selection:
             return
         wanted = selection(chunks.spans.length)
         missing = wanted[~queued.is_requested[wanted]]
         queued.selection, queued.is_requested[missing] = selection, True
-        missing = missing[stable_order(chunks.spans.shard[missing])]  # a reader pays for each shard
+        missing = missing[_stable_order(chunks.spans.shard[missing])]  # a reader pays for each shard
         pieces = np.array_split(missing, math.ceil(self.plan.workers / 2))  # the other readers locate chunks
         queued.reads += [self._submit(chunks.read, piece) for piece in pieces if len(piece)]
 

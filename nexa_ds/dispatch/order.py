@@ -10,9 +10,9 @@ import numpy as np
 
 from nexa_ds.corpus.chunks import IGNORED, Chunk, next_cut
 from nexa_ds.corpus.store import Split
-from nexa_ds.dispatch.permutation import Permutation, permute
-from nexa_ds.dispatch.spans import Spans, locate
-from nexa_ds.dispatch.stored import StoredChunks, chunk_lengths
+from nexa_ds.dispatch.permutation import _Permutation, permute
+from nexa_ds.dispatch.spans import _locate, _Spans
+from nexa_ds.dispatch.stored import _chunk_lengths, _StoredChunks
 from nexa_ds.errors import InputError, did_you_mean
 from nexa_ds.keys import blocks, key64
 
@@ -35,16 +35,16 @@ class Step:
 
     @property
     def tokens(self) -> int:
-        return int(chunk_lengths(self.chunks).sum())
+        return int(_chunk_lengths(self.chunks).sum())
 
     @property
     def squared_lengths(self) -> int:
         """Their sum over the chunks, which sets the cost of attention."""
-        return int(np.square(chunk_lengths(self.chunks)).sum())
+        return int(np.square(_chunk_lengths(self.chunks)).sum())
 
     @property
     def predicted_tokens(self) -> int:
-        if isinstance(self.chunks, StoredChunks):
+        if isinstance(self.chunks, _StoredChunks):
             return int(self.chunks.spans.predicted.sum())
         return sum(int((chunk.labels != IGNORED).sum()) for chunk in self.chunks)
 
@@ -62,29 +62,29 @@ def mixture_shares(domains: Sequence[str], tokens: Sequence[int], mixture: Mappi
     return [weight / sum(weights) for weight in weights]
 
 
-class Shuffled:
+class _Shuffled:
     """A split's slots in training order. Called as a `ReadSlot`, it reads one. `locate` finds the chunks of many."""
 
     def __init__(self, split: Split, seed: int) -> None:
         self.split, self._seed = split, seed
-        self._permutations = [lru_cache(2)(partial(Permutation, slots)) for slots in split.slots]
+        self._permutations = [lru_cache(2)(partial(_Permutation, slots)) for slots in split.slots]
 
     def __call__(self, domain: int, nth: int) -> list[Chunk]:
         epoch, index = divmod(nth, self.split.slots[domain])
         return self.split.read_slot(domain, permute(index, self.split.slots[domain], key64(self._seed, domain, epoch)))
 
-    def locate(self, domain: int, first: int, count: int) -> Spans:
+    def locate(self, domain: int, first: int, count: int) -> _Spans:
         """The chunks of the `count` slots that follow a domain's `first`, over the end of an epoch if need be."""
         slots = [
             self._permutations[domain](key64(self._seed, domain, epoch)).between(index, index + taken)
             for epoch, index, _, taken in blocks(first, count, self.split.slots[domain])
         ]
-        return locate(self.split, domain, np.concatenate(slots), first)
+        return _locate(self.split, domain, np.concatenate(slots), first)
 
 
-def shuffled(split: Split, seed: int) -> Shuffled:
+def shuffled(split: Split, seed: int) -> _Shuffled:
     """Every epoch of a domain visits each of its slots once, in an order of its own."""
-    return Shuffled(split, seed)
+    return _Shuffled(split, seed)
 
 
 def plan_step(
@@ -92,7 +92,7 @@ def plan_step(
 ) -> Step:
     """Take chunks until the next would pass the budget. A `seq_len` below the slots' own cuts them further.
 
-    This defines the order. Training gets the same steps faster from `planner.plan_from_lengths`.
+    This defines the order. Training gets the same steps faster from `planner._plan_from_lengths`.
     """
     positions = list(cursor)
     queue = sorted((position.clock, domain) for domain, position in enumerate(positions) if shares[domain])

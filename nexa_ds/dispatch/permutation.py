@@ -24,7 +24,7 @@ def permute(index: int, size: int, key: int) -> int:
             return index
 
 
-class Permutation:
+class _Permutation:
     """The values of `permute` for ranges of indices. Each round is hashed once, into a table of about √size entries."""
 
     def __init__(self, size: int, key: int) -> None:

@@ -10,13 +10,13 @@ import numpy as np
 
 from nexa_ds.corpus.store import Split
 from nexa_ds.dispatch.order import Position, Step
-from nexa_ds.dispatch.spans import Spans, shorten
-from nexa_ds.dispatch.stored import StoredChunks
+from nexa_ds.dispatch.spans import _shorten, _Spans
+from nexa_ds.dispatch.stored import _StoredChunks
 
-_Upcoming = Callable[[int, int], Iterator[Spans]]  # a domain's chunks without end, from a slot or from before it
+_Upcoming = Callable[[int, int], Iterator[_Spans]]  # a domain's chunks without end, from a slot or from before it
 
 
-def plan_from_lengths(
+def _plan_from_lengths(
     number: int,
     cursor: Sequence[Position],
     shares: Sequence[float],
@@ -34,10 +34,10 @@ def plan_from_lengths(
             table = _next_chunks(split, upcoming(domain, position.slot), position, tokens, seq_len)
             # `cumsum` adds in order, so it rounds as a loop does.
             clocks.append(np.concatenate([[position.clock], table.length / shares[domain]]).cumsum())
-            tables += [table, Spans.zeros(1)]
+            tables += [table, _Spans.zeros(1)]
             lengths.append(len(table) + 1)
         # After each domain's chunks stands a row for those not looked at. It is too long for any step.
-        spans, clock, ends = Spans.join(tables), np.concatenate(clocks), np.cumsum(lengths)
+        spans, clock, ends = _Spans.join(tables), np.concatenate(clocks), np.cumsum(lengths)
         spans.length[ends - 1] = budget_tokens + 1
         order = clock.argsort(kind="stable")
         count = int(spans.length[order].cumsum().searchsorted(budget_tokens, side="right"))
@@ -54,7 +54,7 @@ def plan_from_lengths(
         elif taken[domain]:
             offset = int(spans.offset[row - 1] + spans.length[row - 1])
             positions[domain] = Position(int(spans.slot[row - 1]), offset, float(clock[row]))
-    return Step(number, StoredChunks(split, chunks), tuple(positions))
+    return Step(number, _StoredChunks(split, chunks), tuple(positions))
 
 
 def _expected_tokens(cursor: Sequence[Position], shares: Sequence[float], budget_tokens: int) -> dict[int, int]:
@@ -70,9 +70,9 @@ def _expected_tokens(cursor: Sequence[Position], shares: Sequence[float], budget
     }
 
 
-def _next_chunks(split: Split, upcoming: Iterator[Spans], position: Position, tokens: int, seq_len: int) -> Spans:
+def _next_chunks(split: Split, upcoming: Iterator[_Spans], position: Position, tokens: int, seq_len: int) -> _Spans:
     """A domain's chunks from `position` on, enough to hold `tokens`."""
-    tables: list[Spans] = []
+    tables: list[_Spans] = []
     skip = 0
     while tokens > 0:
         table = next(upcoming)
@@ -85,4 +85,4 @@ def _next_chunks(split: Split, upcoming: Iterator[Spans], position: Position, to
             totals = table.length.cumsum()
             tables.append(table[: int(totals.searchsorted(tokens)) + 1])
             tokens -= int(totals[-1])
-    return shorten(split, Spans.join(tables), skip, seq_len)
+    return _shorten(split, _Spans.join(tables), skip, seq_len)

@@ -7,25 +7,25 @@ from itertools import pairwise
 import numpy as np
 
 from nexa_ds.corpus.boundaries import UNTRAINED
-from nexa_ds.corpus.store import Shard, Split, ranges
-from nexa_ds.dispatch.cuts import cut_documents, cut_runs
+from nexa_ds.corpus.store import Shard, Split, _ranges
+from nexa_ds.dispatch.cuts import _cut_documents, _cut_runs
 
 
 class _Column:
-    """A named column of `Spans.rows`."""
+    """A named column of `_Spans.rows`."""
 
     def __init__(self, index: int) -> None:
         self._index = index
 
-    def __get__(self, spans: "Spans", owner: type) -> np.ndarray:
+    def __get__(self, spans: "_Spans", owner: type) -> np.ndarray:
         return spans.rows[:, self._index]
 
-    def __set__(self, spans: "Spans", values: np.ndarray | int) -> None:
+    def __set__(self, spans: "_Spans", values: np.ndarray | int) -> None:
         spans.rows[:, self._index] = values
 
 
 @dataclass(eq=False)
-class Spans:
+class _Spans:
     """A table with a row of integers for each chunk. It is one array, so that selecting rows is one call."""
 
     rows: np.ndarray  # [chunks, 8]
@@ -40,31 +40,31 @@ class Spans:
     offset = _Column(7)  # tokens before it in the slot
 
     @staticmethod
-    def zeros(count: int) -> "Spans":
-        return Spans(np.zeros((count, 8), np.int64))
+    def zeros(count: int) -> "_Spans":
+        return _Spans(np.zeros((count, 8), np.int64))
 
     @staticmethod
-    def join(tables: Sequence["Spans"]) -> "Spans":
-        return Spans(np.concatenate([table.rows for table in tables]))
+    def join(tables: Sequence["_Spans"]) -> "_Spans":
+        return _Spans(np.concatenate([table.rows for table in tables]))
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, which: slice | np.ndarray) -> "Spans":
+    def __getitem__(self, which: slice | np.ndarray) -> "_Spans":
         """By a slice, which gives a view, or by an array of indices."""
-        return Spans(self.rows[which] if isinstance(which, slice) else self.rows.take(which, axis=0))
+        return _Spans(self.rows[which] if isinstance(which, slice) else self.rows.take(which, axis=0))
 
     def by_shard(self) -> Iterator[tuple[int, slice]]:
         """Each stretch of rows that share a shard."""
         return _stretches(self.shard)
 
 
-def stable_order(values: np.ndarray) -> np.ndarray:
+def _stable_order(values: np.ndarray) -> np.ndarray:
     """A stable argsort of integers from 0 up. NumPy takes linear time for those that fit in 16 bits."""
     return values.astype(np.min_scalar_type(values.max(initial=0))).argsort(kind="stable")
 
 
-def locate(split: Split, domain: int, slots: np.ndarray, first: int) -> Spans:
+def _locate(split: Split, domain: int, slots: np.ndarray, first: int) -> _Spans:
     """The chunks that `Split.read_slot` gives for each of `slots`, which are numbered from `first`."""
     order = slots.argsort()  # searching and reading are both faster in the order of storage
     shards, own_slots = split.find_slots(domain, slots[order])
@@ -73,22 +73,22 @@ def locate(split: Split, domain: int, slots: np.ndarray, first: int) -> Spans:
         table = _locate_in_shard(split.shards[shard], own_slots[rows], split.seq_len)
         table.domain, table.shard, table.slot = domain, shard, order[rows][table.slot]
         tables.append(table)
-    spans = Spans.join(tables)
-    spans = spans[stable_order(spans.slot)]
+    spans = _Spans.join(tables)
+    spans = spans[_stable_order(spans.slot)]
     spans.slot += first
     return spans
 
 
-def shorten(split: Split, spans: Spans, skip: int, seq_len: int) -> Spans:
+def _shorten(split: Split, spans: _Spans, skip: int, seq_len: int) -> _Spans:
     """The same text without its first `skip` tokens, and cut again into chunks of at most `seq_len`."""
     if not skip and spans.length.max(initial=0) <= seq_len:
         return spans
-    order = stable_order(spans.shard)
+    order = _stable_order(spans.shard)
     grouped, skips, tables, sources = spans[order], skip * (order == 0), [], []
     for shard, rows in grouped.by_shard():
         whole = grouped[rows]
         ends = whole.start + whole.length
-        source, starts, cuts = cut_runs(split.shards[shard].arrays[1], whole.start + skips[rows], ends, ends, seq_len)
+        source, starts, cuts = _cut_runs(split.shards[shard].arrays[1], whole.start + skips[rows], ends, ends, seq_len)
         parts = whole[source]
         parts.offset += starts - parts.start
         parts.start, parts.length = starts, cuts - starts
@@ -96,27 +96,27 @@ def shorten(split: Split, spans: Spans, skip: int, seq_len: int) -> Spans:
         parts.predicted = _count_predicted(split.shards[shard], starts, parts.length + parts.continues)
         tables.append(parts)
         sources.append(order[rows][source])
-    return Spans.join(tables)[stable_order(np.concatenate(sources))]
+    return _Spans.join(tables)[_stable_order(np.concatenate(sources))]
 
 
-def _locate_in_shard(shard: Shard, slots: np.ndarray, seq_len: int) -> Spans:
+def _locate_in_shard(shard: Shard, slots: np.ndarray, seq_len: int) -> _Spans:
     """Each chunk's `slot` is an index into `slots`."""
     _, marks, document_ends = shard.arrays
     windows = slots * seq_len
     edges = np.stack([windows, np.minimum(windows + seq_len, shard.length) - 1], 1)
     firsts, lasts = document_ends.searchsorted(edges, side="right").T
-    documents, owners = ranges(firsts, lasts - firsts + 1), np.arange(len(slots)).repeat(lasts - firsts + 1)
+    documents, owners = _ranges(firsts, lasts - firsts + 1), np.arange(len(slots)).repeat(lasts - firsts + 1)
     starts, ends = document_ends.take(documents - 1) * (documents > 0), document_ends.take(documents)
     is_long = ends - starts > seq_len
     sources = np.flatnonzero(~is_long & (starts >= windows[owners]))
     found = sources, starts[sources], ends[sources]
     if (long := np.flatnonzero(is_long)).size:
-        source, *bounds = cut_documents(marks, starts[long], ends[long], windows[owners[long]], seq_len)
+        source, *bounds = _cut_documents(marks, starts[long], ends[long], windows[owners[long]], seq_len)
         sources, begins, cuts = map(np.append, found, (long[source], *bounds))
         order = np.lexsort((begins, sources))
         found = sources[order], begins[order], cuts[order]
     sources, starts, cuts = found
-    spans, owners = Spans.zeros(len(sources)), owners[sources]
+    spans, owners = _Spans.zeros(len(sources)), owners[sources]
     spans.start, spans.length, spans.continues, spans.slot = starts, cuts - starts, cuts < ends[sources], owners
     # A slot's chunks follow one another in the shard.
     spans.offset = starts - starts[np.maximum.accumulate(_first_of_each(owners))]

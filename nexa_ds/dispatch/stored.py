@@ -7,13 +7,13 @@ import numpy as np
 
 from nexa_ds.corpus.boundaries import UNTRAINED
 from nexa_ds.corpus.chunks import IGNORED, Chunk, make_chunk
-from nexa_ds.corpus.store import Split, ranges
-from nexa_ds.dispatch.spans import Spans, stable_order
+from nexa_ds.corpus.store import Split, _ranges
+from nexa_ds.dispatch.spans import _Spans, _stable_order
 
 _UNREAD = -1
 
 
-class Text(NamedTuple):
+class _Text(NamedTuple):
     """Some chunks of a step in memory, as the corpus stores them, with gaps between."""
 
     indices: np.ndarray  # which chunks
@@ -22,10 +22,10 @@ class Text(NamedTuple):
     marks: np.ndarray
 
 
-class StoredChunks(Sequence[Chunk]):
+class _StoredChunks(Sequence[Chunk]):
     """A sequence of chunks whose lengths are known. Tokens that were not read ahead are read when asked for."""
 
-    def __init__(self, split: Split, spans: Spans) -> None:
+    def __init__(self, split: Split, spans: _Spans) -> None:
         self._split, self.spans = split, spans
         self._places = np.full(len(spans), _UNREAD)
         self._tokens = self._marks = np.zeros(0, np.uint8)
@@ -56,25 +56,25 @@ class StoredChunks(Sequence[Chunk]):
     def __radd__(self, other: Sequence[Chunk]) -> list[Chunk]:
         return [*other, *self]
 
-    def take(self, indices: np.ndarray) -> "StoredChunks":
+    def take(self, indices: np.ndarray) -> "_StoredChunks":
         """Some of the chunks, without a read or a copy of their text."""
-        taken = StoredChunks(self._split, self.spans[indices])
+        taken = _StoredChunks(self._split, self.spans[indices])
         taken._places, taken._tokens, taken._marks = self._places[indices], self._tokens, self._marks
         return taken
 
-    def read(self, indices: np.ndarray) -> list[Text]:
+    def read(self, indices: np.ndarray) -> list[_Text]:
         """Read some of the chunks from storage. Any thread may."""
-        indices = indices[stable_order(self.spans.shard[indices])]
+        indices = indices[_stable_order(self.spans.shard[indices])]
         spans = self.spans[indices]
         reaches = spans.length + spans.continues
         return [
-            Text(indices[rows], *self._split.shards[shard].read_text(spans.start[rows], reaches[rows]))
+            _Text(indices[rows], *self._split.shards[shard].read_text(spans.start[rows], reaches[rows]))
             for shard, rows in spans.by_shard()
         ]
 
-    def holding(self, texts: Sequence[Text]) -> "StoredChunks":
+    def holding(self, texts: Sequence[_Text]) -> "_StoredChunks":
         """The same chunks, with what `read` gave in memory."""
-        held, before = StoredChunks(self._split, self.spans), 0
+        held, before = _StoredChunks(self._split, self.spans), 0
         for text in texts:
             held._places[text.indices] = before + text.places
             before += len(text.tokens)
@@ -86,7 +86,7 @@ class StoredChunks(Sequence[Chunk]):
     def write_to(self, tokens: np.ndarray, labels: np.ndarray) -> None:
         """Fill two arrays, each [tokens], with the chunks end to end."""
         whole, lengths = self._in_memory(), self.spans.length
-        places = ranges(whole._places, lengths)
+        places = _ranges(whole._places, lengths)
         tokens[:] = whole._tokens.take(places)
         labels[:-1] = tokens[1:]
         lasts = lengths.cumsum() - 1
@@ -96,12 +96,12 @@ class StoredChunks(Sequence[Chunk]):
         if self.spans.predicted.sum() < len(tokens) - len(self) + len(continued):
             labels[whole._marks.take(places + 1, mode="clip") >= UNTRAINED] = IGNORED
 
-    def _in_memory(self) -> "StoredChunks":
+    def _in_memory(self) -> "_StoredChunks":
         return self.holding(self.read(np.arange(len(self)))) if (self._places == _UNREAD).any() else self
 
 
-def chunk_lengths(chunks: Sequence[Chunk]) -> np.ndarray:
+def _chunk_lengths(chunks: Sequence[Chunk]) -> np.ndarray:
     """[chunks], without reading any that are still in storage."""
-    if isinstance(chunks, StoredChunks):
+    if isinstance(chunks, _StoredChunks):
         return chunks.spans.length
     return np.array([len(chunk.tokens) for chunk in chunks], np.int64)

@@ -17,15 +17,15 @@ from nexa_ds.config import RunConfig
 from nexa_ds.engine import ranges
 from nexa_ds.engine.clock import Clock
 from nexa_ds.engine.grad_norm import take_norms_in_cache
-from nexa_ds.engine.kernel_choice import KernelChoice, choose_kernels
+from nexa_ds.engine.kernel_choice import _choose_kernels, _KernelChoice
 from nexa_ds.engine.moe import adapt_layers
 from nexa_ds.engine.precision import DTYPES
 from nexa_ds.engine.settings import GROUP_ELEMENTS, deepspeed_settings
 from nexa_ds.engine.ulysses import across_ranks
 from nexa_ds.engine.zero_copies import _spare_gradient_copies
 from nexa_ds.model import kernels
-from nexa_ds.model.attention import attention_named
-from nexa_ds.model.blocks import CompiledBlocks
+from nexa_ds.model.attention import _attention_named
+from nexa_ds.model.blocks import _CompiledBlocks
 from nexa_ds.model.build import empty_model, stock_config
 from nexa_ds.model.objective import Objective, Tally
 from nexa_ds.optim.azure_sky import AzureSky
@@ -52,14 +52,14 @@ class Engine:
         device: torch.device,
         end_id: int,
         owned: Tensor,
-        choice: KernelChoice | None = None,
+        choice: _KernelChoice | None = None,
     ) -> None:
         nexa, self.device, self.clock = config.nexa, device, Clock(device)
         self._config, self._domains = config, len(owned) - 1
-        self.kernels, obstacle, _ = choice or choose_kernels(config, precision, device)
-        self.attention = attention_named(self.kernels.attention, nexa.batch.seq_len)
+        self.kernels, obstacle, _ = choice or _choose_kernels(config, precision, device)
+        self.attention = _attention_named(self.kernels.attention, nexa.batch.seq_len)
         self._compiled = self.kernels.fusion != "off"
-        self._blocks = CompiledBlocks(nexa.sequence_parallel) if self.kernels.fusion == "blocks" else None
+        self._blocks = _CompiledBlocks(nexa.sequence_parallel) if self.kernels.fusion == "blocks" else None
         self.compilation = "on" + ", whole blocks" * bool(self._blocks) if self._compiled else f"off: {obstacle}"
         self._approved: bool | None = None  # the verdict on the update in progress
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute to build, and it leaks /dev/shm
@@ -101,7 +101,7 @@ class Engine:
         load = load.to(self.device, torch.float32)
         weights = (weights * dist.get_world_size()).to(self.device, torch.float32)  # ZeRO averages over ranks
         tallies = []
-        with kernels.compiled_kernels(self._compiled):
+        with kernels._compiled_kernels(self._compiled):
             for batch in batches:
                 with self.clock.phase("compute"):
                     loss, tally = self.deepspeed(batch, load, weights)

@@ -16,8 +16,8 @@ from nexa_ds.config import RunConfig
 from nexa_ds.engine.precision import DTYPES
 from nexa_ds.files import cache_directory, write_json
 from nexa_ds.keys import key64
-from nexa_ds.model.attention import attention_choices
-from nexa_ds.model.kernels import missing_build_tools
+from nexa_ds.model.attention import _attention_choices
+from nexa_ds.model.kernels import _missing_build_tools
 from nexa_ds.model.sizes import model_sizes
 
 _COMPILE_FROM_WORK = 2e12  # active parameters times tokens; a shorter run is over before compiling has paid
@@ -26,7 +26,7 @@ _PACKAGES = ("torch", "triton", "transformers", "deepspeed", "flash")
 DEVICE_OPENED, VERDICT = "DEVICE OPENED", "VERDICT "  # what a trial prints
 
 
-class KernelSet(NamedTuple):
+class _KernelSet(NamedTuple):
     """One kernel for each key of `nexa.kernels`. The defaults are plain PyTorch, which needs no check."""
 
     attention: str = "sdpa"
@@ -34,26 +34,26 @@ class KernelSet(NamedTuple):
     fusion: str = "off"
 
 
-class KernelChoice(NamedTuple):
-    kernels: KernelSet
+class _KernelChoice(NamedTuple):
+    kernels: _KernelSet
     uncompiled_because: str
     notices: list[str]
 
 
-def choose_kernels(config: RunConfig, precision: str, device: torch.device) -> KernelChoice:
+def _choose_kernels(config: RunConfig, precision: str, device: torch.device) -> _KernelChoice:
     """The best candidates are tried together. Only if they fail is each tried alone, to find the next best."""
-    choices, obstacle = kernel_choices(config, precision, device)
-    best = KernelSet(**{slot: names[0] for slot, names in choices.items()})
-    problems: dict[KernelSet, str] = {KernelSet(): ""}
+    choices, obstacle = _kernel_choices(config, precision, device)
+    best = _KernelSet(**{slot: names[0] for slot, names in choices.items()})
+    problems: dict[_KernelSet, str] = {_KernelSet(): ""}
 
-    def problem_of(kernels: KernelSet) -> str:
+    def problem_of(kernels: _KernelSet) -> str:
         if kernels not in problems:
-            problems[kernels] = check_kernels(kernels, config, precision, device)
+            problems[kernels] = _check_kernels(kernels, config, precision, device)
         return problems[kernels]
 
     if not problem_of(best):
-        return KernelChoice(best, obstacle, [])
-    chosen, notices = KernelSet(), []
+        return _KernelChoice(best, obstacle, [])
+    chosen, notices = _KernelSet(), []
     for slot, names in choices.items():
         for name, next_best in zip(names, names[1:], strict=False):
             if not (problem := problem_of(chosen._replace(**{slot: name}))):
@@ -64,12 +64,12 @@ def choose_kernels(config: RunConfig, precision: str, device: torch.device) -> K
                 f"The {slot} kernel {name} failed the start-up check, so {next_best} takes its place: {problem}. "
                 f"Only speed changes. To skip this try, set {skip}."
             )
-    return KernelChoice(chosen, obstacle or ("it failed the start-up check" * (chosen.fusion == "off")), notices)
+    return _KernelChoice(chosen, obstacle or ("it failed the start-up check" * (chosen.fusion == "off")), notices)
 
 
-def kernel_choices(config: RunConfig, precision: str, device: torch.device) -> tuple[dict[str, list[str]], str]:
+def _kernel_choices(config: RunConfig, precision: str, device: torch.device) -> tuple[dict[str, list[str]], str]:
     """The candidates for each key of `nexa.kernels`, best first and plain last; and why nothing is compiled."""
-    nexa, missing = config.nexa, missing_build_tools(device)
+    nexa, missing = config.nexa, _missing_build_tools(device)
     work = model_sizes(nexa.model, nexa.model.vocab_size or 0).active * nexa.batch.tokens * nexa.steps
     obstacle = missing
     if nexa.compile is False:
@@ -86,7 +86,7 @@ def kernel_choices(config: RunConfig, precision: str, device: torch.device) -> t
             "triton": not missing and not settings.disable_triton_grouped_mm and find_spec("triton"),
         }
         experts = [name for name in usable if usable[name] and settings.use_grouped_mm] + experts
-    choices = {"attention": attention_choices(device, DTYPES[precision]), "experts": experts, "fusion": fusion}
+    choices = {"attention": _attention_choices(device, DTYPES[precision]), "experts": experts, "fusion": fusion}
     for slot, names in choices.items():
         if (wanted := getattr(nexa.kernels, slot)) != "auto":
             choices[slot] = names[names.index(wanted) :] if wanted in names else [wanted, *names]
@@ -95,7 +95,7 @@ def kernel_choices(config: RunConfig, precision: str, device: torch.device) -> t
     return choices | ({"fusion": ["off"]} if obstacle else {}), obstacle
 
 
-def check_kernels(kernels: KernelSet, config: RunConfig, precision: str, device: torch.device) -> str:
+def _check_kernels(kernels: _KernelSet, config: RunConfig, precision: str, device: torch.device) -> str:
     """What is wrong with these kernels, or nothing. A pass is remembered; a failure may have a passing cause."""
     model = config.nexa.model.model_copy(update={"num_hidden_layers": 1, "initializer_range": 0.02})
     case = {"kernels": kernels._asdict(), "model": model.model_dump(), "precision": precision}
@@ -140,7 +140,7 @@ def _in_own_process(case: dict[str, object]) -> str:
     if VERDICT in done.stdout:
         return json.loads(done.stdout.rpartition(VERDICT)[2].splitlines()[0])
     if DEVICE_OPENED not in done.stdout and done.returncode > 0:  # a GPU in exclusive mode admits one process
-        from nexa_ds.engine.kernel_trial import run_trial
+        from nexa_ds.engine.kernel_trial import _run_trial
 
-        return run_trial(case)
+        return _run_trial(case)
     return f"it crashed with status {done.returncode}"

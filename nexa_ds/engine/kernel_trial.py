@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from nexa_ds.batching.packing import MicroBatch, pack
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.corpus.chunks import make_chunk
-from nexa_ds.engine.kernel_choice import DEVICE_OPENED, VERDICT, KernelSet
+from nexa_ds.engine.kernel_choice import DEVICE_OPENED, VERDICT, _KernelSet
 from nexa_ds.engine.moe import adapt_layers
 from nexa_ds.engine.precision import DTYPES
-from nexa_ds.model.attention import attention_named
-from nexa_ds.model.blocks import CompiledBlocks
+from nexa_ds.model.attention import _attention_named
+from nexa_ds.model.blocks import _CompiledBlocks
 from nexa_ds.model.build import empty_model, stock_config
-from nexa_ds.model.kernels import compiled_kernels, fuse_norms_and_rotation, prepare_compiler
+from nexa_ds.model.kernels import _compiled_kernels, fuse_norms_and_rotation, prepare_compiler
 from nexa_ds.model.objective import Objective
 
 # Of a gradient's norm. Rounding gives a quarter of this or less, and a wrong mask or row gives several times more.
@@ -28,10 +28,10 @@ _LENGTHS = ([1, 300, 33, 140], [3])  # the second micro-batch leaves most expert
 _MOST_OTHER_CHOICES = 0.1  # near ties between experts go either way
 
 
-def run_trial(case: dict[str, Any]) -> str:
+def _run_trial(case: dict[str, Any]) -> str:
     """What is wrong with the case's kernels, or nothing."""
     try:
-        errors = measure_errors(case)
+        errors = _measure_errors(case)
     except Exception as error:  # whatever an untried kernel raises is its verdict
         lines = [line for line in str(error).splitlines() if line.strip()]
         return f"{type(error).__name__}: {lines[0][:300].rstrip('.') if lines else 'no message'}"
@@ -40,14 +40,14 @@ def run_trial(case: dict[str, Any]) -> str:
     return worst and f"{worst} is off by {errors[worst]:.0%}"
 
 
-def measure_errors(case: dict[str, Any]) -> dict[str, float]:
+def _measure_errors(case: dict[str, Any]) -> dict[str, float]:
     """The relative error of the loss and of each gradient, in the worse of two micro-batches."""
-    kernels, device, shape = KernelSet(**case["kernels"]), torch.device(case["device"]), Model(**case["model"])
+    kernels, device, shape = _KernelSet(**case["kernels"]), torch.device(case["device"]), Model(**case["model"])
     if kernels.fusion != "off" and (obstacle := prepare_compiler(device)):
         raise RuntimeError(obstacle)
     plain = _random_model(shape, device, DTYPES[case["precision"]]).float()
-    blocks = CompiledBlocks() if kernels.fusion == "blocks" else None
-    fast = with_kernels(_random_model(shape, device, DTYPES[case["precision"]]), kernels, max(_LENGTHS[0]), blocks)
+    blocks = _CompiledBlocks() if kernels.fusion == "blocks" else None
+    fast = _with_kernels(_random_model(shape, device, DTYPES[case["precision"]]), kernels, max(_LENGTHS[0]), blocks)
     choices: list[Tensor] = []
     note_choices = fast.note_choices
     fast.note_choices = lambda chosen: (choices.append(chosen), note_choices(chosen))  # type: ignore
@@ -56,7 +56,7 @@ def measure_errors(case: dict[str, Any]) -> dict[str, float]:
         # The first takes a bucket, and the second the graph for any length.
         batch = _micro_batch(lengths, shape, device, blocks if lengths == _LENGTHS[0] else None)
         weights = torch.tensor([1.0, 0, 0, 0], device=device)
-        with compiled_kernels(kernels.fusion != "off", strict=True):
+        with _compiled_kernels(kernels.fusion != "off", strict=True):
             loss, _ = fast(batch, torch.zeros(1, shape.num_experts, device=device), weights)
             ours = torch.autograd.grad(loss, list(fast.parameters()))
         plain_loss, other_choices = _plain_loss(plain, batch, lengths, choices[-1])
@@ -70,17 +70,17 @@ def measure_errors(case: dict[str, Any]) -> dict[str, float]:
     return errors
 
 
-def with_kernels(model: Any, kernels: KernelSet, longest: int, blocks: CompiledBlocks | None) -> Objective:
+def _with_kernels(model: Any, kernels: _KernelSet, longest: int, blocks: _CompiledBlocks | None) -> Objective:
     """`model` as training runs it. It needs no DeepSpeed engine, but its experts must be laid out as there."""
     owned = torch.ones(2, model.config.num_experts, dtype=torch.bool, device=model.device)
-    objective = Objective(model, attention_named(kernels.attention, longest).bind, owned)
+    objective = Objective(model, _attention_named(kernels.attention, longest).bind, owned)
     adapt_layers(objective, model.device, False, kernels.experts, blocks)
     if kernels.fusion != "off":
         fuse_norms_and_rotation(objective)
     return objective
 
 
-def model_with_training_layout(shape: Model, device: torch.device, dtype: torch.dtype) -> Any:
+def _model_with_training_layout(shape: Model, device: torch.device, dtype: torch.dtype) -> Any:
     """The stock model, with each layer's router and experts under the names that DeepSpeed gives them."""
     model = empty_model(stock_config(shape, 0), dtype, str(device)).to(device)
     experts, width, hidden = shape.num_experts, shape.moe_intermediate_size, shape.hidden_size
@@ -95,14 +95,14 @@ def model_with_training_layout(shape: Model, device: torch.device, dtype: torch.
 
 def _random_model(shape: Model, device: torch.device, dtype: torch.dtype) -> Any:
     """Weights large enough for every part to matter. The same on each call."""
-    model, generator = model_with_training_layout(shape, device, dtype), torch.Generator(device).manual_seed(0)
+    model, generator = _model_with_training_layout(shape, device, dtype), torch.Generator(device).manual_seed(0)
     for param in model.parameters():
         values = torch.randn(param.shape, generator=generator, device=device)
         param.data.copy_(1 + values / 10 if param.ndim == 1 else values / param.shape[-1] ** 0.5)
     return model
 
 
-def _micro_batch(lengths: list[int], shape: Model, device: torch.device, blocks: CompiledBlocks | None) -> MicroBatch:
+def _micro_batch(lengths: list[int], shape: Model, device: torch.device, blocks: _CompiledBlocks | None) -> MicroBatch:
     random = np.random.default_rng(0)
     texts = [random.integers(shape.vocab_size or 0, size=length + 1) for length in lengths]
     chunks = [make_chunk(0, text, np.zeros(len(text), np.uint8), len(text) - 1) for text in texts]
@@ -143,5 +143,5 @@ if __name__ == "__main__":
         torch.cuda.set_device(wanted["device"])
     float(torch.zeros((), device=wanted["device"]))
     print(DEVICE_OPENED, flush=True)
-    print(f"\n{VERDICT}{json.dumps(run_trial(wanted))}", flush=True)
+    print(f"\n{VERDICT}{json.dumps(_run_trial(wanted))}", flush=True)
     os._exit(0)

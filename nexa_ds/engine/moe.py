@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from nexa_ds.model.blocks import CompiledBlocks
+from nexa_ds.model.blocks import _CompiledBlocks
 from nexa_ds.model.experts import routed_experts
-from nexa_ds.model.grouped_experts import grouped_experts
-from nexa_ds.model.kernels import replace_forward
+from nexa_ds.model.grouped_experts import _grouped_experts
+from nexa_ds.model.kernels import _replace_forward
 from nexa_ds.model.objective import Objective
 
 _recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
@@ -37,7 +37,7 @@ def adapt_layers(
     device: torch.device,
     recompute: bool | str,
     experts: str = "loop",
-    blocks: CompiledBlocks | None = None,
+    blocks: _CompiledBlocks | None = None,
 ) -> None:
     """`experts` names the experts' kernel. With `blocks`, each whole layer is compiled."""
     config = objective.config
@@ -46,8 +46,8 @@ def adapt_layers(
         # Selective recomputation leaves attention out: its cost grows with length, and its memory does not.
         moe.routing = _Routing(config.num_experts_per_tok, config.norm_topk_prob, recompute == "selective")
         moe.experts.kernel = experts
-        replace_forward(moe, _moe_forward)
-        replace_forward(moe.experts, _run_experts)
+        _replace_forward(moe, _moe_forward)
+        _replace_forward(moe.experts, _run_experts)
         layer.register_forward_hook(partial(_note_routing, objective, moe.routing))
         if blocks:
             layer.forward = partial(blocks.run, layer)
@@ -88,7 +88,7 @@ def _mix_experts(moe: Any, hidden: Tensor, top_k: int, normalise: bool) -> tuple
 def _run_experts(experts: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     if experts.kernel == "loop" or not x.shape[0]:  # under expert parallelism a rank may receive no token
         return routed_experts(x, chosen, weights, experts.w1, experts.w2, experts.w3)
-    return grouped_experts(experts.kernel, x, chosen, weights, experts.w1, experts.w2, experts.w3)
+    return _grouped_experts(experts.kernel, x, chosen, weights, experts.w1, experts.w2, experts.w3)
 
 
 @torch.compiler.disable

@@ -29,12 +29,12 @@ class Attention(NamedTuple):
 
 def choose_attention(device: torch.device, dtype: torch.dtype) -> Attention:
     """The fastest kernel on paper. Training also puts its choice through the start-up check."""
-    name = attention_choices(device, dtype)[0]
-    attention = attention_named(name)
+    name = _attention_choices(device, dtype)[0]
+    attention = _attention_named(name)
     return attention._replace(reason=flash_attention_problem()) if name == "varlen" else attention
 
 
-def attention_choices(device: torch.device, dtype: torch.dtype) -> list[str]:
+def _attention_choices(device: torch.device, dtype: torch.dtype) -> list[str]:
     """The kernels that this machine should be able to run, fastest first. The last is plain PyTorch."""
     if device.type == "cpu":
         return ["blocked", "sdpa"] if dtype == torch.bfloat16 else ["sdpa"]
@@ -49,7 +49,7 @@ def attention_choices(device: torch.device, dtype: torch.dtype) -> list[str]:
     return [*filter(usable.get, usable), "varlen", "sdpa"]
 
 
-def attention_named(name: str, longest: int = 0) -> Attention:
+def _attention_named(name: str, longest: int = 0) -> Attention:
     """`longest` bounds every chunk's length. Variable-length kernels are then compiled once for all micro-batches."""
     if name == "blocked":
         return Attention("blocked matmuls", "the fastest in bf16 on a CPU", partial(_grouped, blocked_attention))

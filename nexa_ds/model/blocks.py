@@ -13,7 +13,7 @@ _HEADROOM, _MOST_PADDING = 1.02, 1.08
 _MULTIPLE = 128
 
 
-class CompiledBlocks:
+class _CompiledBlocks:
     """All layers share one graph for each bucket. Once the buckets are used up, one more graph takes any length.
 
     `parts` is the number of ranks that share a sequence.
@@ -37,7 +37,7 @@ class CompiledBlocks:
 
     def run(self, layer: Any, hidden: Tensor, **options: Any) -> Tensor:
         """The stock layer's forward pass on hidden [1, tokens, width]."""
-        if not kernels.is_compiled():
+        if not kernels._is_compiled():
             return _stock_forward(layer, hidden, options)
         if hidden.shape[1] * self._parts not in self._buckets:
             for tensor in (hidden, *options["position_embeddings"]):
@@ -45,7 +45,7 @@ class CompiledBlocks:
         return self._layer(layer, hidden, options)
 
     def router_losses(self, logits: Tensor, domains: Tensor, load: Tensor, owned: Tensor) -> Tensor:
-        if not kernels.is_compiled():
+        if not kernels._is_compiled():
             return router_losses(logits, domains, load, owned)
         torch._dynamo.maybe_mark_dynamic(logits, 1)
         torch._dynamo.maybe_mark_dynamic(domains, 0)

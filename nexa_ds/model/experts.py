@@ -20,7 +20,7 @@ def routed_experts(x: Tensor, chosen: Tensor, weights: Tensor, w1: Tensor, w2: T
     return _RoutedExperts.apply(x, chosen, weights.float(), w1, w2, w3)
 
 
-def arrange_rows(
+def _arrange_rows(
     chosen: Tensor, weights: Tensor, experts: int, static: bool = False
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Lay the tokens out by expert, as the rows of one matrix. Spare rows read token 0 and weigh nothing.
@@ -47,7 +47,7 @@ def arrange_rows(
 class _RoutedExperts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, chosen: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
-        counts, places, sources, row_weights = arrange_rows(chosen, weights, len(w1))
+        counts, places, sources, row_weights = _arrange_rows(chosen, weights, len(w1))
         ctx.sizes = sizes = counts.tolist()
         rows = x.index_select(0, sources)
         gate, up = _grouped(rows, w1.mT, sizes), _grouped(rows, w3.mT, sizes)

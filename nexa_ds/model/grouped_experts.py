@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from nexa_ds.model.experts import arrange_rows
+from nexa_ds.model.experts import _arrange_rows
 from nexa_ds.model.kernels import swiglu, swiglu_backward
 
 
-def grouped_experts(
+def _grouped_experts(
     kernel: str, x: Tensor, chosen: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, w3: Tensor
 ) -> Tensor:
     """As `routed_experts`. `kernel` is "grouped_mm" for PyTorch's grouped matmul, or "triton" for DeepSpeed's."""
@@ -26,7 +26,7 @@ class _GroupedExperts(torch.autograd.Function):
     def forward(
         ctx: Any, kernel: str, x: Tensor, chosen: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, w3: Tensor
     ) -> Tensor:
-        counts, places, sources, row_weights = arrange_rows(chosen, weights, w1.shape[0], static=True)
+        counts, places, sources, row_weights = _arrange_rows(chosen, weights, w1.shape[0], static=True)
         ends = counts.cumsum(0).int()
         gate_up = _matmul(x.index_select(0, sources), torch.cat([w1, w3], 1).mT, ends, kernel)
         ctx.kernel = kernel

@@ -106,12 +106,12 @@ def use_compiled(wanted: bool) -> None:
     _use_compiled = wanted
 
 
-def is_compiled() -> bool:
+def _is_compiled() -> bool:
     return _use_compiled
 
 
 @contextmanager
-def compiled_kernels(wanted: bool, strict: bool = False) -> Iterator[None]:
+def _compiled_kernels(wanted: bool, strict: bool = False) -> Iterator[None]:
     """Within it, kernels run compiled if `wanted`. One that fails to compile runs as written, unless `strict`."""
     with ExitStack() as stack:
         if wanted:
@@ -131,7 +131,7 @@ def compiled_kernels(wanted: bool, strict: bool = False) -> Iterator[None]:
         yield
 
 
-def missing_build_tools(device: torch.device) -> str:
+def _missing_build_tools(device: torch.device) -> str:
     """What Triton and `torch.compile` lack on this machine, or nothing."""
     compiler = os.environ.get("CC", "gcc") if device.type == "cuda" else os.environ.get("CXX", "g++")
     if not shutil.which(compiler):
@@ -143,10 +143,10 @@ def missing_build_tools(device: torch.device) -> str:
 
 def prepare_compiler(device: torch.device) -> str:
     """Why compiling is impossible here, or nothing."""
-    if missing := missing_build_tools(device):
+    if missing := _missing_build_tools(device):
         return missing
     try:
-        with compiled_kernels(True, strict=True):
+        with _compiled_kernels(True, strict=True):
             swiglu(*torch.ones(2, 64, 8, device=device), torch.ones(64, device=device))
     except RuntimeError as error:
         return f"a trial failed: {str(error).strip().splitlines()[0]}"
@@ -157,7 +157,7 @@ def fuse_norms_and_rotation(model: Any) -> None:
     """Route a stock model's RMS norms and RoPE through the kernels above."""
     for module in model.modules():
         if isinstance(module, modeling_qwen3_moe.Qwen3MoeRMSNorm):
-            replace_forward(module, _norm)
+            _replace_forward(module, _norm)
     modeling_qwen3_moe.apply_rotary_pos_emb = _rotate_both  # transformers offers no hook for it
 
 
@@ -171,7 +171,7 @@ def _rotate_both(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
     return [_rotate(x.squeeze(0).transpose(0, 1), cos[0], sin[0]).transpose(0, 1).unsqueeze(0) for x in (query, key)]
 
 
-def replace_forward(module: Any, forward: Callable[..., Any]) -> None:
+def _replace_forward(module: Any, forward: Callable[..., Any]) -> None:
     """Through a subclass: a method set on each instance would have the compiler make a graph for each layer."""
     module.__class__ = _subclass(module.__class__, forward)
 

@@ -30,7 +30,7 @@ _TERAFLOPS = {
 _OTHER_PRODUCTS = {"MIG", "LAPTOP", "TI", "D"}  # a slice or a variant does not have its namesake's rate
 
 
-def datasheet_flops(gpu_name: str) -> float | None:
+def _datasheet_flops(gpu_name: str) -> float | None:
     """The peak FLOP/s that MFU is measured against, or None for a GPU that is not listed."""
     words = set(re.split(r"[\s-]+", gpu_name.upper()))
     if words & _OTHER_PRODUCTS:

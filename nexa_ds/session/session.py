@@ -19,7 +19,7 @@ from nexa_ds.config import RunConfig
 from nexa_ds.dispatch.feed import Feed
 from nexa_ds.dispatch.order import Step, shuffled, validation_chunks
 from nexa_ds.engine.engine import Engine
-from nexa_ds.engine.kernel_choice import KernelChoice, choose_kernels
+from nexa_ds.engine.kernel_choice import _choose_kernels, _KernelChoice
 from nexa_ds.engine.monitor import Monitors
 from nexa_ds.engine.precision import DTYPES, choose_precision, has_fast_bf16
 from nexa_ds.errors import NexaError
@@ -157,16 +157,16 @@ class Session:
         self._watchdog.tick()
         self.saver.save(self.learner.progress.step, self.engine.owned(), asdict(self.learner.progress))
 
-    def _check_kernels(self) -> KernelChoice:
+    def _check_kernels(self) -> _KernelChoice:
         """The first rank on each node runs the start-up check, and the others there take its result."""
         world = self._world
         first = world.hosts.index(world.hosts[world.team.rank])
         with self._watchdog.paused():  # each trial has its own time limit
-            own = choose_kernels(self.config, self._precision, world.device) if world.team.rank == first else None
+            own = _choose_kernels(self.config, self._precision, world.device) if world.team.rank == first else None
             choices = world.team.gather(own)
         for notice in dict.fromkeys(notice for choice in choices if choice for notice in choice.notices):
             self.recorder.event("kernel", notice)
-        return cast(KernelChoice, choices[first])
+        return cast(_KernelChoice, choices[first])
 
     def _check_fit(self) -> Cluster:
         world = self._world

@@ -18,7 +18,7 @@ from nexa_ds.engine.precision import DTYPES
 from nexa_ds.model.sizes import model_sizes
 from nexa_ds.planning.layout import Cluster
 from nexa_ds.planning.memory import estimate_memory, vocabulary
-from nexa_ds.telemetry.probes import Probes, peak_flops
+from nexa_ds.telemetry.probes import Probes, _peak_flops
 from nexa_ds.telemetry.recorder import Recorder, Report
 
 _CPU_START_TOKENS = 8192  # beyond this a CPU gains little, and loses its cache
@@ -36,7 +36,7 @@ class Steering:
         self._memory = estimate_memory(config, team.size, cluster.device, cluster.width)
         self.probes = Probes(world.device, world.local_size)
         rates, spares = zip(
-            *team.gather((peak_flops(world.device, DTYPES[precision]), self.probes.latest.spare_bytes)), strict=True
+            *team.gather((_peak_flops(world.device, DTYPES[precision]), self.probes.latest.spare_bytes)), strict=True
         )
         self._peak_flops = sum(rates)
         # Without adaptation the size must not depend on what else is running, or a resume would not be exact.

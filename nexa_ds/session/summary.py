@@ -5,7 +5,7 @@ import torch
 from nexa_ds.cluster.ranks import World
 from nexa_ds.engine.engine import Engine
 from nexa_ds.model.sizes import model_sizes
-from nexa_ds.planning.hardware import datasheet_flops
+from nexa_ds.planning.hardware import _datasheet_flops
 from nexa_ds.session.origin import Origin
 
 _EXPERT_KERNELS = {
@@ -44,7 +44,7 @@ def run_summary(origin: Origin, world: World, engine: Engine, precision: str, un
         "compile": engine.compilation,
     }
     if world.device.type == "cuda":
-        peak = datasheet_flops(device)
+        peak = _datasheet_flops(device)
         lines["MFU"] = "against " + (f"the datasheet's {peak / 1e12:,.0f} TFLOP/s" if peak else "a measured matmul")
     if unvalidated:
         lines["notice"] = f"too few documents to hold one out for validation in: {', '.join(unvalidated[:8])}"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from nexa_ds.planning.hardware import datasheet_flops
+from nexa_ds.planning.hardware import _datasheet_flops
 from nexa_ds.telemetry.gpu import GpuMeter, GpuSample
 from nexa_ds.telemetry.host import Cgroup, CpuMeter, host_memory
 
@@ -66,9 +66,9 @@ def device_bytes(device: torch.device, local_ranks: int) -> float:
     return host_memory(Cgroup(), local_ranks).total_bytes
 
 
-def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+def _peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """What MFU is measured against: a GPU's dense bf16 rate by its datasheet, or else a measured matmul."""
-    listed = datasheet_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    listed = _datasheet_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
     return listed or matmul_rate(device, dtype)
 
 
