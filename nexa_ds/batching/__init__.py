@@ -1,1 +1,1 @@
-"""The batch shaper: how a step is cut over ranks and into micro-batches. It never changes what the step holds."""
+"""Split a global batch over data-parallel ranks and micro-batches, without changing what is in it."""

@@ -1,4 +1,4 @@
-"""The load tuner, as a pure function: how fast is each worker, compared with the others?"""
+"""Estimate each data-parallel worker's relative speed, for load balancing and straggler detection."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _WINDOW, _BAND = 5, 0.15
 
 @dataclass(frozen=True)
 class Pace:
-    """One worker. Speed 1 is the typical worker's."""
+    """One worker's speed relative to the median worker, with its recent measurements."""
 
     speed: float = 1.0
     recent: tuple[float, ...] = (1.0,) * _WINDOW
@@ -20,7 +20,7 @@ class Pace:
 
 
 def update_paces(paces: Sequence[Pace], costs: Sequence[float], busy_seconds: Sequence[float]) -> list[Pace]:
-    """A speed moves only when most recent steps agree that it is off by more than noise."""
+    """Update the speeds from one step's timings. One changes only if most recent steps differ by more than noise."""
     rates = [
         cost / seconds if cost and seconds > 0 else None for cost, seconds in zip(costs, busy_seconds, strict=True)
     ]

@@ -1,7 +1,7 @@
-"""Cut a step of thousands of chunks with arrays. Smaller steps go chunk by chunk through `split.py`.
+"""Vectorized splitting of a global batch with thousands of chunks. Smaller ones go through `split.py`.
 
-A run with a fixed layout resumes bit for bit only if its cut stays the same. So the limit between the two ways, and
-what each gives, must not change.
+A run with a fixed layout resumes bit for bit only if its batches are split as before. So neither the threshold between
+the two methods nor their results may change.
 """
 
 import heapq
@@ -20,10 +20,10 @@ _TIER_SHRINKS = 0.6  # each tier of bundles leaves this much of the cost for the
 def _assign_workers(
     lengths: np.ndarray, speeds: tuple[float, ...], attention_tokens: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The chunks' indices, by worker and then costliest first, and how many each worker has.
+    """Balance chunks over workers. Returns their indices, by worker and costliest first, and each worker's count.
 
-    A large step's chunks are bundled, and `share_out` balances the bundles. Those of the cheapest chunks are ever
-    smaller, down to single chunks, which even out what the large bundles left uneven.
+    A large batch is balanced in bundles of chunks. Bundles shrink as chunks get cheaper, down to single chunks, which
+    even out what the large bundles left uneven.
     """
     longest, workers = lengths.max(initial=0), len(speeds)
     order = _stable_order(longest - lengths)  # cost rises with length
@@ -49,11 +49,11 @@ def _assign_workers(
 def _assign_micro_batches(
     lengths: np.ndarray, counts: np.ndarray, micro_tokens: int, worker: int
 ) -> tuple[list[np.ndarray], int]:
-    """One worker's micro-batches as indices into `lengths`, and the tokens in the largest of any worker.
+    """Return one worker's micro-batches as indices into `lengths`, and the tokens in any worker's largest one.
 
-    `lengths` is in the order of `_assign_workers`, and `counts` is from there too. A large step's shares are dealt
-    over the fewest micro-batches that could hold them, or a few more. If chunks are too long for that, as they are
-    when a micro-batch holds only a few, `split_step` fits them one by one.
+    `lengths` is in the order of `_assign_workers`, which also gives `counts`. A large batch is spread round-robin over
+    the fewest micro-batches that could hold it, or a few more. If that overflows, as when a micro-batch holds only a
+    few chunks, `split_step` packs them one by one.
     """
     firsts = counts.cumsum() - counts
     if len(lengths) > _BULK_CHUNKS:
@@ -89,6 +89,6 @@ def _count_within(sizes: np.ndarray) -> np.ndarray:
 
 
 def _snake(turns: np.ndarray, places: int) -> np.ndarray:
-    """Deal to the places forwards and then backwards, which keeps them even when items come in order of size."""
+    """Round-robin over `places`, forwards and then backwards, which balances items that are sorted by size."""
     turns = turns % (2 * places)
     return np.minimum(turns, 2 * places - 1 - turns)

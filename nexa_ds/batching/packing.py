@@ -1,4 +1,4 @@
-"""Chunks, end to end, as the tensors of one micro-batch."""
+"""Sequence packing: concatenate chunks into the tensors of one micro-batch."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -15,7 +15,7 @@ ALIGNMENT = 32  # keeps the number of matmul shapes small
 
 
 class MicroBatch(NamedTuple):
-    """This rank's tokens, each tensor [tokens]. `lengths` lists the chunks of the whole sequence."""
+    """A packed sequence. Tensors are this rank's part, each [tokens]; `lengths` lists all the sequence's chunks."""
 
     tokens: torch.Tensor
     labels: torch.Tensor
@@ -31,10 +31,10 @@ def pack(
     parts: int = 1,
     round_up: Callable[[int], int] | None = None,
 ) -> MicroBatch:
-    """Sequence packing. Under sequence parallelism a rank keeps one of `parts`.
+    """Pack chunks into one micro-batch on `device`. Under sequence parallelism, keep slice `part` of `parts`.
 
-    Unlabelled filler chunks pad the whole to `round_up` of its tokens, and on to a multiple of ALIGNMENT * parts.
-    None is longer than that unit or the longest real chunk, so padding does not raise the cost of attention.
+    Unlabelled padding chunks extend the sequence to `round_up(tokens)`, then to a multiple of ALIGNMENT * parts. None
+    is longer than that unit or the longest real chunk, so padding does not raise the cost of attention.
     """
     real = _chunk_lengths(chunks)
     count, unit = int(real.sum()), ALIGNMENT * parts
@@ -58,7 +58,7 @@ def pack(
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """On CUDA, copy from pinned memory on a side stream, beside the work that is already queued."""
+    """Move a host tensor to `device`. On CUDA the copy is pinned and on a side stream, so it overlaps queued work."""
     if device.type != "cuda":
         return tensor
     with torch.cuda.stream(_copy_stream(device)):

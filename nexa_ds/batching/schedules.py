@@ -4,7 +4,7 @@ from nexa_ds.config.nexa_section import Batch, Ramp
 
 
 def step_sizes(batch: Batch, step: int) -> tuple[int, int]:
-    """A step's token budget and longest chunk."""
+    """Return a step's global batch size and maximum sequence length, both in tokens."""
     return _ramped(batch.tokens_warmup, batch.tokens, step), _ramped(batch.seq_len_warmup, batch.seq_len, step)
 
 

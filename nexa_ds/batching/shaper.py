@@ -1,4 +1,4 @@
-"""The shell around the controllers. Every rank feeds it the same reports, so all reach the same cut unasked."""
+"""Adaptive load balancing and micro-batch sizing. Ranks see the same timings, so they agree without communication."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from nexa_ds.dispatch.tuner import MAX_DEPTH
 
 @dataclass(frozen=True)
 class _OwnShare:
-    """From a step's lengths to one worker's chunks. It is a value, so the feed may use it on another thread."""
+    """Maps a global batch's chunk lengths to one worker's chunk indices. Immutable, so any thread can call it."""
 
     worker: int
     speeds: tuple[float, ...]
@@ -30,13 +30,17 @@ class _OwnShare:
         return order[counts[: self.worker].sum() :][: counts[self.worker]]
 
 
-@lru_cache(MAX_DEPTH + 2)  # a step is shared out when it is read ahead, and again when it is cut
+@lru_cache(MAX_DEPTH + 2)  # a batch is balanced once for prefetching, and again for training
 def _shares(lengths: bytes, speeds: tuple[float, ...], attention_tokens: float) -> tuple[np.ndarray, np.ndarray]:
     return _assign_workers(np.frombuffer(lengths, np.int64), speeds, attention_tokens)
 
 
 class Shaper:
-    """`names` describes each worker. The search starts at `start_tokens`, and never passes `cap_tokens`."""
+    """Splits each global batch over data-parallel workers and into micro-batches, and tunes both from timings.
+
+    `names` labels the workers in messages, and `worker` is this one's index. The search for a micro-batch size starts
+    at `start_tokens` and stays within `cap_tokens`.
+    """
 
     def __init__(
         self,
@@ -56,8 +60,8 @@ class Shaper:
         self._search = SizeSearch(largest_within(self._ladder, start_tokens))
         self._paces = [Pace()] * len(names)
         self._costs = [0.0] * len(names)
-        self.share_tokens = [0] * len(names)  # in the latest cut
-        self.largest_tokens = 0  # micro-batch of the latest cut
+        self.share_tokens = [0] * len(names)  # per worker, in the latest batch
+        self.largest_tokens = 0  # of any micro-batch in the latest batch
 
     @property
     def micro_tokens(self) -> int:
@@ -65,11 +69,11 @@ class Shaper:
 
     @property
     def own_share(self) -> _OwnShare:
-        """Names the chunks that `cut` gives this worker, for as long as no worker's speed changes."""
+        """A selector of the chunks that `cut` gives this worker, valid until a worker's speed changes."""
         return _OwnShare(self._worker, tuple(pace.speed for pace in self._paces), self._attention_tokens)
 
     def cut(self, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
-        """This worker's micro-batches."""
+        """Split a global batch, and return this worker's micro-batches for gradient accumulation."""
         lengths, workers = _chunk_lengths(chunks), len(self._names)
         order, counts = _shares(lengths.tobytes(), self.own_share.speeds, self._attention_tokens)
         lengths, owners = lengths[order], np.arange(workers).repeat(counts)
@@ -83,7 +87,7 @@ class Shaper:
     def adapt(
         self, busy_seconds: Sequence[float], step_seconds: float, cpu_loads: Sequence[float], limit_tokens: float
     ) -> list[tuple[str, str]]:
-        """Learn from the latest cut's timings. Returns each decision's kind and reason."""
+        """Retune from the latest batch's timings. Returns (event kind, message) for each change."""
         decisions = self._rebalance(busy_seconds)
         if self._batch.micro_tokens == "auto":
             seconds_per_cost = step_seconds / sum(self._costs)
@@ -99,7 +103,7 @@ class Shaper:
         decisions = []
         for name, old, new in zip(self._names, before, self._paces, strict=True):
             if new.speed != old.speed:
-                decisions.append(("balance", f"{name} gets a share of {new.speed:.2f}: its measured relative speed"))
+                decisions.append(("balance", f"{name} gets {new.speed:.2f} of a normal load: its measured speed"))
             if new.slow_steps == STRAGGLER_STEPS:
                 message = f"{name} has run at {new.speed:.0%} of the others' speed for {STRAGGLER_STEPS} steps"
                 decisions.append(("straggler", f"{message}. Look for other jobs on it, or exclude the node."))

@@ -7,14 +7,16 @@ _TRIAL_STEPS, _RETRY_STEPS, _LOAD_SHIFT, _WORTHWHILE = 3, 300, 0.3, 0.98
 
 @dataclass(frozen=True)
 class SizeSearch:
+    """The state of the micro-batch size search: the current size in tokens, and the timings so far."""
+
     size: int
-    trials: dict[int, tuple[float, ...]] = field(default_factory=dict)  # seconds a unit of cost, by size
+    trials: dict[int, tuple[float, ...]] = field(default_factory=dict)  # seconds per unit of `chunk_cost`, by size
     settled_steps: int = 0
     settled_load: float = 0.0
 
 
 def size_ladder(seq_len: int, share_tokens: int) -> list[int]:
-    """Doublings of the longest chunk, up to a worker's whole share of a step."""
+    """List candidate micro-batch sizes: `seq_len`, doubled until it holds a worker's whole part of the batch."""
     sizes = [seq_len]
     while sizes[-1] < share_tokens:
         sizes.append(2 * sizes[-1])
@@ -22,13 +24,17 @@ def size_ladder(seq_len: int, share_tokens: int) -> list[int]:
 
 
 def largest_within(ladder: list[int], limit_tokens: float) -> int:
+    """Return the largest size within the limit, or the smallest size if none is."""
     return max((size for size in ladder if size <= limit_tokens), default=ladder[0])
 
 
 def update_search(
     search: SizeSearch, ladder: list[int], limit_tokens: float, seconds_per_cost: float, cpu_load: float
 ) -> tuple[SizeSearch, str]:
-    """Try the best size's neighbours, settle, and look again later or when the host's load shifts."""
+    """Advance the search by one timed step. Returns the new state, and the reason for any new choice of size.
+
+    It times the best size's neighbours, settles on the fastest, and starts again later or when CPU load shifts.
+    """
     allowed = [size for size in ladder if size <= limit_tokens] or ladder[:1]
     if search.size > allowed[-1]:
         return SizeSearch(allowed[-1]), f"free memory holds about {max(0, limit_tokens):,.0f} tokens"
@@ -40,13 +46,13 @@ def update_search(
     trials = {**search.trials, search.size: (*search.trials.get(search.size, ()), seconds_per_cost)}
     if len(trials[search.size]) % _TRIAL_STEPS:
         return replace(search, trials=trials), ""
-    # Noise and warm-up only ever add time, so a size's best step is its measure.
+    # Noise and warm-up only ever add time, so sizes are compared by their fastest step.
     times = {size: min(seen) for size, seen in trials.items() if size in allowed}
     first = best = next(iter(times))
     for size, seconds in times.items():
         best = size if seconds < _WORTHWHILE * times[best] else best
     if best != first and len(trials[first]) == _TRIAL_STEPS:  # it was timed while caches and the heap were cold
-        return SizeSearch(first, trials), f"measuring it again, before giving way to {best:,}"
+        return SizeSearch(first, trials), f"measuring it again, before switching to {best:,}"
     for neighbour in (2 * best, best // 2):
         if neighbour in allowed and neighbour not in trials:
             return SizeSearch(neighbour, trials), f"measuring it against {best:,}"

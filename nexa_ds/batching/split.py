@@ -1,4 +1,4 @@
-"""Cut a step's chunks into a share for each worker, and shares into micro-batches. Pure functions.
+"""Split a global batch over data-parallel workers, and each worker's chunks into micro-batches. Pure functions.
 
 A worker is a rank or, under sequence parallelism, the ranks that share a sequence.
 """
@@ -11,12 +11,12 @@ import numpy as np
 
 
 def chunk_cost(length: int | np.ndarray, attention_tokens: float) -> Any:
-    """In tokens without attention. `attention_tokens` is the length at which attention doubles the cost."""
+    """Estimate a chunk's compute, where a token without attention costs 1. It doubles at length `attention_tokens`."""
     return length * (1 + length / attention_tokens)
 
 
 def share_out(costs: Sequence[float], speeds: Sequence[float]) -> list[list[int]]:
-    """Dearest chunk first, each to the worker that would finish it soonest."""
+    """Greedy load balancing: the costliest chunk goes to the worker that would finish it first. Returns indices."""
     shares: list[list[int]] = [[] for _ in speeds]
     loads, rates = np.zeros(len(speeds)), np.array(speeds)
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
@@ -27,7 +27,10 @@ def share_out(costs: Sequence[float], speeds: Sequence[float]) -> list[list[int]
 
 
 def split_step(lengths: Sequence[int], shares: list[list[int]], micro_tokens: int) -> list[list[list[int]]]:
-    """Chunk indices by worker and micro-batch. All get as many micro-batches, or their collectives would hang."""
+    """Bin-pack each worker's chunks into micro-batches. Returns chunk indices by worker and micro-batch.
+
+    All workers get the same number of micro-batches, some perhaps empty, or their collectives would hang.
+    """
     tight = [_first_fit(lengths, share, micro_tokens) for share in shares]
     count = max(1, *map(len, tight))
     return [

@@ -1,4 +1,4 @@
-"""Marks: one byte a token, which says how good a cut before it would be, and whether it is trained on."""
+"""Compute marks: one byte per token, holding the strength of the text boundary before it and a loss-mask bit."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ UNTRAINED = 0x80
 
 
 class BoundaryFinder:
-    """Finds boundaries from token ids alone, by table look-ups, so that encoding needs no offsets."""
+    """Finds word, line, sentence, paragraph and section boundaries from token ids, so encoding needs no offsets."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         # Decoded after a letter, since some decoders drop a leading space.
@@ -26,6 +26,7 @@ class BoundaryFinder:
         self._commands = [tokenizer.encode(f"\\{name}") for name in ("chapter", "section", "subsection")]
 
     def marks(self, ids: np.ndarray) -> np.ndarray:
+        """Return the strength of the boundary before each token, or 0 for none."""
         newlines, blank, spaced = self._newlines[ids], self._blank[ids], self._spaced[ids]
         newlines[1:] += newlines[:-1] * blank[1:]
         before = _shifted(newlines) * ~blank  # line ends directly before each token

@@ -22,7 +22,7 @@ _MIN_CHARS = 200
 
 
 def builtin_file() -> Path:
-    """The corpus as JSON Lines, written once for each set of package versions."""
+    """Return the built-in corpus's JSON Lines file, which is cached for each set of package versions."""
     versions = [version(package).partition("+")[0] for package, _ in SUBJECTS.values()]
     path = cache_directory() / f"builtin-{key64(*versions):016x}.jsonl"
     if not path.exists():

@@ -1,4 +1,4 @@
-"""Conversations as text. The markers are ordinary words, so any tokenizer and any base model can take them."""
+"""The chat format. Its markers are plain text, so it works with any tokenizer and base model."""
 
 import re
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 _ROLES = {"system": "System", "user": "User", "human": "User", "assistant": "Assistant", "gpt": "Assistant"}
 
-# Renders what `render` does, then the end token. It travels with every export.
+# The Jinja equivalent of `render`, plus the end token. Every export includes it.
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ message.role | capitalize }}:{{ '\\n' }}"
@@ -21,7 +21,7 @@ CHAT_TEMPLATE = (
 
 
 def response_template(end_token: str) -> dict[str, Any]:
-    """How a server finds the reply. Without it `transformers serve` assumes Qwen's markers, and echoes the prompt."""
+    """Tell a server how to parse replies. Otherwise `transformers serve` assumes Qwen's markers and echoes prompts."""
     fields = {
         "reasoning_content": {"open": "<think>", "close": "</think>", "content": "text"},
         "content": {"close": end_token, "content": "text"},
@@ -30,12 +30,14 @@ def response_template(end_token: str) -> dict[str, Any]:
 
 
 class Span(NamedTuple):
+    """A piece of a document's text, and whether its tokens count in the loss."""
+
     text: str
     trained: bool
 
 
 def render(messages: Sequence[Any]) -> list[Span]:
-    """Alternating context and response. Turns after the last response teach nothing, and are left out."""
+    """Format a conversation as alternating masked context and responses. Turns after the last response are dropped."""
     spans, context = [], ""
     for message in messages:
         if not isinstance(message, dict):
@@ -62,9 +64,10 @@ def render(messages: Sequence[Any]) -> list[Span]:
 
 
 def chat_prompt(question: str) -> str:
-    """The text after which a fine-tuned model answers."""
+    """Format a question as a user turn, for a fine-tuned model to answer."""
     return f"User:\n{question}\nAssistant:\n"
 
 
 def without_reasoning(response: str) -> str:
+    """Strip everything up to the last </think>."""
     return re.sub(r"(?s)^.*</think>\s*", "", response)

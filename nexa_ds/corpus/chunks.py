@@ -1,4 +1,4 @@
-"""Cut documents into chunks of any length, at read time, with no table of chunks."""
+"""Split documents into training sequences ("chunks") at read time, for any `seq_len` and without an index."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,10 @@ RUN_CHUNKS = 32  # a document longer than this many chunks is halved before it i
 
 
 class Chunk(NamedTuple):
-    """`labels[i]` is the token after `tokens[i]` in its document, or IGNORED."""
+    """One training sequence: a document, or part of a long one. Attention never crosses chunks.
+
+    `labels[i]` is the token after `tokens[i]` in its document, or IGNORED. `boundaries.py` describes `marks`.
+    """
 
     domain: int
     tokens: np.ndarray
@@ -23,7 +26,7 @@ class Chunk(NamedTuple):
 
 
 def make_chunk(domain: int, tokens: np.ndarray, marks: np.ndarray, length: int) -> Chunk:
-    """From `length` tokens and, where the document goes on, one more."""
+    """Build a chunk of `length` tokens. If the document continues, pass one more token, as the last label."""
     tokens, marks = np.array(tokens, np.int32), np.array(marks)
     labels = np.full(length, IGNORED, np.int32)
     labels[: len(tokens) - 1] = np.where(marks[1:] & UNTRAINED, IGNORED, tokens[1:])
@@ -31,9 +34,9 @@ def make_chunk(domain: int, tokens: np.ndarray, marks: np.ndarray, length: int) 
 
 
 def next_cut(marks: np.ndarray, start: int, end: int, seq_len: int) -> int:
-    """Where the chunk from `start` ends: at the strongest boundary that leaves it half full, and the latest such.
+    """Find the end of the chunk at `start`: the last of the strongest boundaries that leave it at least half full.
 
-    A sentence end earlier on is still better than a cut inside a sentence.
+    An earlier sentence end is preferred to splitting a sentence.
     """
     if end - start <= seq_len:
         return end
@@ -45,10 +48,10 @@ def next_cut(marks: np.ndarray, start: int, end: int, seq_len: int) -> int:
 
 
 def chunks_starting_in(marks: np.ndarray, document: range, window: range, seq_len: int) -> list[range]:
-    """Those chunks of a document that start in `window`.
+    """Return the token ranges of a document's chunks that start in `window`.
 
-    A long document is first halved, at boundaries, into runs of a few chunks. So finding a chunk in the middle of
-    a book does not take cutting all that precedes it.
+    A long document is first bisected at boundaries, so finding a chunk in the middle of a book does not require
+    splitting everything before it.
     """
     start, end = document.start, document.stop
     if end <= window.start or start >= window.stop:

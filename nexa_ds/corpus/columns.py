@@ -12,7 +12,7 @@ from nexa_ds.errors import InputError
 
 
 def read_columns(path: Path, say: Callable[[str], None], *columns: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
-    """Each record's line and cells. A column is a list of the names that it may have, the best first."""
+    """Yield each record's line number and values. Each of `columns` lists its accepted names, preferred first."""
     for source in find_sources([str(path)], say):
         with open_bytes(source.path) as (stream, _):
             for record in read_records(source, stream, columns[0], None, say):

@@ -1,4 +1,4 @@
-"""Turn documents into tokens and marks, on all cores, in order."""
+"""Tokenize documents in parallel, keeping their order."""
 
 import multiprocessing
 import os
@@ -24,10 +24,13 @@ Tag = TypeVar("Tag")
 
 
 def token_dtype(tokenizer: Tokenizer) -> str:
+    """Return the on-disk dtype of token ids: 16 bits if the vocabulary fits, or else 32."""
     return "<u2" if tokenizer.size <= 2**16 else "<u4"
 
 
 class Encoder:
+    """Turns documents into token ids, each ending with the end token, and marks (boundaries and the loss mask)."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._boundaries = BoundaryFinder(tokenizer)
@@ -55,6 +58,7 @@ class Encoder:
         return list(zip(np.split(ids.astype(token_dtype(self._tokenizer)), ends), np.split(marks, ends), strict=True))
 
     def _spell(self, text: str) -> np.ndarray:
+        """Encode a biological sequence as one token per residue."""
         ids = self._letters[np.frombuffer(text.encode("ascii"), np.uint8)]
         if (ids < 0).any():
             missing = text[int(ids.argmin())]
@@ -62,7 +66,7 @@ class Encoder:
         return ids
 
     def _without_end(self, listed: list[int]) -> np.ndarray:
-        """Some vocabularies match the end token's spelling even when asked not to."""
+        """Spell out any end token within a text: some vocabularies match it even when asked not to."""
         ids = np.array(listed, np.int64)
         for index in np.flatnonzero(ids == self._tokenizer.end_id)[::-1]:
             letters = [self._tokenizer.backend.token_to_id(letter) for letter in self._tokenizer.end_token]
@@ -76,7 +80,7 @@ _encoder: Encoder  # of a worker process
 def encode_in_order(
     batches: Iterable[tuple[list[Document], Tag]], tokenizer: Tokenizer, workers: int
 ) -> Iterator[tuple[list[Encoded], Tag]]:
-    """Holds a few batches a worker in memory, however long the stream is."""
+    """Tokenize batches in a process pool, and yield them in order. Only a few per worker are in memory at once."""
     waiting: deque[tuple[Future[list[Encoded]], Tag]] = deque()
     context = multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(workers, context, _start_worker, (Encoder(tokenizer), os.getpid()))

@@ -1,4 +1,4 @@
-"""Which fields of a record hold its text and its domain."""
+"""Find which fields of a record hold its text and its domain."""
 
 import re
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ HELD_OUT = "nexa_test_example"
 
 
 class Document(NamedTuple):
+    """A record's text and domain. `residues` marks a biological sequence, encoded as one token per letter."""
+
     spans: tuple[Span, ...]
     domain: str
     residues: bool = False
@@ -37,12 +39,13 @@ class UnclearFields(ValueError):
 
 @lru_cache(maxsize=4096)
 def field_key(name: str) -> str:
+    """Normalise a field name, so that case and separators do not matter."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
 @dataclass(frozen=True)
 class Fields:
-    """The user's choices. What is left open is found in each record."""
+    """The field names that the user chose. Those left unset are detected in each record."""
 
     text: Sequence[str] = ()
     domain_field: str | None = None
@@ -52,12 +55,12 @@ class Fields:
     reasoning: str | None = None
 
     def wanted(self) -> set[str]:
-        """Column names that mark a table's header."""
+        """Return the column names that identify a table's header row."""
         chosen = [name for name in (*self.text, self.prompt, self.response) if name]
         return set(map(field_key, chosen or (*_TEXT, *_SEQUENCE, *_PROMPT, *_RESPONSE)))
 
     def document(self, record: Any, file_domain: str, residues: bool) -> Document:
-        """Raises ValueError, with the reason, for a record that cannot be used."""
+        """Convert a record to a document. Raises ValueError, with the reason, if it cannot be used."""
         if isinstance(record, str):
             return Document((Span(record, True),), domain_name(self.domain or file_domain), residues)
         if not isinstance(record, dict):
@@ -116,7 +119,7 @@ class Fields:
 
 
 def _find_text(record: dict[str, Any]) -> list[str]:
-    """The one field with the text; none for a prompt and a response."""
+    """Return the name of the text field in a list, which is empty for a prompt-response record."""
     if _present(record, ["role"]) and _present(record, ["content"]):
         raise _unclear(record, 'this is one message; wrap each conversation as {"messages": [...]}', "--text-field")
     names, prompts = _present(record, (*_TEXT, *_MESSAGES)), _present(record, _PROMPT)

@@ -1,4 +1,4 @@
-"""What `--data` means: prepared corpora as they are, anything else prepared once and kept."""
+"""Resolve `--data` to prepared corpora."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ def locate_corpus(
     notify: Callable[[str], None],
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Path]:
-    """Raw files, or with no `data` the built-in corpus, are prepared under `home`."""
+    """Return the prepared corpora for `data`. Raw files, or by default the built-in corpus, are cached in `home`."""
     prepared = [bool(corpus_parts(Path(given))) for given in data]
     if data and all(prepared):
         return [Path(given) for given in data]

@@ -11,5 +11,7 @@ class Record(NamedTuple):
 
 
 class Broken(NamedTuple):
+    """A record that could not be parsed: where it starts, and why."""
+
     line: int
     reason: str

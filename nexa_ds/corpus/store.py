@@ -1,4 +1,4 @@
-"""Read a prepared corpus. Opening it reads manifests alone, whatever its size."""
+"""Read a prepared (tokenized, memory-mapped) corpus. Opening it reads only manifests, whatever its size."""
 
 import hashlib
 import json
@@ -21,11 +21,12 @@ _BLOCK_TOKENS = 64  # many ranges are read as whole blocks, since copying rows i
 
 
 def is_corpus(path: Path) -> bool:
+    """Whether `path` itself holds a prepared corpus."""
     return (path / "manifest.json").is_file() and (path / "tokenizer.json").is_file()
 
 
 def corpus_parts(path: Path) -> list[Path]:
-    """The corpus at `path`, or the parts within it. Empty for raw input."""
+    """List the prepared corpus at `path`, or the parts within it. Empty for raw input."""
     if is_corpus(path):
         return [path]
     drafts = [path, path.with_name(path.name + ".partial")] if path.name else [path]
@@ -43,7 +44,7 @@ def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 class Shard:
-    """The documents of one domain and split, end to end."""
+    """The memory-mapped, concatenated documents of one domain and split."""
 
     def __init__(self, directory: Path, entry: dict[str, Any], dtype: str) -> None:
         self.length: int = entry["tokens"]
@@ -65,6 +66,7 @@ class Shard:
         return [np.asarray(np.memmap(path, kind, "r")) for path, kind, _ in self._files]
 
     def read_slot(self, domain: int, slot: int, seq_len: int) -> list[Chunk]:
+        """Read the chunks that start in the `slot`-th window of `seq_len` tokens."""
         tokens, marks, ends = self.arrays
         window = range(slot * seq_len, min((slot + 1) * seq_len, self.length))
         first, last = np.searchsorted(ends, [window.start, window.stop - 1], side="right").tolist()
@@ -88,10 +90,10 @@ class Shard:
 
 
 class Split:
-    """Training or validation text at one `seq_len`.
+    """The training or validation data at one `seq_len`.
 
-    A domain's tokens are divided into slots of `seq_len`, and a chunk belongs to the slot in which it starts.
-    Slots are what is shuffled and read: their number is known without a look at the text.
+    A domain's tokens are divided into slots: fixed windows of `seq_len` tokens. A chunk belongs to the slot in which it
+    starts. Slots are the unit of shuffling and reading, since their number is known without reading the text.
     """
 
     def __init__(self, shards: list[list[Shard]], seq_len: int) -> None:
@@ -109,6 +111,7 @@ class Split:
         return self._first_shards[domain] + indices, slots - firsts[indices]
 
     def read_slot(self, domain: int, slot: int) -> list[Chunk]:
+        """Read the chunks that start in one of a domain's slots."""
         index = bisect_right(self._firsts[domain], slot) - 1
         return self._shards[domain][index].read_slot(domain, slot - self._firsts[domain][index], self.seq_len)
 
@@ -155,7 +158,7 @@ class Corpus:
         return Split(self._shards[name], seq_len)
 
     def documents(self, split: str) -> Iterator[tuple[str, np.ndarray]]:
-        """Each document's domain and tokens, the end token included."""
+        """Yield each document's domain and tokens, including the end token."""
         for name, shards in zip(self.domains, self._shards[split], strict=True):
             for shard in shards:
                 tokens, _, ends = shard.arrays

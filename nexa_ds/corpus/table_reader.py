@@ -16,7 +16,7 @@ _HEADER_WITHIN_LINES = 30
 
 
 def read_table(lines: Iterator[str], path: Path, wanted: Collection[str]) -> Iterator[Record | Broken]:
-    """Rows as dictionaries. The header is the first line that names one of the `wanted` columns."""
+    """Yield a table's rows as dictionaries. The header is the first line that names a `wanted` column."""
     csv.field_size_limit(MAX_RECORD_CHARS)
     head = list(islice(lines, _HEADER_WITHIN_LINES))
     if not any(line.strip() for line in head):

@@ -20,7 +20,7 @@ _USUAL_END_TOKENS = (END_TOKEN, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """A `tokenizers` definition that adds no token of its own, and the token that ends a document."""
+    """A Hugging Face `tokenizers` definition that inserts no special tokens, and its end-of-document token."""
 
     definition: str
     end_token: str
@@ -41,7 +41,7 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Covers which id means what, and so does not change with the library's way of saving."""
+        """A hash of the vocabulary and end token, independent of how the library serialises them."""
         meaning = [sorted(self.backend.get_vocab(with_added_tokens=True).items()), self.end_token]
         return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()
 
@@ -67,7 +67,7 @@ class Tokenizer:
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int, residues: bool = False) -> Tokenizer:
-    """A byte-level BPE with one token a digit. With `residues`, runs of capitals stay one token a letter."""
+    """Train a byte-level BPE with one token per digit. With `residues`, runs of capitals get one token per letter."""
     splits = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
     if residues:
         splits.insert(0, pre_tokenizers.Split(Regex("[A-Z](?=[A-Z])"), "isolated"))
@@ -83,7 +83,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, residues: bool = Fals
 
 
 def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
-    """From a tokenizer.json, a folder that holds one (a corpus, a run, a model) or a Hugging Face name."""
+    """Load a tokenizer.json, a folder that holds one (a corpus, a run, a model) or a Hugging Face name."""
     path = Path(name_or_path).expanduser()
     file = path if path.is_file() else path / "tokenizer.json"
     try:

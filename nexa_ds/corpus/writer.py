@@ -1,4 +1,4 @@
-"""Append documents to shards, in a way that can be resumed."""
+"""Write a corpus's shards, resumably."""
 
 import hashlib
 import json
@@ -20,7 +20,10 @@ DROPS = ("empty", "duplicate", "broken")
 
 
 class ShardWriter:
-    """One transaction covers the fingerprints seen, the shards' lengths and the place in the inputs."""
+    """Deduplicates documents and appends them to shards, so that an interrupted `nexa prepare` can resume.
+
+    One SQLite transaction covers the document hashes seen, the shards' lengths and the position in the inputs.
+    """
 
     def __init__(self, directory: Path, dtype: str) -> None:
         self._directory, self._dtype = directory, np.dtype(dtype)
@@ -42,7 +45,7 @@ class ShardWriter:
         self._entry(domain)["dropped"][reason] += 1
 
     def append(self, documents: list[tuple[str, str, bytes, Encoded]]) -> None:
-        """Each is (domain, split, digest, tokens and marks). Repeats are dropped here, in order."""
+        """Append (domain, split, digest, (tokens, marks)) tuples, keeping only the first of any duplicates."""
         by_shard = defaultdict(list)
         for domain, split, digest, encoded in documents:
             if not self._database.execute("INSERT OR IGNORE INTO seen VALUES (?)", (digest,)).rowcount:
@@ -56,6 +59,7 @@ class ShardWriter:
             self._write(self.domains[domain][split], members)
 
     def commit(self, place: tuple[int, int]) -> None:
+        """Sync the shards, and record `place` as the position to resume from."""
         while self._unsynced:
             sync(self._unsynced.pop())
         self.place = place
@@ -65,7 +69,10 @@ class ShardWriter:
         self._database.commit()
 
     def fill_empty_splits(self, validate: bool) -> None:
-        """Give a small domain that drew no document for one split the other split's last."""
+        """If no document of a domain landed in one split, move the other split's last document there.
+
+        Validation is filled only if `validate`, and never with the only training document.
+        """
         for entry in self.domains.values():
             train, validation = entry["train"], entry["validation"]
             if validate and not validation["documents"] and train["documents"] > 1:

@@ -1,1 +1,1 @@
-"""The CPU dispatcher: which chunks make each step, and reading them ahead of time."""
+"""The dataloader: deterministic data order, domain mixing and prefetching."""

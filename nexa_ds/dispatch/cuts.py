@@ -1,4 +1,4 @@
-"""Where documents are cut into chunks, for many at once. `corpus/chunks.py` has the rules, one document at a time."""
+"""Vectorized splitting of documents into chunks. `corpus/chunks.py` is the reference implementation."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ _Cuts = tuple[np.ndarray, np.ndarray, np.ndarray]  # of each chunk: the index of
 
 
 def _cut_documents(marks: np.ndarray, starts: np.ndarray, ends: np.ndarray, windows: np.ndarray, seq_len: int) -> _Cuts:
-    """For each document, the chunks that start in the `seq_len` tokens from its entry in `windows`. In no order."""
+    """Find each document's chunks that start within `seq_len` tokens from its entry in `windows`. Unordered."""
     if len(starts) < _FEW_DOCUMENTS:
         found = [
             (source, chunk.start, chunk.stop)
@@ -37,7 +37,7 @@ def _cut_documents(marks: np.ndarray, starts: np.ndarray, ends: np.ndarray, wind
 
 
 def _cut_runs(marks: np.ndarray, starts: np.ndarray, ends: np.ndarray, limits: np.ndarray, seq_len: int) -> _Cuts:
-    """Cut each run of tokens from its start, by `next_cut`, as far as its limit. All first chunks come first."""
+    """Split each token range as `next_cut` does, up to its limit. Returns all first chunks, then all second, etc."""
     sources, rounds = np.arange(len(starts)), []
     while len(sources):
         cuts = ends[sources]
@@ -61,7 +61,7 @@ def _next_cuts(marks: np.ndarray, starts: np.ndarray, seq_len: int) -> np.ndarra
 
 
 def _strongest(marks: np.ndarray, origins: np.ndarray, first: int, last: int) -> np.ndarray:
-    """The latest of the strongest boundaries, from `first` to `last` tokens after each origin."""
+    """Find the last of the strongest boundaries from `first` to `last` tokens after each of `origins`."""
     width = last - first + 1
     rows = np.ndarray((len(marks) - width + 1, width), np.uint8, marks, strides=(1, 1))[origins + first]
     rows &= STRENGTH

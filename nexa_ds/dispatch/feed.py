@@ -1,4 +1,4 @@
-"""Steps, read ahead on other threads and delivered in order."""
+"""The prefetching dataloader."""
 
 import itertools
 import math
@@ -31,15 +31,16 @@ class _Queued:
 
     step: Step
     is_requested: np.ndarray  # [chunks]
-    selection: _Selection | None = None  # the latest that was requested
+    selection: _Selection | None = None  # the last one whose tokens were requested
     reads: list[Future[list[_Text]]] = field(default_factory=list)
 
 
 class Feed:
-    """The dataloader. `sizes` gives a step's token budget and longest chunk.
+    """The dataloader: prefetches global batches on background threads, and yields them in order from `cursor`.
 
-    With a `read` from `shuffled`, reader threads locate the chunks of a group of slots at a time, steps are planned
-    from their lengths, and then the tokens that `select` names are read. Any other `read` is called for each slot.
+    `shares` is the domain mixture, and `sizes` maps a step to its batch size and sequence length in tokens. With a
+    `read` from `shuffled`, batches are planned from chunk lengths alone, and only the tokens that `select` names are
+    prefetched. Any other `read` is called once for each slot (see `corpus.store.Split`).
     """
 
     def __init__(
@@ -90,11 +91,11 @@ class Feed:
             yield step
 
     def select(self, selection: _Selection) -> None:
-        """Read ahead only these chunks of each step. Steps that are already queued get what they lack."""
+        """Prefetch only these chunks of each batch, normally this rank's. Queued batches read what they then lack."""
         self._selection = selection
 
     def adapt(self, step_seconds: float, host_load: float, device_load: float) -> str:
-        """Let the tuner see a finished step. Returns its decision, if it made one."""
+        """Tune prefetching from a finished step's timings. Returns a description of any change, or ""."""
         self._window.append((step_seconds - self.wait_seconds, self.wait_seconds))
         if len(self._window) < _TUNE_EVERY_STEPS:
             return ""
@@ -143,14 +144,14 @@ class Feed:
         return (self._fetch(domain, group) for group in itertools.count(slot // self._group_slots[domain]))
 
     def _fetch(self, domain: int, group: int) -> Any:
-        """While reads keep up, new ones start only after planning: threads that share the GIL slow each other."""
+        """Wait for a group of slots. If it is ready, prefetch only after planning, to avoid contention for the GIL."""
         reads = self._reads[domain]
         if group not in reads or not reads[group].done():
             self._read_ahead(domain, group)
         return reads[group].result()
 
     def _move_to(self, cursor: Sequence[Position]) -> None:
-        """Drop the groups of slots that lie behind the cursor, and read on from it."""
+        """Drop the groups of slots behind the cursor, and prefetch from it."""
         for domain, position in enumerate(cursor):
             if self._shares[domain]:
                 first = position.slot // self._group_slots[domain]
@@ -174,7 +175,7 @@ class Feed:
         wanted = selection(chunks.spans.length)
         missing = wanted[~queued.is_requested[wanted]]
         queued.selection, queued.is_requested[missing] = selection, True
-        missing = missing[_stable_order(chunks.spans.shard[missing])]  # a reader pays for each shard
+        missing = missing[_stable_order(chunks.spans.shard[missing])]  # each shard in a read adds overhead
         pieces = np.array_split(missing, math.ceil(self.plan.workers / 2))  # the other readers locate chunks
         queued.reads += [self._submit(chunks.read, piece) for piece in pieces if len(piece)]
 

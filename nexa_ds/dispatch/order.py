@@ -1,4 +1,4 @@
-"""A step's content, as a pure function of corpus, seed, mixture, schedule and cursor."""
+"""The data order: each global batch is a pure function of corpus, seed, mixture, schedule and cursor."""
 
 import heapq
 from collections.abc import Callable, Mapping, Sequence
@@ -16,22 +16,24 @@ from nexa_ds.dispatch.stored import _chunk_lengths, _StoredChunks
 from nexa_ds.errors import InputError, did_you_mean
 from nexa_ds.keys import blocks, key64
 
-ReadSlot = Callable[[int, int], list[Chunk]]  # a domain, and how many of its slots came before
+ReadSlot = Callable[[int, int], list[Chunk]]  # (domain, slots read so far) -> the next slot's chunks
 
 
 class Position(NamedTuple):
-    """How far one domain has been read."""
+    """The dataloader's resumable position in one domain. A slot is a window of `seq_len` tokens."""
 
     slot: int = 0  # slots finished, over all epochs
     offset: int = 0  # tokens taken from the current one
-    clock: float = 0.0  # tokens taken, over the domain's share: the domain that is furthest behind goes next
+    clock: float = 0.0  # tokens taken / mixture share; the domain with the lowest is read next
 
 
 @dataclass(frozen=True)
 class Step:
+    """The global batch of one training step, and the dataloader's position after it."""
+
     number: int
     chunks: Sequence[Chunk]
-    cursor: tuple[Position, ...]  # after this step, so that reading ahead cannot move the saved position
+    cursor: tuple[Position, ...]  # by domain; kept here so that prefetching cannot move the saved position
 
     @property
     def tokens(self) -> int:
@@ -39,18 +41,19 @@ class Step:
 
     @property
     def squared_lengths(self) -> int:
-        """Their sum over the chunks, which sets the cost of attention."""
+        """The sum of squared chunk lengths, which sets the cost of attention."""
         return int(np.square(_chunk_lengths(self.chunks)).sum())
 
     @property
     def predicted_tokens(self) -> int:
+        """The number of tokens with a label."""
         if isinstance(self.chunks, _StoredChunks):
             return int(self.chunks.spans.predicted.sum())
         return sum(int((chunk.labels != IGNORED).sum()) for chunk in self.chunks)
 
 
 def mixture_shares(domains: Sequence[str], tokens: Sequence[int], mixture: Mapping[str, float]) -> list[float]:
-    """Each domain's share of the training tokens: by size, or by `mixture`, where an unlisted domain weighs 1."""
+    """Return each domain's fraction of the training tokens: by size, or by `mixture`, where unlisted ones weigh 1."""
     for name in mixture:
         if name not in domains:
             raise InputError(f"nexa.data.mixture.{name} is not a domain of the corpus. {did_you_mean(name, domains)}")
@@ -83,16 +86,17 @@ class _Shuffled:
 
 
 def shuffled(split: Split, seed: int) -> _Shuffled:
-    """Every epoch of a domain visits each of its slots once, in an order of its own."""
+    """Return a reader of `split` in shuffled order. Each epoch of a domain visits every slot once, in a new order."""
     return _Shuffled(split, seed)
 
 
 def plan_step(
     number: int, cursor: Sequence[Position], shares: Sequence[float], budget_tokens: int, seq_len: int, read: ReadSlot
 ) -> Step:
-    """Take chunks until the next would pass the budget. A `seq_len` below the slots' own cuts them further.
+    """Build a global batch: take chunks, following the mixture, until the next would exceed `budget_tokens`.
 
-    This defines the order. Training gets the same steps faster from `planner._plan_from_lengths`.
+    Chunks longer than `seq_len`, as during warm-up, are split further. This is the reference for the data order;
+    training gets the same batches faster from `planner._plan_from_lengths`.
     """
     positions = list(cursor)
     queue = sorted((position.clock, domain) for domain, position in enumerate(positions) if shares[domain])
@@ -126,7 +130,7 @@ def _chunk_at(chunks: list[Chunk], offset: int, seq_len: int) -> Chunk | None:
 
 
 def validation_chunks(split: Split, tokens_per_domain: int | None) -> list[Chunk]:
-    """The same sample whatever the seed, and some of every domain that has any."""
+    """Sample the validation set, independently of the run's seed, from every domain that has validation text."""
     read, chunks = shuffled(split, seed=0), []
     for domain, slots in enumerate(split.slots):
         taken = 0

@@ -1,4 +1,4 @@
-"""A shuffle that needs no table."""
+"""A seeded shuffle with random access, which never stores the whole permutation."""
 
 from functools import lru_cache, partial
 
@@ -12,7 +12,7 @@ _FEW = 16  # up to this size, `permute` is faster than arrays
 
 
 def permute(index: int, size: int, key: int) -> int:
-    """Where `index` goes in the permutation of range(size) that `key` names: a Feistel network, cycle-walked."""
+    """Map `index` through the permutation of range(size) that `key` seeds: a Feistel network with cycle-walking."""
     half = _half_bits(size)
     mask = (1 << half) - 1
     while True:
@@ -25,7 +25,7 @@ def permute(index: int, size: int, key: int) -> int:
 
 
 class _Permutation:
-    """The values of `permute` for ranges of indices. Each round is hashed once, into a table of about √size entries."""
+    """Vectorized `permute` for ranges of indices. Each round is hashed once, into a table of about √size entries."""
 
     def __init__(self, size: int, key: int) -> None:
         self._size, self._key, self._half = size, key, _half_bits(size)

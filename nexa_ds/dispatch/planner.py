@@ -1,7 +1,7 @@
-"""Plan a step from lengths, with arrays. The result is that of `order.plan_step`, bit for bit.
+"""Vectorized planning of a global batch from chunk lengths. It matches `order.plan_step` bit for bit.
 
-`plan_step` always takes the next chunk of the domain with the earliest clock. A domain's clocks depend on its own
-chunks alone, so they are a cumulative sum, and the step is all domains' chunks sorted by clock, up to the budget.
+`plan_step` always takes the next chunk of the domain with the lowest `Position.clock`. A domain's clocks depend only on
+its own chunks, so they are a cumulative sum, and the batch is all chunks sorted by clock, up to the budget.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from nexa_ds.dispatch.order import Position, Step
 from nexa_ds.dispatch.spans import _shorten, _Spans
 from nexa_ds.dispatch.stored import _StoredChunks
 
-_Upcoming = Callable[[int, int], Iterator[_Spans]]  # a domain's chunks without end, from a slot or from before it
+_Upcoming = Callable[[int, int], Iterator[_Spans]]  # (domain, slot) -> endless chunks, from that slot or earlier
 
 
 def _plan_from_lengths(
@@ -36,7 +36,7 @@ def _plan_from_lengths(
             clocks.append(np.concatenate([[position.clock], table.length / shares[domain]]).cumsum())
             tables += [table, _Spans.zeros(1)]
             lengths.append(len(table) + 1)
-        # After each domain's chunks stands a row for those not looked at. It is too long for any step.
+        # A sentinel row, too long for any batch, follows each domain's chunks and stands for the rest.
         spans, clock, ends = _Spans.join(tables), np.concatenate(clocks), np.cumsum(lengths)
         spans.length[ends - 1] = budget_tokens + 1
         order = clock.argsort(kind="stable")
@@ -58,7 +58,7 @@ def _plan_from_lengths(
 
 
 def _expected_tokens(cursor: Sequence[Position], shares: Sequence[float], budget_tokens: int) -> dict[int, int]:
-    """For each domain with a share, its tokens up to the clock at which all of them together pass the budget."""
+    """Estimate how many tokens each domain contributes before the batch exceeds its budget."""
     domains = [domain for domain, share in enumerate(shares) if share]
     horizon, weighted, rate = np.inf, budget_tokens + 1.0, 0.0
     for clock, share in sorted((cursor[domain].clock, shares[domain]) for domain in domains):

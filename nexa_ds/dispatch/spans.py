@@ -1,4 +1,4 @@
-"""Where chunks lie in a corpus and how many tokens each predicts, found without reading a token."""
+"""Locate chunks in a corpus and count their labels, without reading any tokens."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class _Column:
 
 @dataclass(eq=False)
 class _Spans:
-    """A table with a row of integers for each chunk. It is one array, so that selecting rows is one call."""
+    """Chunk metadata, one row of integers per chunk. It is a single array, so selecting rows is one call."""
 
     rows: np.ndarray  # [chunks, 8]
 
@@ -55,12 +55,12 @@ class _Spans:
         return _Spans(self.rows[which] if isinstance(which, slice) else self.rows.take(which, axis=0))
 
     def by_shard(self) -> Iterator[tuple[int, slice]]:
-        """Each stretch of rows that share a shard."""
+        """Yield (shard, rows) for each run of consecutive rows in one shard."""
         return _stretches(self.shard)
 
 
 def _stable_order(values: np.ndarray) -> np.ndarray:
-    """A stable argsort of integers from 0 up. NumPy takes linear time for those that fit in 16 bits."""
+    """A stable argsort of non-negative integers. NumPy takes linear time for those that fit in 16 bits."""
     return values.astype(np.min_scalar_type(values.max(initial=0))).argsort(kind="stable")
 
 
@@ -100,7 +100,7 @@ def _shorten(split: Split, spans: _Spans, skip: int, seq_len: int) -> _Spans:
 
 
 def _locate_in_shard(shard: Shard, slots: np.ndarray, seq_len: int) -> _Spans:
-    """Each chunk's `slot` is an index into `slots`."""
+    """Locate the chunks that start in `slots`. The result's `slot` column indexes `slots`."""
     _, marks, document_ends = shard.arrays
     windows = slots * seq_len
     edges = np.stack([windows, np.minimum(windows + seq_len, shard.length) - 1], 1)
@@ -137,11 +137,11 @@ def _first_of_each(owners: np.ndarray) -> np.ndarray:
 
 
 def _count_predicted(shard: Shard, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Of each range's tokens but the first, how many are trained on."""
+    """Count each range's labels: the tokens after its first that are not loss-masked."""
     places, marks = shard.read_marks(starts, lengths)
     if marks.max(initial=0) < UNTRAINED:
         return lengths - 1
-    # With a bit a token, the untrained ones before any place are those in earlier words, and the low bits of its own.
+    # A prefix count by popcount: the masked tokens in earlier 64-bit words, plus the low bits of this word.
     words = np.packbits(np.append(marks >= UNTRAINED, np.zeros(64 - len(marks) % 64, bool)), bitorder="little")
     words = words.view("<u8")
     counts = np.bitwise_count(words).astype(np.int64)

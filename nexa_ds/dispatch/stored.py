@@ -1,4 +1,4 @@
-"""A step's chunks as places in the corpus, so that a rank reads the tokens of its own share alone."""
+"""Lazily loaded chunks, so that a rank reads only the tokens of its own part of the global batch."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, overload
@@ -23,7 +23,7 @@ class _Text(NamedTuple):
 
 
 class _StoredChunks(Sequence[Chunk]):
-    """A sequence of chunks whose lengths are known. Tokens that were not read ahead are read when asked for."""
+    """Chunks whose lengths are known up front. Tokens that were not prefetched are read on access."""
 
     def __init__(self, split: Split, spans: _Spans) -> None:
         self._split, self.spans = split, spans
@@ -57,13 +57,13 @@ class _StoredChunks(Sequence[Chunk]):
         return [*other, *self]
 
     def take(self, indices: np.ndarray) -> "_StoredChunks":
-        """Some of the chunks, without a read or a copy of their text."""
+        """Select chunks without reading or copying their tokens."""
         taken = _StoredChunks(self._split, self.spans[indices])
         taken._places, taken._tokens, taken._marks = self._places[indices], self._tokens, self._marks
         return taken
 
     def read(self, indices: np.ndarray) -> list[_Text]:
-        """Read some of the chunks from storage. Any thread may."""
+        """Read the given chunks from storage. Thread-safe."""
         indices = indices[_stable_order(self.spans.shard[indices])]
         spans = self.spans[indices]
         reaches = spans.length + spans.continues
@@ -73,7 +73,7 @@ class _StoredChunks(Sequence[Chunk]):
         ]
 
     def holding(self, texts: Sequence[_Text]) -> "_StoredChunks":
-        """The same chunks, with what `read` gave in memory."""
+        """Return the same chunks, backed by the results of `read`."""
         held, before = _StoredChunks(self._split, self.spans), 0
         for text in texts:
             held._places[text.indices] = before + text.places
@@ -101,7 +101,7 @@ class _StoredChunks(Sequence[Chunk]):
 
 
 def _chunk_lengths(chunks: Sequence[Chunk]) -> np.ndarray:
-    """[chunks], without reading any that are still in storage."""
+    """Return the chunks' lengths without reading any tokens."""
     if isinstance(chunks, _StoredChunks):
         return chunks.spans.length
     return np.array([len(chunk.tokens) for chunk in chunks], np.int64)

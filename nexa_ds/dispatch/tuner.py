@@ -1,4 +1,4 @@
-"""The I/O tuner, as a pure function."""
+"""Tune the dataloader's threads and prefetch depth from measured I/O, as a pure function."""
 
 import math
 from typing import NamedTuple
@@ -7,16 +7,18 @@ MAX_WORKERS, MAX_DEPTH = 32, 16
 
 
 class IoPlan(NamedTuple):
+    """The dataloader's prefetch settings."""
+
     workers: int = 2
     read_ahead: int = 4  # reads of slots that are started before they are needed
-    depth: int = 2  # finished steps kept waiting
+    depth: int = 2  # batches kept in the queue
 
 
 class IoLoad(NamedTuple):
-    """What the last few steps measured."""
+    """I/O and utilisation over the last few steps."""
 
     step_seconds: float  # without waits
-    wait_seconds: float  # a step
+    wait_seconds: float  # per step
     read_seconds: float  # all of a step's reads, added up
     slowest_read_seconds: float
     host_load: float  # 0 to 1
@@ -24,12 +26,12 @@ class IoLoad(NamedTuple):
 
 
 def tune_io(plan: IoPlan, load: IoLoad) -> tuple[IoPlan, str]:
-    """The next plan, and why if it differs. It grows at once, and shrinks only with room to spare."""
+    """Return the next settings, and the reason for any change. They grow at once, and shrink only with ample slack."""
     step = max(load.step_seconds, 1e-3)
     busy_readers = load.read_seconds / step
     workers = min(MAX_WORKERS, max(1, math.ceil(3 * busy_readers)))
     depth = min(MAX_DEPTH, 2 + int(3 * load.slowest_read_seconds / step))
-    # A device that is busy all the same has its own queue of work to ride out a wait.
+    # A device that stays busy has enough work queued to hide a short wait.
     starved = load.wait_seconds > (0.05 if load.device_load > 0.98 else 0.005) * step
     if starved and busy_readers > 0.1:
         workers, depth = max(workers, min(MAX_WORKERS, 2 * plan.workers)), max(depth, min(MAX_DEPTH, plan.depth + 1))
