@@ -1,4 +1,4 @@
-"""Where a step's time goes on this rank."""
+"""Break a rank's step time down into compute, communication and optimizer."""
 
 import math
 import time
@@ -24,7 +24,7 @@ _COLLECTIVES = (
 
 
 class Clock:
-    """Charges time to the innermost open phase. On CUDA it records events, and so never stalls the device."""
+    """A timer that charges time to the innermost open phase. On CUDA it uses events, so phases never stall the GPU."""
 
     def __init__(self, device: torch.device) -> None:
         self._cuda = device.type == "cuda"
@@ -37,7 +37,7 @@ class Clock:
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         if self._cuda and torch.cuda.current_stream() != torch.cuda.default_stream():
-            yield  # overlapped work holds nothing up
+            yield  # work on a side stream does not delay the step
             return
         self._phases.append(name)
         self._mark()
@@ -48,7 +48,7 @@ class Clock:
             self._mark()
 
     def collect(self) -> dict[str, float]:
-        """Seconds by phase since the last call. "backward" is added to "compute"."""
+        """Return the seconds by phase since the last call, with "backward" counted as "compute"."""
         marks, self._marks = self._marks, []
         if self._cuda and marks:
             marks[-1][0].synchronize()
@@ -63,7 +63,7 @@ class Clock:
         return seconds
 
     def time_collectives(self) -> None:
-        """Waiting for a slow rank must not make a fast one look slow."""
+        """Charge DeepSpeed's collectives to "communication", so waiting for a straggler does not count as compute."""
         backend = deepspeed.comm.comm.cdb
         for name in _COLLECTIVES:
             setattr(backend, name, self._timed(getattr(type(backend), name).__get__(backend)))
@@ -85,6 +85,8 @@ class Clock:
 
 
 class _TimedHandle:
+    """Wraps an asynchronous collective's handle, to charge `wait` to "communication"."""
+
     def __init__(self, handle: Any, clock: Clock) -> None:
         self._handle, self._clock = handle, clock
 

@@ -1,4 +1,4 @@
-"""ZeRO copies each whole gradient to fp64 for its norm, which on a CPU takes longer than the update itself."""
+"""A faster gradient norm on CPUs, where ZeRO's fp64 copy of each gradient takes longer than the update itself."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ _PIECE = 2**18
 
 
 def take_norms_in_cache(zero: Any) -> None:
-    """Hand ZeRO the norms of each gradient's pieces instead. Their norm is the same."""
+    """Patch ZeRO to compute the gradient norm from the norms of cache-sized pieces, which gives the same value."""
     whole = zero.get_grad_norm_direct
 
     def reduced(gradient: torch.Tensor) -> torch.Tensor:

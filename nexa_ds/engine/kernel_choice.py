@@ -20,7 +20,7 @@ from nexa_ds.model.attention import _attention_choices
 from nexa_ds.model.kernels import _missing_build_tools
 from nexa_ds.model.sizes import model_sizes
 
-_COMPILE_FROM_WORK = 2e12  # active parameters times tokens; a shorter run is over before compiling has paid
+_COMPILE_FROM_WORK = 2e12  # active parameters times tokens; a shorter run is over before compiling pays off
 _TRIAL_SECONDS = 600
 _PACKAGES = ("torch", "triton", "transformers", "deepspeed", "flash")
 DEVICE_OPENED, VERDICT = "DEVICE OPENED", "VERDICT "  # what a trial prints
@@ -35,13 +35,15 @@ class _KernelSet(NamedTuple):
 
 
 class _KernelChoice(NamedTuple):
+    """The start-up check's result: the kernels to use, why nothing is compiled (if so), and fallback warnings."""
+
     kernels: _KernelSet
     uncompiled_because: str
     notices: list[str]
 
 
 def _choose_kernels(config: RunConfig, precision: str, device: torch.device) -> _KernelChoice:
-    """The best candidates are tried together. Only if they fail is each tried alone, to find the next best."""
+    """Pick the fastest kernels that pass. The best are tested together, and one by one only if that fails."""
     choices, obstacle = _kernel_choices(config, precision, device)
     best = _KernelSet(**{slot: names[0] for slot, names in choices.items()})
     problems: dict[_KernelSet, str] = {_KernelSet(): ""}
@@ -62,7 +64,7 @@ def _choose_kernels(config: RunConfig, precision: str, device: torch.device) -> 
             skip = "nexa.compile=false" if next_best == "off" else f"nexa.kernels.{slot}={next_best}"
             notices.append(
                 f"The {slot} kernel {name} failed the start-up check, so {next_best} takes its place: {problem}. "
-                f"Only speed changes. To skip this try, set {skip}."
+                f"Only speed changes. To skip this attempt, set {skip}."
             )
     return _KernelChoice(chosen, obstacle or ("it failed the start-up check" * (chosen.fusion == "off")), notices)
 
@@ -75,7 +77,7 @@ def _kernel_choices(config: RunConfig, precision: str, device: torch.device) -> 
     if nexa.compile is False:
         obstacle = "nexa.compile is false"
     elif nexa.compile == nexa.kernels.fusion == "auto" and work < _COMPILE_FROM_WORK:
-        obstacle = "the run is too short for it to pay"
+        obstacle = "the run is too short for it to pay off"
     experts, fusion = ["loop"], ["elementwise", "off"]
     if device.type == "cuda":
         fusion.insert(0, "blocks")
@@ -96,7 +98,7 @@ def _kernel_choices(config: RunConfig, precision: str, device: torch.device) -> 
 
 
 def _check_kernels(kernels: _KernelSet, config: RunConfig, precision: str, device: torch.device) -> str:
-    """What is wrong with these kernels, or nothing. A pass is remembered; a failure may have a passing cause."""
+    """Return what is wrong with these kernels, or "". Only passes are cached, since a failure may be transient."""
     model = config.nexa.model.model_copy(update={"num_hidden_layers": 1, "initializer_range": 0.02})
     case = {"kernels": kernels._asdict(), "model": model.model_dump(), "precision": precision}
     passed = cache_directory() / "kernel-checks" / f"{key64(json.dumps(case), *_environment(device)):016x}.json"
@@ -111,7 +113,7 @@ def _check_kernels(kernels: _KernelSet, config: RunConfig, precision: str, devic
 
 
 def _environment(device: torch.device) -> list[object]:
-    """All that a verdict depends on, besides the case."""
+    """List the hardware, versions and source code that a cached result depends on."""
     names = ((found.name or "", found) for found in distributions())
     versions = sorted(f"{name} {found.version}" for name, found in names if name.startswith(_PACKAGES))
     package = Path(__file__).parent.parent
@@ -123,7 +125,7 @@ def _environment(device: torch.device) -> list[object]:
 
 
 def _in_own_process(case: dict[str, object]) -> str:
-    """A kernel that crashes, hangs or corrupts the CUDA context then takes only that process with it."""
+    """Run a trial in a subprocess, so that a crash, hang or corrupt CUDA context cannot take down training."""
     path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
     try:
         done = subprocess.run(

@@ -22,17 +22,17 @@ from nexa_ds.model.build import empty_model, stock_config
 from nexa_ds.model.kernels import _compiled_kernels, fuse_norms_and_rotation, prepare_compiler
 from nexa_ds.model.objective import Objective
 
-# Of a gradient's norm. Rounding gives a quarter of this or less, and a wrong mask or row gives several times more.
+# Relative to a gradient's norm. Rounding gives at most a quarter of this; a wrong mask or row gives several times more.
 _TOLERANCE = {"fp32": 0.01, "fp16": 0.02, "bf16": 0.08}
 _LENGTHS = ([1, 300, 33, 140], [3])  # the second micro-batch leaves most experts without a token
 _MOST_OTHER_CHOICES = 0.1  # near ties between experts go either way
 
 
 def _run_trial(case: dict[str, Any]) -> str:
-    """What is wrong with the case's kernels, or nothing."""
+    """Return what is wrong with the case's kernels, or ""."""
     try:
         errors = _measure_errors(case)
-    except Exception as error:  # whatever an untried kernel raises is its verdict
+    except Exception as error:  # an untested kernel may raise anything, and that fails it
         lines = [line for line in str(error).splitlines() if line.strip()]
         return f"{type(error).__name__}: {lines[0][:300].rstrip('.') if lines else 'no message'}"
     limits = dict.fromkeys(errors, _TOLERANCE[case["precision"]]) | {"the choice of experts": _MOST_OTHER_CHOICES}
@@ -53,7 +53,7 @@ def _measure_errors(case: dict[str, Any]) -> dict[str, float]:
     fast.note_choices = lambda chosen: (choices.append(chosen), note_choices(chosen))  # type: ignore
     errors: dict[str, float] = {}
     for lengths in _LENGTHS:
-        # The first takes a bucket, and the second the graph for any length.
+        # The first tests a length bucket's static graph, and the second the dynamic-shape graph.
         batch = _micro_batch(lengths, shape, device, blocks if lengths == _LENGTHS[0] else None)
         weights = torch.tensor([1.0, 0, 0, 0], device=device)
         with _compiled_kernels(kernels.fusion != "off", strict=True):
@@ -71,7 +71,7 @@ def _measure_errors(case: dict[str, Any]) -> dict[str, float]:
 
 
 def _with_kernels(model: Any, kernels: _KernelSet, longest: int, blocks: _CompiledBlocks | None) -> Objective:
-    """`model` as training runs it. It needs no DeepSpeed engine, but its experts must be laid out as there."""
+    """Set `model` up as training runs it. It needs no DeepSpeed engine, only DeepSpeed's layout of the experts."""
     owned = torch.ones(2, model.config.num_experts, dtype=torch.bool, device=model.device)
     objective = Objective(model, _attention_named(kernels.attention, longest).bind, owned)
     adapt_layers(objective, model.device, False, kernels.experts, blocks)
@@ -94,7 +94,7 @@ def _model_with_training_layout(shape: Model, device: torch.device, dtype: torch
 
 
 def _random_model(shape: Model, device: torch.device, dtype: torch.dtype) -> Any:
-    """Weights large enough for every part to matter. The same on each call."""
+    """Build a model with fixed random weights, large enough for every part to affect the loss."""
     model, generator = _model_with_training_layout(shape, device, dtype), torch.Generator(device).manual_seed(0)
     for param in model.parameters():
         values = torch.randn(param.shape, generator=generator, device=device)
@@ -110,7 +110,7 @@ def _micro_batch(lengths: list[int], shape: Model, device: torch.device, blocks:
 
 
 def _plain_loss(model: Any, batch: MicroBatch, lengths: list[int], chosen: Tensor) -> tuple[Tensor, float]:
-    """A chunk at a time, through the experts that the fast kernels chose. Also the share of choices that differ."""
+    """Return the reference loss under the fast kernels' routing, and the fraction of routing choices that differ."""
     moe, config, differing = model.model.layers[0].mlp, model.config, []
 
     def mix(given: Tensor, hidden: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ _recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 @dataclass
 class _Routing:
-    """A layer's settings, and where it leaves its router's results, since a compiled block can run no hook."""
+    """A layer's routing settings and latest router outputs. They are stored, since compiled blocks run no hooks."""
 
     top_k: int
     normalise: bool
@@ -39,7 +39,10 @@ def adapt_layers(
     experts: str = "loop",
     blocks: _CompiledBlocks | None = None,
 ) -> None:
-    """`experts` names the experts' kernel. With `blocks`, each whole layer is compiled."""
+    """Install Nexa's MoE forward pass and activation checkpointing (`recompute`) in every layer.
+
+    `experts` names the experts' kernel. With `blocks`, each whole layer is compiled.
+    """
     config = objective.config
     for layer in objective.model.layers:
         moe = layer.mlp
@@ -93,7 +96,7 @@ def _run_experts(experts: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Te
 
 @torch.compiler.disable
 def _across_ranks(moe: Any, x: Tensor, chosen: Tensor) -> Tensor:
-    """Each choice's output [tokens, k, hidden]. An all-to-all needs its sizes on the host: one read a layer."""
+    """Expert-parallel dispatch and return, giving [tokens, k, hidden]. Split sizes cost one host sync per layer."""
     from deepspeed.module_inject.auto_ep_layer import _AllToAllV, compute_split_plan, count_tokens_per_expert
 
     counts = count_tokens_per_expert(chosen, moe.num_experts)

@@ -10,6 +10,8 @@ from nexa_ds.engine.settings import monitor_settings
 
 
 class Monitors:
+    """Writes scalar metrics to the monitors that the config enables."""
+
     def __init__(self, config: RunConfig, run: Path) -> None:
         self._master = MonitorMaster(get_monitor_config(monitor_settings(config, run)))
 

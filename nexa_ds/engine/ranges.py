@@ -1,6 +1,6 @@
-"""The range map: which elements of which parameters this rank's fp32 partitions hold.
+"""Map this rank's ZeRO partitions of the fp32 master weights to ranges of named parameters.
 
-It stands on internals of ZeRO's optimizers, which is why setup.py pins DeepSpeed's minor version.
+This relies on internals of ZeRO's optimizers, which is why setup.py pins DeepSpeed's minor version.
 """
 
 import math
@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 
 class Range(NamedTuple):
+    """A slice of a parameter that this rank owns: `length` elements, stored at `offset` in `partition`."""
+
     name: str
     start: int  # in the whole, flattened parameter, with all its experts
     length: int
@@ -20,6 +22,7 @@ class Range(NamedTuple):
 
 
 def whole_shapes(engine: Any) -> dict[str, list[int]]:
+    """Return each parameter's full shape, before sharding by ZeRO or expert parallelism."""
     shapes = {}
     for name, param in engine.module.named_parameters():
         first, *rest = getattr(param, "ds_shape", param.shape)
@@ -28,12 +31,14 @@ def whole_shapes(engine: Any) -> dict[str, list[int]]:
 
 
 def partitions(engine: Any) -> list[torch.Tensor]:
+    """Return this rank's flat partitions of the fp32 master weights."""
     if engine.zero_optimization_stage() == 3:
         return engine.optimizer.fp32_partitioned_groups_flat
     return engine.optimizer.single_partition_of_fp32_groups
 
 
 def owned_ranges(engine: Any) -> list[Range]:
+    """List the parameter ranges in this rank's partitions."""
     names = {id(param): name for name, param in engine.module.named_parameters()}
     ep_rank = engine.module.model.layers[0].mlp.ep_rank
     ranges = []
@@ -72,7 +77,7 @@ def _stage3(engine: Any) -> Iterator[tuple[Any, int, int, torch.Tensor, int]]:
 
 @torch.no_grad()
 def refresh_working_weights(engine: Any) -> None:
-    """Copy the fp32 partitions to the weights that the model computes with."""
+    """Copy the fp32 master weights to the weights that the model computes with."""
     zero = engine.optimizer
     if engine.zero_optimization_stage() < 3:
         zero.update_lp_params()

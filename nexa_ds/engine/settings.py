@@ -1,4 +1,4 @@
-"""From a run config to the dictionary that DeepSpeed takes, with every "auto" decided."""
+"""Translate a run config into DeepSpeed's config dictionaries."""
 
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ MONITORS = ("tensorboard", "csv_monitor", "wandb")
 
 
 def deepspeed_settings(config: RunConfig, precision: str, device_type: str, ranks: int) -> dict[str, Any]:
+    """Build the config for `deepspeed.initialize`, with every "auto" resolved."""
     zero, on_gpu, bucket = config.zero_optimization.model_dump(), device_type == "cuda", BUCKET_ELEMENTS[device_type]
     automatic = {
         # Stage 1 reduces once, after the last micro-batch, so there is no backward pass left to overlap with.
@@ -35,7 +36,7 @@ def deepspeed_settings(config: RunConfig, precision: str, device_type: str, rank
         "gradient_clipping": config.gradient_clipping,
         "zero_optimization": zero,
         "expert_parallel": config.expert_parallel.model_dump(),
-        "bf16": {"enabled": precision == "bf16", "check_grad_overflow": False},  # the norm shows one as well
+        "bf16": {"enabled": precision == "bf16", "check_grad_overflow": False},  # the gradient norm reveals overflow
         "fp16": config.fp16.model_dump() | {"enabled": precision == "fp16"},
         "timers": {"throughput": {"enabled": False}},  # it synchronises the device
     }
@@ -45,7 +46,7 @@ def deepspeed_settings(config: RunConfig, precision: str, device_type: str, rank
 
 
 def monitor_settings(config: RunConfig, run: Path) -> dict[str, Any]:
-    """Kept from the engine, which would log each rank's scaled loss by sample."""
+    """Build the monitors' config. The engine does not get it, as it would log each rank's scaled loss by sample."""
     settings = {name: getattr(config, name).model_dump() for name in MONITORS}
     for name in ("tensorboard", "csv_monitor"):
         settings[name]["output_path"] = settings[name]["output_path"] or str(run / name)

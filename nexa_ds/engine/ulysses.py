@@ -1,4 +1,4 @@
-"""Sequence parallelism: ranks hold parts of one packed sequence, and trade them for heads around attention."""
+"""Ulysses sequence parallelism: around attention, all-to-alls switch from sharding tokens to sharding heads."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,7 +14,10 @@ Bind = Callable[[Sequence[int], torch.device], Attend]
 
 
 def across_ranks(bind: Bind, size: int) -> Bind:
-    """Consecutive ranks form a group. DeepSpeed's own `mpu` route does not work with expert parallelism."""
+    """Make an attention backend sequence-parallel over groups of `size` consecutive ranks.
+
+    DeepSpeed's own `mpu` route does not work with expert parallelism.
+    """
     group, _ = dist.new_subgroups(size)
 
     def bind_group(lengths: Sequence[int], device: torch.device) -> Attend:
@@ -29,6 +32,6 @@ def across_ranks(bind: Bind, size: int) -> Bind:
     return bind_group
 
 
-@torch.compiler.disable  # a compiled block pauses around collectives
+@torch.compiler.disable  # collectives run outside the compiled graph
 def _exchange_and_attend(ulysses: DistributedAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return ulysses(query[None], key[None], value[None], batch_dim_idx=0).squeeze(0)

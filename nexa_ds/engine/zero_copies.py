@@ -1,4 +1,4 @@
-"""Passes over the whole gradient that ZeRO-1 and 2 make without need. The results stay the same, bit for bit."""
+"""Remove redundant gradient copies from ZeRO-1 and 2. The results stay the same, bit for bit."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def _spare_gradient_copies(zero: Any, ranks: int) -> None:
-    """`zero` is DeepSpeed's optimizer of stage 1 or 2, without offload."""
+    """Patch `zero`, which must be DeepSpeed's optimizer of stage 1 or 2, without offload."""
     if ranks == 1 and not zero.partition_gradients:  # it would copy all into buckets and out again, to reduce nothing
         zero.reduce_ready_partitions_and_remove_grads = lambda *_: None
     if zero.single_partition_of_fp32_groups[0].is_cpu:  # on a GPU, one launch for each tensor would cost more
@@ -21,7 +21,7 @@ def _spare_gradient_copies(zero: Any, ranks: int) -> None:
 
 
 def _widened(gradients: list[Tensor], size: int) -> Tensor:
-    """Joined and made fp32 in one pass, where ZeRO takes two."""
+    """Concatenate gradients and cast them to fp32 in one pass, where ZeRO takes two."""
     flat, sizes = torch.empty(size, dtype=torch.float32), [gradient.numel() for gradient in gradients]
     *places, padding = flat.split([*sizes, size - sum(sizes)])
     for place, gradient in zip(places, gradients, strict=True):

@@ -1,1 +1,1 @@
-"""Compute: the stock Qwen3-MoE, and the attention, loss and routing functions that train it."""
+"""The stock `transformers` Qwen3-MoE, and the attention, loss and routing functions that train it."""

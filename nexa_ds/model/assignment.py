@@ -9,9 +9,9 @@ from nexa_ds.errors import InputError, did_you_mean
 def assign_experts(
     domains: Sequence[str], shares: Sequence[float], experts: int, routing: Routing
 ) -> dict[str, list[int]]:
-    """Experts in proportion to each domain's share of the mixture. Those of no domain are general.
+    """Assign experts to domains in proportion to their mixture shares. Unassigned experts are general.
 
-    Domains lie along the specialists like lengths along a ruler, so small ones share an expert.
+    Domains take consecutive intervals of the specialist experts, so small domains share one.
     """
     for name in routing.experts:
         if name not in domains:
@@ -37,7 +37,7 @@ def assign_experts(
 
 
 def _spread(experts: int) -> list[int]:
-    """An order whose neighbours fall in different halves, quarters and so on.
+    """Order the experts by bit reversal, so that neighbours fall in different halves, quarters and so on.
 
     A rank holds a contiguous range, so this spreads a domain over the ranks without knowing their number.
     """

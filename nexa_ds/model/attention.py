@@ -1,4 +1,4 @@
-"""Attention within chunks, by the best kernel that this machine has."""
+"""Causal attention over packed sequences, masked at chunk boundaries, and the choice of its kernel."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -22,13 +22,15 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # each [tokens, heads, head
 
 
 class Attention(NamedTuple):
+    """An attention backend, with the reason it was chosen."""
+
     name: str
     reason: str
-    bind: Callable[[Sequence[int], torch.device], Attend]  # to the chunk lengths of one micro-batch
+    bind: Callable[[Sequence[int], torch.device], Attend]  # takes one micro-batch's chunk lengths
 
 
 def choose_attention(device: torch.device, dtype: torch.dtype) -> Attention:
-    """The fastest kernel on paper. Training also puts its choice through the start-up check."""
+    """Pick the backend expected to be fastest, untested. Training validates its choice in the start-up check."""
     name = _attention_choices(device, dtype)[0]
     attention = _attention_named(name)
     return attention._replace(reason=flash_attention_problem()) if name == "varlen" else attention
@@ -50,7 +52,7 @@ def _attention_choices(device: torch.device, dtype: torch.dtype) -> list[str]:
 
 
 def _attention_named(name: str, longest: int = 0) -> Attention:
-    """`longest` bounds every chunk's length. Variable-length kernels are then compiled once for all micro-batches."""
+    """Build a backend. `longest` bounds chunk lengths, so variable-length kernels compile once for all batches."""
     if name == "blocked":
         return Attention("blocked matmuls", "the fastest in bf16 on a CPU", partial(_grouped, blocked_attention))
     if name == "sdpa":
@@ -76,13 +78,14 @@ def _attention_named(name: str, longest: int = 0) -> Attention:
 
 
 def _has_flash4() -> bool:
-    """Found without importing flash_attn, whose version 2 may be broken beside it."""
+    """Detect FlashAttention 4 without importing flash_attn, whose version 2 may be broken beside it."""
     package = find_spec("flash_attn")
     folders = package and package.submodule_search_locations
     return any(Path(folder, "cute").is_dir() for folder in folders or ())
 
 
 def flash_attention_problem() -> str:
+    """Return why the flash-attn package is unusable, or ""."""
     if find_spec("flash_attn") is None:
         return "flash-attn is not installed"
     try:
@@ -123,7 +126,7 @@ def _torch_varlen(kernel: Any, query: Tensor, key: Tensor, value: Tensor, offset
 def _for_transformers(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **_: Any
 ) -> tuple[Tensor, None]:
-    """From [1, heads, tokens, head size] to [1, tokens, heads, head size]."""
+    """Adapt `attend` to `transformers`: [1, heads, tokens, head size] in, [1, tokens, heads, head size] out."""
     return attend(*(x.squeeze(0).transpose(0, 1) for x in (query, key, value))).unsqueeze(0), None
 
 

@@ -13,7 +13,7 @@ BLOCK = 128
 
 
 def blocked_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Each [chunks, length, heads, head size]; key and value may have fewer heads."""
+    """Causal attention for CPUs. Inputs are [chunks, length, heads, head size]; key and value may have fewer heads."""
     chunks, length, kv_heads, size = key.shape
     # The heads that share a key become rows of one matrix.
     rows = query.view(chunks, length, kv_heads, -1).transpose(1, 2).reshape(chunks * kv_heads, -1, size)
@@ -23,6 +23,8 @@ def blocked_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 class _Blocked(torch.autograd.Function):
+    """Attention by blocks of queries. Beyond KEEP_UP_TO tokens, backward recomputes the probabilities."""
+
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         out, kept = torch.empty_like(query), []

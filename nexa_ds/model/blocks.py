@@ -1,4 +1,4 @@
-"""Whole transformer blocks, compiled for a few lengths to which micro-batches are padded."""
+"""`torch.compile` of whole transformer blocks, for a few length buckets to which micro-batches are padded."""
 
 from typing import Any
 
@@ -14,9 +14,9 @@ _MULTIPLE = 128
 
 
 class _CompiledBlocks:
-    """All layers share one graph for each bucket. Once the buckets are used up, one more graph takes any length.
+    """Runs layers through one compiled graph per length bucket, or a dynamic one once the buckets are used up.
 
-    `parts` is the number of ranks that share a sequence.
+    `parts` is the sequence-parallel size.
     """
 
     def __init__(self, parts: int = 1) -> None:
@@ -26,7 +26,7 @@ class _CompiledBlocks:
         self._router_losses = torch.compile(router_losses, dynamic=False)
 
     def padded_length(self, tokens: int) -> int:
-        """A run's micro-batches differ by a few percent, so the first of a size sets a bucket just above itself."""
+        """Return the bucket to pad to. A new one gets some headroom, as micro-batches differ by a few percent."""
         unit = _MULTIPLE * self._parts
         if fitting := [length for length in self._buckets if tokens <= length <= _MOST_PADDING * tokens + unit]:
             return min(fitting)

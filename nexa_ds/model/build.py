@@ -1,4 +1,4 @@
-"""The stock model, its tensors' names and shapes, and their keyed initial values."""
+"""Build the `transformers` model, and initialise its weights independently of the parallel layout."""
 
 from types import MethodType
 from typing import Any
@@ -14,6 +14,7 @@ _INIT_BLOCK = 2**18
 
 
 def stock_config(model: Model, end_id: int) -> Any:
+    """Convert Nexa's model section to a `Qwen3MoeConfig`."""
     fields: dict[str, Any] = model.model_dump(exclude_none=True) | {"head_dim": model.head_size}
     rope = fields["rope_parameters"]
     if rope["rope_type"] == "yarn":
@@ -22,7 +23,7 @@ def stock_config(model: Model, end_id: int) -> Any:
 
 
 def empty_model(config: Any, dtype: torch.dtype, device: str = "cpu") -> Any:
-    """A model whose weights are yet to be loaded. Their pages are untouched, and so take no memory."""
+    """Build a model with uninitialised weights. On a CPU they take no memory until they are written."""
     with torch.device("meta"):
         model = Qwen3MoeForCausalLM(config).to(dtype)
     model.to_empty(device=device)
@@ -40,7 +41,7 @@ def _rotation(rope: Any, x: torch.Tensor, position_ids: torch.Tensor) -> tuple[t
 
 
 class InitialWeights:
-    """Each element depends on the seed, its tensor's name and its index, so a rank draws only what it owns."""
+    """Random initial weights. Each depends only on seed, tensor name and index, so a rank draws just its own shard."""
 
     def __init__(self, seed: int, deviation: float) -> None:
         self._seed, self._deviation = seed, deviation

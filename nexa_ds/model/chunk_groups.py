@@ -1,4 +1,4 @@
-"""Batch chunks of like length, for attention kernels that take one length at a time."""
+"""Batch chunks of similar length, for attention kernels without variable-length support."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby
@@ -14,7 +14,7 @@ _GROUP_TOKENS = 4096  # keeps a group's scores in the cache
 
 
 class ChunkGroups:
-    """Rounds each length up a little. The spare places follow the chunk, where causal attention never looks."""
+    """Regroups a packed sequence into right-padded batches of equal length. Causal attention ignores the padding."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         rounded = [-(-length // _MULTIPLE) * _MULTIPLE for length in lengths]
@@ -32,7 +32,7 @@ class ChunkGroups:
 
     @torch.compiler.disable  # its shapes change with every micro-batch
     def attend(self, kernel: Callable[[Tensor, Tensor, Tensor], Tensor], *tensors: Tensor) -> Tensor:
-        """Query, key and value are [tokens, heads, head size]. The kernel sees [chunks, length, heads, head size]."""
+        """Run `kernel` on each group, as [chunks, length, heads, head size]. Inputs are [tokens, heads, head size]."""
         sizes = [count * length for count, length in self.shapes]
         groups = zip(*(_Move.apply(tensor, self, True).split(sizes) for tensor in tensors), strict=True)
         outputs = [
@@ -43,7 +43,7 @@ class ChunkGroups:
 
 
 class _Move(torch.autograd.Function):
-    """Into the groups' order or back. Both directions are gathers, which beat a scatter-add."""
+    """Permutes tokens from packed to grouped order, or back. Both directions are gathers, which beat a scatter-add."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, groups: ChunkGroups, inward: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""What the router's choices say about the experts."""
+"""Expert utilisation statistics."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,11 @@ _DEAD_BELOW = 0.01  # of the mean load
 
 
 def expert_use(expert_tokens: Mapping[str, Any]) -> dict[str, Any]:
-    """From {domain: [layer][expert] counts}. Specialisation and the busiest expert's load are means over layers."""
+    """Compute specialisation, peak load and dead experts from {domain: [layer][expert] token counts}.
+
+    Specialisation is the mutual information of domain and expert, over the domains' entropy. It and the busiest
+    expert's load are means over layers.
+    """
     counts = np.array(list(expert_tokens.values()), float)
     if not counts.sum():
         return {"specialisation": None, "busiest_expert_load": None, "dead_experts": []}

@@ -16,17 +16,21 @@ _ROW_MULTIPLE = 32  # oneDNN generates code for each new matmul shape, which tak
 
 @torch.compiler.disable  # its shapes depend on the routing
 def routed_experts(x: Tensor, chosen: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
-    """x [tokens, hidden]; chosen and weights [tokens, k]; w1 and w3 [experts, width, hidden]; w2 transposed."""
+    """Run each token through its top-k SwiGLU experts, and return the weighted sum [tokens, hidden].
+
+    x is [tokens, hidden]; chosen and weights [tokens, k]; w1 and w3 [experts, width, hidden]; w2 [experts, hidden,
+    width].
+    """
     return _RoutedExperts.apply(x, chosen, weights.float(), w1, w2, w3)
 
 
 def _arrange_rows(
     chosen: Tensor, weights: Tensor, experts: int, static: bool = False
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Lay the tokens out by expert, as the rows of one matrix. Spare rows read token 0 and weigh nothing.
+    """Sort the tokens by expert, as the rows of one matrix. Padding rows read token 0 and have weight 0.
 
     Returns each expert's number of rows, each choice's row [tokens, k], and each row's token and weight.
-    With `static` the rows' total follows from the shapes alone, so the host reads nothing, and no expert is empty.
+    With `static` the rows' total follows from the shapes alone, so there is no host sync, and no expert is empty.
     """
     by_expert, order = chosen.flatten().sort(stable=True)
     counts = torch.searchsorted(by_expert, torch.arange(experts + 1, device=chosen.device)).diff()
@@ -45,6 +49,8 @@ def _arrange_rows(
 
 
 class _RoutedExperts(torch.autograd.Function):
+    """The forward and backward pass of `routed_experts`."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, chosen: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
         counts, places, sources, row_weights = _arrange_rows(chosen, weights, len(w1))

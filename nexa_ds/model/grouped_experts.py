@@ -1,4 +1,4 @@
-"""SwiGLU experts for a GPU: six grouped matmuls a layer, with fixed shapes and no host read.
+"""SwiGLU experts for a GPU: six grouped matmuls a layer, with fixed shapes and no host sync.
 
 Dispatch is one gather and combine is one gather-and-sum, forward and backward, so nothing is zero-filled or
 scattered. The router's weights are applied inside the activation, where rows are narrowest.
@@ -22,6 +22,8 @@ def _grouped_experts(
 
 
 class _GroupedExperts(torch.autograd.Function):
+    """The forward and backward pass of `_grouped_experts`."""
+
     @staticmethod
     def forward(
         ctx: Any, kernel: str, x: Tensor, chosen: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, w3: Tensor
@@ -49,7 +51,7 @@ class _GroupedExperts(torch.autograd.Function):
 
 
 def _combine(rows: Tensor, places: Tensor) -> Tensor:
-    """Each token's rows, summed. Either form is one kernel; the compiler also fuses the first with what follows."""
+    """Sum each token's expert outputs. Either form is one kernel; the compiler fuses the first with what follows."""
     return rows[places].sum(1) if torch.compiler.is_compiling() else embedding_bag(places, rows, mode="sum")
 
 

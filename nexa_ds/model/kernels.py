@@ -1,4 +1,4 @@
-"""Element-wise hot spots. Each runs as written, or compiled once for any number of tokens."""
+"""Fused element-wise kernels. Each runs eagerly, or is compiled once for any number of tokens."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ _use_compiled = False
 
 
 def _fused(*token_dims: int | None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """`token_dims` names the dimension of each argument that varies. Only that one is compiled as dynamic."""
+    """Compile a function while compilation is on. `token_dims` gives each argument's one dynamic dimension."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         compiled = cache(lambda: torch.compile(function))
@@ -39,6 +39,7 @@ def _fused(*token_dims: int | None) -> Callable[[Callable[..., Any]], Callable[.
 
 @_fused(0)
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """RMSNorm of x [tokens, width], computed in fp32."""
     wide = x.float()
     return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
 
@@ -48,7 +49,7 @@ _stock_rotate = modeling_qwen3_moe.apply_rotary_pos_emb
 
 @_fused(0, 0, 0)
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x is [tokens, heads, head size]; cos and sin are [tokens, head size]."""
+    """Apply RoPE. x is [tokens, heads, head size]; cos and sin are [tokens, head size]."""
     halves = x.unflatten(-1, (2, -1))
     signs = torch.arange(2, device=x.device).view(2, 1) * 2 - 1
     return x * cos[:, None] + (halves.flip(-2) * signs).flatten(-2) * sin[:, None]
@@ -56,12 +57,13 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 @_fused(0, 0, 0)
 def swiglu(gate: Tensor, up: Tensor, row_weights: Tensor) -> Tensor:
+    """SwiGLU of gate and up [rows, width], scaled by each row's router weight."""
     return (torch.nn.functional.silu(gate.float()) * up * row_weights[:, None]).to(gate.dtype)
 
 
 @_fused(0, 0, 0, 0)
 def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor, row_weights: Tensor) -> tuple[Tensor, ...]:
-    """The gradients of gate, up and the weights, and the output again."""
+    """Return the gradients of `swiglu` for gate, up and the router weights, and its recomputed output."""
     dtype, gate, up, weights = gate.dtype, gate.float(), up.float(), row_weights[:, None]
     sigmoid = torch.sigmoid(gate)
     silu, weighted = gate * sigmoid, grad * weights
@@ -71,7 +73,10 @@ def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor, row_weights: Tensor)
 
 
 def cross_entropy_(logits: Tensor, labels: Tensor) -> Tensor:
-    """Each row's loss, 0 for a negative label. The logits become the loss's gradient, but for the label's -1."""
+    """Return each row's cross-entropy, and overwrite the logits with their softmax. Both are 0 for a negative label.
+
+    The softmax is the loss's gradient, once the caller subtracts 1 at the label.
+    """
     if not _use_compiled and logits.is_cpu and len(logits) > (rows := max(1, _CACHED_LOGITS // logits.shape[1])):
         return torch.cat(list(map(cross_entropy_, logits.split(rows), labels.split(rows))))
     counted, picked = labels >= 0, logits[torch.arange(len(labels), device=labels.device), labels.clamp(min=0)].float()
@@ -97,11 +102,12 @@ def _to_probabilities_(logits: Tensor, normaliser: Tensor, counted: Tensor) -> N
 
 @_fused(0, 0)
 def accumulate_(total: Tensor, part: Tensor) -> None:
-    """Compiled, it needs no widened copy of `part`."""
+    """Add `part` to `total` in place. When compiled, this needs no upcast copy of `part`."""
     total.add_(part)
 
 
 def use_compiled(wanted: bool) -> None:
+    """Switch this module's kernels between compiled and eager, for the whole process."""
     global _use_compiled
     _use_compiled = wanted
 
@@ -112,14 +118,14 @@ def _is_compiled() -> bool:
 
 @contextmanager
 def _compiled_kernels(wanted: bool, strict: bool = False) -> Iterator[None]:
-    """Within it, kernels run compiled if `wanted`. One that fails to compile runs as written, unless `strict`."""
+    """Compile kernels within this context, if `wanted`. One that fails to compile runs eagerly, unless `strict`."""
     with ExitStack() as stack:
         if wanted:
             from torch._functorch import config as autograd
             from torch._inductor import config as inductor
 
             stack.enter_context(torch._dynamo.config.patch(suppress_errors=not strict, recompile_limit=64))
-            # Compiled later, a backward pass could fail when it is too late to do without it.
+            # A lazily compiled backward pass could fail when it is too late to fall back to eager.
             stack.enter_context(autograd.patch(force_non_lazy_backward_lowering=True))  # type: ignore[attr-defined]
             settings = {
                 "compile_threads": 1,  # a pool of compiler processes could outlive a killed rank
@@ -132,7 +138,7 @@ def _compiled_kernels(wanted: bool, strict: bool = False) -> Iterator[None]:
 
 
 def _missing_build_tools(device: torch.device) -> str:
-    """What Triton and `torch.compile` lack on this machine, or nothing."""
+    """Return what Triton and `torch.compile` lack on this machine, or ""."""
     compiler = os.environ.get("CC", "gcc") if device.type == "cuda" else os.environ.get("CXX", "g++")
     if not shutil.which(compiler):
         return f"{compiler} is not installed"
@@ -142,7 +148,7 @@ def _missing_build_tools(device: torch.device) -> str:
 
 
 def prepare_compiler(device: torch.device) -> str:
-    """Why compiling is impossible here, or nothing."""
+    """Test `torch.compile` on a small kernel. Returns why it cannot be used, or ""."""
     if missing := _missing_build_tools(device):
         return missing
     try:
@@ -172,7 +178,7 @@ def _rotate_both(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
 
 
 def _replace_forward(module: Any, forward: Callable[..., Any]) -> None:
-    """Through a subclass: a method set on each instance would have the compiler make a graph for each layer."""
+    """Override `forward` through a subclass: a method set on each instance would compile one graph per layer."""
     module.__class__ = _subclass(module.__class__, forward)
 
 

@@ -1,4 +1,4 @@
-"""The output head and its loss, a block of tokens at a time, so that all logits never exist at once."""
+"""The LM head fused with cross-entropy, a block of tokens at a time, so the full logits are never materialised."""
 
 from typing import Any
 
@@ -12,12 +12,15 @@ _VOCABULARY_MULTIPLE = {"cpu": 1, "cuda": 64}  # tensor cores need aligned rows,
 
 
 def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """hidden [tokens, width], weight [vocabulary, width]. The summed loss, and each token's without a gradient."""
+    """Return the summed cross-entropy, and each token's (detached).
+
+    hidden is [tokens, width], weight [vocabulary, width] and labels [tokens].
+    """
     return _HeadLoss.apply(hidden, weight, labels, torch.is_grad_enabled())
 
 
 class _HeadLoss(torch.autograd.Function):
-    """Takes the gradients in the forward pass, while a block's logits are at hand, and only scales them later."""
+    """Computes the gradients in the forward pass, while a block's logits exist. Backward only scales them."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, training: bool) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Router losses. Each is a sum over tokens, so none depends on how a step is cut."""
+"""The router's auxiliary losses. Each is a sum over tokens, so none depends on how the global batch is split."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,15 +11,19 @@ TERMS = ("balance_loss", "z_loss", "domain_loss")
 
 
 def ownership(domains: Sequence[str], assigned: Mapping[str, list[int]], experts: int) -> Tensor:
-    """[domains + 1, experts]. Filler and domains without experts own all, which makes their domain loss 0."""
+    """Build the mask [domains + 1, experts] of each domain's experts.
+
+    Padding (the last row) and domains without experts own all of them, which makes their domain loss 0.
+    """
     rows = [assigned.get(name, range(experts)) for name in domains] + [range(experts)]
     return torch.tensor([[expert in own for expert in range(experts)] for own in rows])
 
 
 def router_losses(logits: Tensor, domains: Tensor, load: Tensor, owned: Tensor) -> Tensor:
-    """The three TERMS, summed over tokens and averaged over layers.
+    """Return the load-balancing loss, z-loss and domain loss, summed over tokens and averaged over layers.
 
-    logits is [layers, tokens, experts]. load is [layers, experts]: each expert's share of the previous step.
+    logits is [layers, tokens, experts], domains [tokens], and owned the mask from `ownership`. load is [layers,
+    experts]: each expert's fraction of the previous global batch.
     """
     logits = logits.float()
     normaliser = logits.logsumexp(-1)
@@ -32,7 +36,7 @@ def router_losses(logits: Tensor, domains: Tensor, load: Tensor, owned: Tensor) 
 
 
 def count_choices(chosen: Tensor, domains: Tensor, owned: Tensor) -> Tensor:
-    """From chosen [layers, tokens, k] to counts [domains, layers, experts], with no host synchronisation."""
+    """Count routed tokens as [domains, layers, experts] from chosen [layers, tokens, k], without a host sync."""
     (rows, experts), layers = owned.shape, len(chosen)
     layer = torch.arange(layers, device=chosen.device)[:, None, None]
     cells = (((domains % rows)[:, None] * layers + layer) * experts + chosen).flatten()

@@ -1,4 +1,4 @@
-"""Parameter counts and arithmetic of a model, from its config alone."""
+"""Parameter and FLOP counts of a model, from its config alone."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,8 @@ KEEP_UP_TO = 2048  # on a CPU, longer chunks recompute attention's probabilities
 
 @dataclass(frozen=True)
 class Sizes:
+    """A model's parameter counts (non-expert, expert, and active per token) and its attention FLOPs."""
+
     dense: int
     experts: int
     active: int
@@ -31,6 +33,7 @@ class Sizes:
 
 
 def model_sizes(model: Model, vocab_size: int) -> Sizes:
+    """Count a model's parameters without building it."""
     hidden, layers = model.hidden_size, model.num_hidden_layers
     attention = 2 * hidden * model.head_size * (model.num_attention_heads + model.num_key_value_heads)
     layer = attention + 2 * model.head_size + 2 * hidden + model.num_experts * hidden

@@ -1,4 +1,4 @@
-"""Azure Sky: AdamW plus a random search that cools as training goes on."""
+"""Azure Sky: AdamW plus annealed parameter noise."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +16,7 @@ _STEEPNESS = 12.0
 
 
 class Span(Protocol):
-    """`length` elements of the parameter `name`, from `start`, that lie at `offset` in a flat tensor."""
+    """A slice of a flat ZeRO partition: `length` elements of the parameter `name`, from `start`, held at `offset`."""
 
     @property
     def name(self) -> str: ...
@@ -29,7 +29,7 @@ class Span(Protocol):
 
 
 def exploration(step: int, explore_steps: int) -> float:
-    """A sigmoid from 1 at step 0 to exactly 0 at `explore_steps`."""
+    """The noise schedule: a sigmoid from 1 at step 0 to exactly 0 at `explore_steps`."""
     if step >= explore_steps:
         return 0.0
     edge = math.tanh(_STEEPNESS / 4)
@@ -37,10 +37,11 @@ def exploration(step: int, explore_steps: int) -> float:
 
 
 class AzureSky(torch.optim.Optimizer):
-    """After AdamW's update at step t, adds `lr * temperature * exploration(t)` times standard normal noise.
+    """AdamW with annealed Gaussian noise on the parameters.
 
-    The noise is keyed by seed, step, parameter and element. It draws on no generator, so it is the same on any
-    device, under any partitioning and after a resume.
+    After AdamW's update at step t, it adds `lr * temperature * exploration(t)` times standard normal noise. The noise
+    is a function of seed, step, parameter and element, with no RNG state, so it is the same on any device, under any
+    partitioning and after a resume.
     """
 
     def __init__(
@@ -69,7 +70,7 @@ class AzureSky(torch.optim.Optimizer):
         if not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas must be at least 0 and below 1, not {betas}")
         super().__init__(params, {**settings, "betas": betas, "seed": seed, "fused": fused})
-        # ZeRO hands over flat partitions. Its trainer says here which parameters they hold.
+        # ZeRO hands over flat partitions. The trainer records here which parameters they hold.
         self.spans: dict[torch.Tensor, Sequence[Span]] = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -121,7 +122,7 @@ class AzureSky(torch.optim.Optimizer):
         )
 
     def _explore(self, group: dict[str, Any], param: torch.Tensor, name: str) -> None:
-        step = group.get("update") or int(self.state[param]["step"])  # a trainer's count spares a device read
+        step = group.get("update") or int(self.state[param]["step"])  # the trainer's count avoids a host sync
         size = float(group["lr"]) * group["temperature"] * exploration(step, group["explore_steps"])
         if not size:
             return
@@ -143,6 +144,6 @@ class AzureSky(torch.optim.Optimizer):
 
 @cache
 def _normal_table(device: torch.device) -> torch.Tensor:
-    """A ring of normal values with mean exactly 0. A block's noise is a keyed window into it: one addition."""
+    """A circular table of normal values with mean exactly 0. A block's noise is a hashed window: one addition."""
     half = np.random.RandomState(0).standard_normal(_TABLE // 2).astype(np.float32)  # a stream that NumPy has frozen
     return torch.from_numpy(np.concatenate([half, -half, half[:_BLOCK]])).to(device)

@@ -1,4 +1,4 @@
-"""Which steps to skip. Pure functions of a history that checkpoints carry."""
+"""Skip steps whose loss or gradient spikes or is not finite. Pure functions of a checkpointed history."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ _WINDOW, _ENOUGH = 64, 8
 
 @dataclass(frozen=True)
 class History:
-    """The latest applied steps, and why each step since then was skipped."""
+    """Losses and gradient norms of recent applied steps, and the reason for each step skipped since then."""
 
     losses: tuple[float, ...] = ()
     grad_norms: tuple[float, ...] = ()
@@ -19,7 +19,7 @@ class History:
 
 
 def objection(history: History, guard: Guard, loss: float, grad_norm: float) -> str:
-    """Why the step must not be applied, or nothing."""
+    """Return why this step's update must be skipped, or "" to apply it."""
     if not math.isfinite(loss):
         return "the loss is not finite"
     if not math.isfinite(grad_norm):
@@ -30,7 +30,7 @@ def objection(history: History, guard: Guard, loss: float, grad_norm: float) -> 
         ("loss", loss, history.losses, guard.loss_spike),
         ("gradient", grad_norm, history.grad_norms, guard.grad_spike),
     ):
-        # Small batches and losses near 0 vary widely in any case, so a spike must also stand clear of that.
+        # Small batches and losses near 0 vary widely in any case, so a spike must also exceed the recent spread.
         usual = median(recent)
         if factor and value > max(
             factor * usual, usual + 2 * (max(recent[-_ENOUGH:]) - min(recent[-_ENOUGH:])), usual + 0.5
@@ -40,14 +40,16 @@ def objection(history: History, guard: Guard, loss: float, grad_norm: float) -> 
 
 
 def remember(history: History, loss: float, grad_norm: float, skipped: str) -> History:
+    """Add a step to the history. `skipped` is the result of `objection`."""
     if skipped:
         return replace(history, skips=(*history.skips, skipped))
     return History((*history.losses, loss)[-_WINDOW:], (*history.grad_norms, grad_norm)[-_WINDOW:])
 
 
 def diagnosis(history: History, step: int) -> str:
+    """Build the error message, with remedies, for a run that stops after too many skipped steps in a row."""
     remedy = (
-        "If the text changes in kind here, raise nexa.guard.loss_spike or grad_spike (0 turns one off). Otherwise lower"
+        "If the data distribution shifts, raise nexa.guard.loss_spike or grad_spike (0 turns one off). Otherwise lower"
         if "spike" in history.skips[-1]
         else "In fp16, switch to bf16 or lower fp16.initial_scale_power. Otherwise lower"
     )

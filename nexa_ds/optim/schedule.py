@@ -6,7 +6,7 @@ from nexa_ds.config.nexa_section import Nexa
 
 
 def learning_rate(nexa: Nexa, step: int) -> float:
-    """For steps from 1 to `nexa.steps`."""
+    """Return the rate at `step` (1 to `nexa.steps`): linear warm-up, then cosine, or constant with linear decay."""
     schedule, peak = nexa.schedule, nexa.optimizer.lr
     warmup = min(2000, nexa.steps // 10) if schedule.warmup_steps == "auto" else schedule.warmup_steps
     if step <= warmup:

@@ -29,7 +29,7 @@ _EVALUATIONS = 4
 
 @dataclass(frozen=True)
 class Search:
-    """`config` is the full-length run. Trials shorten it to `steps`."""
+    """A hyperparameter search's inputs. `config` is the full-length run, which trials shorten to `steps`."""
 
     out: Path
     config: RunConfig
@@ -40,7 +40,10 @@ class Search:
 
 
 def scaled_settings(params: dict[str, float], steps: int) -> list[str]:
-    """Exploration is searched as a fraction of the run, so that it carries over to a longer one."""
+    """Turn a trial's parameters into `--set` overrides for a run of `steps`.
+
+    Exploration is searched as a fraction of the run, so that it carries over to a longer one.
+    """
     settings = {key: value for key, value in params.items() if key != "explore_fraction"}
     if "explore_fraction" in params:
         settings["explore_steps"] = max(1, round(params["explore_fraction"] * steps))
@@ -50,7 +53,7 @@ def scaled_settings(params: dict[str, float], steps: int) -> list[str]:
 def tune(
     search: Search, trials: int, stopping: Callable[[], bool], say: Callable[[str], None]
 ) -> optuna.trial.FrozenTrial:
-    """Work until the study, with all the jobs that share it, has `trials`. Writes best.json after each."""
+    """Run trials until the study has `trials`, over all jobs that share it. Updates best.json, and returns the best."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     journal = str(search.out / "study.jsonl")
     storage = optuna.storages.JournalStorage(JournalFileBackend(journal, JournalFileOpenLock(journal)))
@@ -77,10 +80,10 @@ def tune(
             values = ", ".join(f"{key} {value:.3g}" for key, value in trial.params.items())
             say(f"trial {trial.number}: {'pruned' if loss is None else f'validation loss {loss:.4f}'} ({values})")
     else:
-        raise Interrupted("Interrupted. The same command goes on with the study.")
+        raise Interrupted("Interrupted. The same command resumes the study.")
     if not study.get_trials(states=(TrialState.COMPLETE,)):
         raise NexaError(
-            "No trial has finished yet. If no other job is at work, "
+            "No trial has finished yet. If no other job is running, "
             f"see {search.out}/trial-*.log and lower nexa.optimizer.lr."
         )
     return study.best_trial
@@ -118,7 +121,7 @@ def _ranges(config: RunConfig) -> dict[str, tuple[float, float]]:
 
 
 def _next_trial(study: optuna.Study, search: Search, trials: int, claim: ExitStack) -> optuna.Trial | None:
-    """First a trial whose job has died, which its free lock shows; else a new one, if more are wanted."""
+    """Claim a trial whose job has died, as its free lock shows, or else a new one. None if there are enough."""
     for running in study.get_trials(states=(TrialState.RUNNING,)):
         try:
             claim.enter_context(exclusive(_folder(search, running.number)))
@@ -179,7 +182,7 @@ def _run(trial: optuna.Trial, search: Search, stopping: Callable[[], bool]) -> t
     diverged = any(event["kind"] == "diverged" for event in read_log(run, "events"))
     if not (last or pruned or diverged):
         if stopping() or process.returncode == EXIT_INTERRUPTED:
-            raise Interrupted("Interrupted. The same command goes on with this trial.")
+            raise Interrupted("Interrupted. The same command resumes this trial.")
         kind = InputError if process.returncode == InputError.exit_status else NexaError
         raise kind(f"Trial {trial.number} failed; see {log}, which ends:\n{log.read_text()[-600:]}")
     return (TrialState.COMPLETE, last[0]) if last and last[0] is not None else (TrialState.PRUNED, None)

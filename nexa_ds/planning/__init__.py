@@ -1,1 +1,1 @@
-"""Estimates of memory and communication, and the layout that they recommend."""
+"""Estimate memory and communication, and recommend a parallel layout."""

@@ -1,8 +1,9 @@
-"""What the makers' datasheets say of each GPU."""
+"""Peak FLOP/s of GPUs from their datasheets, for MFU."""
 
 import re
 
-# Dense bf16 TFLOP/s with fp32 sums; fp16 for the V100 and T4. The first entry whose words are all in a name applies.
+# Dense bf16 TFLOP/s with fp32 accumulation; fp16 for the V100 and T4.
+# The first entry whose words are all in the GPU's name applies.
 _TERAFLOPS = {
     "GB200": 2500,
     "B200": 2250,

@@ -1,4 +1,4 @@
-"""The cheapest layout that fits."""
+"""Choose the fastest parallel layout that fits: ZeRO stage, expert and sequence parallelism, recomputation, offload."""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.model.sizes import model_sizes
 from nexa_ds.planning.memory import Memory, estimate_memory, vocabulary
 
-_FULL_SPEED_TOKENS = 8192  # on a GPU, smaller micro-batches leave the experts' matmuls short
+_FULL_SPEED_TOKENS = 8192  # on a GPU, smaller micro-batches make the experts' matmuls inefficient
 # Assumed rates, which only rank layouts against each other: sustained FLOP/s, then bytes/s in a node, between
 # nodes, and to the host.
 _FLOPS, _LINK, _NETWORK, _PCIE = 150e12, 150e9, 20e9, 12e9
@@ -17,6 +17,8 @@ _FLOPS, _LINK, _NETWORK, _PCIE = 150e12, 150e9, 20e9, 12e9
 
 @dataclass(frozen=True)
 class Cluster:
+    """The hardware to plan for. `width` is the bytes per working weight: 2, or 4 in fp32."""
+
     ranks: int
     device_bytes: float
     ranks_per_node: int = 8
@@ -26,6 +28,8 @@ class Cluster:
 
 @dataclass(frozen=True)
 class Plan:
+    """A parallel layout, with its estimated memory and communication per rank."""
+
     config: RunConfig
     memory: Memory
     micro_tokens: int
@@ -38,6 +42,7 @@ class Plan:
 
     @property
     def flags(self) -> str:
+        """The `--set` flags that select this layout."""
         config = self.config
         settings = _settings(
             config.zero_optimization.stage,
@@ -50,7 +55,7 @@ class Plan:
 
 
 def assess(config: RunConfig, cluster: Cluster) -> Plan:
-    """The layout that `config` has, at its micro-batch size or else the largest that fits."""
+    """Estimate the layout in `config`, at its micro-batch size or, for "auto", the largest that fits."""
     nexa, batch = config.nexa, config.nexa.batch
     memory = estimate_memory(config, cluster.ranks, cluster.device, cluster.width)
     share = batch.tokens * nexa.sequence_parallel / cluster.ranks
@@ -64,7 +69,7 @@ def assess(config: RunConfig, cluster: Cluster) -> Plan:
 
 
 def recommend(config: RunConfig, cluster: Cluster) -> Plan:
-    """The fastest layout that fits; if none does, the one that needs least."""
+    """Return the fastest layout that fits or, if none does, the one that needs the least memory."""
     plans = [assess(candidate, cluster) for candidate in _candidates(config, cluster)]
     if fitting := [plan for plan in plans if plan.fits]:
         return min(fitting, key=lambda plan: _seconds(plan, cluster))
@@ -72,6 +77,7 @@ def recommend(config: RunConfig, cluster: Cluster) -> Plan:
 
 
 def advice(config: RunConfig, cluster: Cluster) -> str:
+    """Describe the recommended layout for a memory warning or an OOM error."""
     best = recommend(config, cluster)
     if best.fits:
         return f"This layout should fit (an estimate): {best.flags}"

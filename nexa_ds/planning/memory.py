@@ -7,12 +7,12 @@ from nexa_ds.engine.settings import BUCKET_ELEMENTS, GROUP_ELEMENTS
 from nexa_ds.model.sizes import BLOCK_LOGITS, KEEP_UP_TO, model_sizes
 
 _RUNTIME_BYTES = {"cpu": 0.55e9, "cuda": 1.5e9}  # interpreter and libraries; CUDA's context and NCCL's buffers
-_SLACK = {"cpu": 1.25, "cuda": 1.1}  # what the allocator cannot reuse, on all that comes and goes
+_SLACK = {"cpu": 1.25, "cuda": 1.1}  # allocator fragmentation, as a factor on activations
 
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes."""
+    """One rank's estimated memory by use, in bytes."""
 
     runtime: float
     weights: float
@@ -28,19 +28,21 @@ class Memory:
         return self.runtime + self.weights + self.optimizer + self.gradients + passing
 
     def tokens_within(self, spare_bytes: float) -> float:
-        """The largest micro-batch for the memory that is spare once the model is loaded."""
+        """Return the largest micro-batch, in tokens, for the memory that is free once the model is loaded."""
         return (0.9 * spare_bytes - self.gradients - self.buffers) / self.per_token
 
     def tokens_on(self, device_bytes: float) -> float:
+        """Return the largest micro-batch, in tokens, for a device with this much memory in all."""
         return self.tokens_within(device_bytes - self.runtime - self.weights - self.optimizer)
 
 
 def vocabulary(config: RunConfig) -> int:
+    """Return the model's vocabulary size or, if that is not set yet, the size of the tokenizer to be trained."""
     return config.nexa.model.vocab_size or config.nexa.data.vocab_size
 
 
 def estimate_memory(config: RunConfig, ranks: int, device: str, width: int) -> Memory:
-    """`width` is the bytes of a working weight: 2, or 4 in fp32."""
+    """Estimate one rank's memory. `width` is the bytes per working weight: 2, or 4 in fp32."""
     model, zero = config.nexa.model, config.zero_optimization
     sizes = model_sizes(model, vocabulary(config))
     held, owned = sizes.dense + sizes.experts / config.expert_parallel.autoep_size, sizes.total / ranks
