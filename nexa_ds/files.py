@@ -1,4 +1,4 @@
-"""File operations that survive a kill or a power cut at any moment."""
+"""Crash-safe file writes, directory locks and the cache directory."""
 
 import errno
 import fcntl
@@ -29,7 +29,7 @@ def sync(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace a file so that a reader sees the old content or the new, never a part."""
+    """Replace a file atomically: a reader sees the old content or the new, never a part."""
     draft = path.with_name(f".{path.name}.{socket.gethostname()}.{os.getpid()}.tmp")
     try:
         draft.write_text(text, encoding="utf-8")
@@ -40,11 +40,12 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Replace a JSON file atomically."""
     write_text(path, json.dumps(value, indent=1) + "\n")
 
 
 def publish(draft: Path, target: Path) -> None:
-    """Give a finished directory its final name. What stood there goes only once the new one is in place."""
+    """Rename a finished directory to `target`. An existing one is deleted only once the new one is in place."""
     sync(draft)
     replaced = target.with_name(f".{target.name}.replaced")
     shutil.rmtree(replaced, ignore_errors=True)
@@ -56,12 +57,13 @@ def publish(draft: Path, target: Path) -> None:
 
 
 def is_vacant(path: Path) -> bool:
+    """Whether `path` is missing or an empty directory."""
     return not path.exists() or (path.is_dir() and not any(path.iterdir()))
 
 
 @contextmanager
 def exclusive(directory: Path, patience_seconds: float = 0.0, name: str = ".lock") -> Iterator[None]:
-    """Hold a directory against other jobs, by a lock on its file `name`. The kernel frees it when its holder dies."""
+    """Lock a directory against other jobs, through its file `name`. The kernel unlocks it if the holder dies."""
     directory.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + patience_seconds
     while True:
@@ -86,7 +88,7 @@ def _try_to_lock(file: IO[str], directory: Path) -> bool:
 
     An `fcntl` lock holds across nodes where `flock` is local to one (GPFS) or refused (Cray DVS). The OFD kind belongs
     to the open file, not the process, so it also excludes other threads, outlasts other descriptors of the file, and
-    ends at exec. `flock` is what jobs of earlier releases hold and heed.
+    ends at exec. `flock` excludes jobs of earlier releases, which use only that.
     """
 
     def flock() -> None:
@@ -95,7 +97,7 @@ def _try_to_lock(file: IO[str], directory: Path) -> bool:
     by_flock = _attempt(flock)
     if by_flock is False:
         return False
-    if by_flock:  # where one kind is built on the other, as on NFS, it might stand in its own way
+    if by_flock:  # where one kind is built on the other, as on NFS, the two could conflict
         fcntl.flock(file, fcntl.LOCK_UN)
     by_fcntl = _attempt(lambda: fcntl.fcntl(file, fcntl.F_OFD_SETLK, _WHOLE_FILE))
     if by_fcntl is False:
@@ -110,7 +112,7 @@ def _try_to_lock(file: IO[str], directory: Path) -> bool:
 
 
 def _attempt(lock: Callable[[], object]) -> bool | None:
-    """Whether the lock was free; None if the file system has no such locks."""
+    """Try to take a lock. Returns whether it was free, or None if the file system has no such locks."""
     try:
         lock()
     except OSError as error:
@@ -119,7 +121,7 @@ def _attempt(lock: Callable[[], object]) -> bool | None:
 
 
 def cache_directory() -> Path:
-    """A folder that can be written: NEXA_CACHE or ~/.cache/nexa, or failing that a temporary one."""
+    """Return a writable cache folder: NEXA_CACHE or ~/.cache/nexa, or failing that a temporary one."""
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     wanted = Path(os.environ.get("NEXA_CACHE") or Path(base, "nexa"))
     has_no_home = wanted.parts[:1] == ("~",)  # as for a container's unnamed user

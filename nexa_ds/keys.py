@@ -1,4 +1,4 @@
-"""Keyed randomness: every random choice of a run derives from names and numbers, never from a rank."""
+"""Stateless randomness: every random choice of a run is a hash of names and numbers, never of a rank."""
 
 import hashlib
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ def key64(*parts: object) -> int:
 
 
 def blocks(start: int, length: int, size: int) -> Iterator[tuple[int, int, int, int]]:
-    """Lay a range over a grid of fixed blocks: (block, offset in the block, offset in the range, count)."""
+    """Split a range at multiples of `size`. Yields (block, offset in the block, offset in the range, count)."""
     done = 0
     while done < length:
         block, within = divmod(start + done, size)

@@ -1,1 +1,1 @@
-"""Layout-free checkpoints: save, verify, restore and export."""
+"""Checkpoints that load under any parallel layout: save, verify, restore and export."""

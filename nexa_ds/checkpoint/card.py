@@ -9,6 +9,7 @@ CARD_MARK = "Pretrained with Nexa"
 
 
 def model_card(stored: StoredModel) -> str:
+    """Render an export's README.md from the checkpoint's manifest."""
     model, manifest = stored.model, stored.manifest
     nexa, progress, corpus = manifest["config"]["nexa"], manifest["progress"], manifest["corpus"]
     sizes = model_sizes(model, model.vocab_size or 0)

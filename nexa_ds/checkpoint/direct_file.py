@@ -1,4 +1,4 @@
-"""Write a large file past the page cache, whose filling costs more CPU time than all the rest of a save."""
+"""Write large files with O_DIRECT, since filling the page cache costs more CPU time than the rest of a save."""
 
 import contextlib
 import errno
@@ -15,11 +15,11 @@ _BUFFER_BYTES = 2**23
 
 
 def write_direct(path: Path, parts: Iterable[np.ndarray]) -> str:
-    """Write arrays of bytes end to end, and return the file's checksum."""
+    """Write byte arrays to one file, bypassing the page cache where possible. Returns the file's checksum."""
     buffer, filled, digest = np.frombuffer(mmap.mmap(-1, _BUFFER_BYTES), np.uint8), 0, xxhash.xxh3_128()
     with open(path, "wb", buffering=0) as file:
         buffered = fcntl.fcntl(file, fcntl.F_GETFL)
-        with contextlib.suppress(OSError):  # not every file system offers it
+        with contextlib.suppress(OSError):  # not every file system supports O_DIRECT
             fcntl.fcntl(file, fcntl.F_SETFL, buffered | os.O_DIRECT)
 
         def flush(data: memoryview) -> None:
@@ -30,7 +30,7 @@ def write_direct(path: Path, parts: Iterable[np.ndarray]) -> str:
                 except OSError as error:
                     if error.errno != errno.EINVAL or fcntl.fcntl(file, fcntl.F_GETFL) == buffered:
                         raise
-                    fcntl.fcntl(file, fcntl.F_SETFL, buffered)  # the last part is no whole block
+                    fcntl.fcntl(file, fcntl.F_SETFL, buffered)  # O_DIRECT refuses a partial last block
 
         for part in parts:
             while len(part):
@@ -44,6 +44,7 @@ def write_direct(path: Path, parts: Iterable[np.ndarray]) -> str:
 
 
 def file_digest(path: Path) -> str:
+    """Return a file's XXH128 checksum."""
     digest = xxhash.xxh3_128()
     with open(path, "rb") as file:
         while part := file.read(_BUFFER_BYTES):

@@ -28,7 +28,10 @@ _EXPORT_FILES = {
 
 
 def export(run: Path, out: Path, dtype: torch.dtype = torch.float32, notify: Callable[[str], None] = print) -> float:
-    """Returns the largest difference in logits from the checkpoint. `out` appears only after that check."""
+    """Export a run or checkpoint as a Hugging Face model. Returns the largest difference between their logits.
+
+    `out` appears only once the export has passed that comparison.
+    """
     out = out.resolve()
     if not is_vacant(out) and not _is_only_an_export(out):
         raise InputError(f"{out} holds files other than an earlier export. Choose another --out.")
@@ -71,7 +74,7 @@ def _write(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
 
 
 def _hub_tensors(shapes: dict[str, list[int]]) -> Iterator[tuple[str, str, list[int], int]]:
-    """(name on the Hub, name in the checkpoint, shape, start) for every tensor, once."""
+    """Yield (name on the Hub, name in the checkpoint, shape, start) for each exported tensor."""
     for name, shape in shapes.items():
         module, _, matrix = name.rpartition(".")
         if matrix in EXPERT_NAMES:

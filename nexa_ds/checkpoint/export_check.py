@@ -24,6 +24,8 @@ _PROBES = (
 
 @torch.no_grad()
 def check_export(stored: StoredModel, directory: Path, dtype: torch.dtype) -> float:
+    """Raise unless the export tokenizes and predicts like the checkpoint. Returns the largest logit difference."""
+
     def failure(cause: str) -> NexaError:
         return NexaError(f"The export failed its check: {cause}. Nothing was written.")
 
@@ -43,7 +45,7 @@ def check_export(stored: StoredModel, directory: Path, dtype: torch.dtype) -> fl
 
 
 def _training_logits(stored: StoredModel, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-    """Reads each weight under its training name as it is needed, rounded as in the export."""
+    """Compute logits with the training code, loading each weight on demand and rounding it to the export's dtype."""
 
     def read(name: str) -> Tensor:
         name = name if name in stored.manifest["shapes"] else "model.embed_tokens.weight"  # a tied head

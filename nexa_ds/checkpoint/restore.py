@@ -16,7 +16,10 @@ _ADJUSTABLE = {"max_position_embeddings", "rope_parameters", "initializer_range"
 
 
 def newest_usable(run: Path, team: Team, was_saved: bool, notify: Callable[[str], None]) -> Path | None:
-    """None for a run that was never saved. Damaged newer ones are set aside, once a usable one is found."""
+    """Find the newest intact checkpoint, or None if the run was never saved. All ranks must call it.
+
+    Newer, damaged checkpoints are renamed, but only once an intact one is found.
+    """
     damaged: dict[Path, str] = {}
     for directory in reversed(team.from_first(lambda: list(checkpoints_of(run).values()))):
         problems = {problem for found in team.gather(find_damage(directory, team.rank, team.size)) for problem in found}
@@ -38,6 +41,7 @@ def newest_usable(run: Path, team: Team, was_saved: bool, notify: Callable[[str]
 
 
 def check_architecture(stored: Model, wanted: Model, origin: object) -> None:
+    """Raise if the two architectures differ in more than context length, RoPE settings or initialisation."""
     old, new = (model.model_dump(exclude=_ADJUSTABLE) | {"head_dim": model.head_size} for model in (stored, wanted))
     if changes := [f"nexa.model.{key}: {old[key]} there, {new[key]} here" for key in old if old[key] != new[key]]:
         raise InputError(f"{origin} holds another model ({'; '.join(changes)}). Use its settings, or another --out.")
@@ -46,7 +50,10 @@ def check_architecture(stored: Model, wanted: Model, origin: object) -> None:
 def check_resume(
     manifest: dict[str, Any], config: RunConfig, corpus: dict[str, Any], run: Path, allow: bool
 ) -> list[str]:
-    """What differs from the stored recipe and corpus. Any difference is refused unless allowed."""
+    """List how the recipe and corpus differ from the checkpoint's. Raises on any difference, unless `allow`.
+
+    Another tokenizer or architecture is always refused.
+    """
     stored = parse_config(manifest["config"])
     if corpus["tokenizer_fingerprint"] != manifest["corpus"]["tokenizer_fingerprint"]:
         raise InputError(
@@ -69,7 +76,7 @@ def check_resume(
 
 
 def state_readers(directory: Path, manifest: dict[str, Any]) -> dict[str, RangeReader]:
-    """A reader for each kind of state: the weights and Adam's two moments."""
+    """Open a checkpoint's state, with a reader each for the weights and Adam's two moments."""
     pieces: dict[str, list[Piece]] = {}
     for path in (directory / name for name in manifest["files"] if name.endswith(".safetensors")):
         for key, shape in tensor_shapes(path).items():

@@ -1,4 +1,4 @@
-"""Write checkpoints in the background, and publish each once every rank's file is on the disk."""
+"""Asynchronous checkpointing."""
 
 import math
 import shutil
@@ -24,7 +24,10 @@ _SLOW_DISK_BYTES_PER_SECOND = 100e6
 
 
 class Saver:
-    """`description` is what every manifest of the run says. `team` must serve this object alone."""
+    """Writes checkpoints on a background thread, and publishes each once every rank's file is on disk.
+
+    `description` goes into every manifest. `team` must be a process group that nothing else uses.
+    """
 
     def __init__(
         self,
@@ -51,14 +54,14 @@ class Saver:
         return any(every and step % every == 0 for every in (self._policy.every, self._policy.milestone_every))
 
     def is_overdue(self) -> bool:
-        """By this rank's clock, so the ranks must agree on it."""
+        """Whether the time between saves has run out. Clocks differ, so ranks must agree before acting on it."""
         return 0 < 60 * self._policy.minutes <= time.monotonic() - self._saved_at
 
     def has_failed(self) -> bool:
         return self._pending is not None and self._pending.done() and self._pending.exception() is not None
 
     def save(self, step: int, state: Iterable[tuple[str, str, int, torch.Tensor]], progress: dict[str, Any]) -> None:
-        """Start a save. State in host memory is written from where it lies: call `hold` before changing it."""
+        """Start a background save. State in host memory is not copied: call `hold` before changing it."""
         self.finish()
         if step == self.saved_step:
             return
@@ -68,7 +71,7 @@ class Saver:
         self.saved_step, self._saved_at = step, time.monotonic()
 
     def hold(self) -> None:
-        """Wait until the state may change again, which is before it is synced and published."""
+        """Block until the weights and optimizer state may change again. The save may not yet be synced or published."""
         self._released.wait()
 
     def finish(self) -> None:
@@ -105,6 +108,7 @@ class Saver:
         self._on_saved(step, self.expected_seconds)
 
     def _together(self, step: int, work: Callable[[], Any]) -> list[Any]:
+        """Run `work` and gather all ranks' results. An OSError on any rank is raised on all."""
         try:
             outcome = work(), ""
         except OSError as error:
@@ -135,10 +139,12 @@ class Saver:
 
 
 class _Snapshot:
+    """The tensors to save: copied to the host if they are on a GPU, and otherwise referenced in place."""
+
     def __init__(self, values: dict[str, torch.Tensor]) -> None:
         self.copied = any(tensor.is_cuda for tensor in values.values())
         self.values = values
         if self.copied:
-            # On a stream of its own, as the main one may be stuck in a collective when memory ran out elsewhere.
+            # A separate stream, since the main one may be stuck in a collective after another rank's OOM.
             with torch.cuda.stream(torch.cuda.Stream(next(iter(values.values())).device)):
                 self.values = {key: tensor.cpu() for key, tensor in values.items()}

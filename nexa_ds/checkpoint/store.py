@@ -1,4 +1,4 @@
-"""A run's checkpoint directories: their manifests, their health, and which to keep."""
+"""A run's checkpoint directories: manifests, integrity checks and retention."""
 
 import contextlib
 import hashlib
@@ -19,25 +19,30 @@ FORMAT_VERSION = 1
 
 
 class Damaged(InputError):
+    """A checkpoint's manifest is missing or corrupt."""
+
     pass
 
 
 def step_directory(run: Path, step: int) -> Path:
+    """Return the path of a step's checkpoint."""
     return run / "checkpoints" / f"step-{step:08d}"
 
 
 def checkpoints_of(run: Path) -> dict[int, Path]:
-    """Published checkpoints by step, oldest first."""
+    """List a run's published checkpoints by step, oldest first."""
     found = ((re.fullmatch(r"step-(\d{8,})", path.name), path) for path in (run / "checkpoints").glob("step-*"))
     return dict(sorted((int(match[1]), path) for match, path in found if match))
 
 
 def write_manifest(directory: Path, content: dict[str, Any]) -> None:
+    """Write manifest.json, adding the format version and a checksum of its content."""
     content = json.loads(json.dumps({"format_version": FORMAT_VERSION, **content}))
     write_json(directory / "manifest.json", {**content, "sha256": _content_digest(content)})
 
 
 def read_manifest(directory: Path) -> dict[str, Any]:
+    """Read and verify manifest.json. Raises `Damaged` if it is missing or corrupt."""
     try:
         manifest = json.loads((directory / "manifest.json").read_bytes())
         intact = manifest.pop("sha256") == _content_digest(manifest)
@@ -51,22 +56,24 @@ def read_manifest(directory: Path) -> dict[str, Any]:
 
 
 def is_export(path: Path) -> bool:
+    """Whether `path` holds a model in Hugging Face format."""
     return (path / "config.json").is_file() and any(path.glob("model*.safetensors"))
 
 
 def candidates(path: Path) -> list[Path]:
-    """The checkpoint at `path`, or those of the run there, newest first."""
+    """List the checkpoints that `path` may mean: itself if it is one, or else its run's, newest first."""
     return [path] if any(path.glob("rank-*.safetensors")) else list(checkpoints_of(path).values())[::-1]
 
 
 def no_model(path: Path) -> InputError:
+    """Build the error for a path that holds nothing to load."""
     return InputError(
         f"{path} holds no usable checkpoint and no exported model. Give the --out of `nexa pretrain` or `nexa export`."
     )
 
 
 def stored_architecture(path: Path) -> Model:
-    """Of a run, a checkpoint or an export, without reading its weights."""
+    """Read the architecture of a run, checkpoint or export, without loading its weights."""
     if is_export(path):
         try:
             settings = json.loads((path / "config.json").read_bytes())
@@ -87,7 +94,7 @@ def stored_architecture(path: Path) -> Model:
 
 
 def find_damage(directory: Path, part: int = 0, parts: int = 1) -> list[str]:
-    """What is wrong with a checkpoint. Ranks share the reading by each taking one of `parts`."""
+    """List a checkpoint's missing or corrupt files. To share the work, each rank checks one `part` of `parts`."""
     try:
         files = sorted(read_manifest(directory)["files"].items())
     except Damaged as damage:
@@ -105,11 +112,13 @@ def find_damage(directory: Path, part: int = 0, parts: int = 1) -> list[str]:
 
 
 def set_aside(directory: Path) -> Path:
+    """Rename a damaged checkpoint to damaged-step-N, and return its new path."""
     names = (directory.with_name(f"damaged-{directory.name}" + f".{copy}" * (copy > 0)) for copy in range(10**6))
     return directory.rename(next(name for name in names if not name.exists()))
 
 
 def steps_to_keep(val_losses: Mapping[int, float | None], policy: Policy) -> set[int]:
+    """Apply the retention policy: keep the latest checkpoints, milestones, and the best by validation loss."""
     steps = sorted(val_losses)
     kept = set(steps[-policy.keep :])
     if every := policy.milestone_every:  # the first at or after each multiple, whose own step may have been skipped
@@ -119,6 +128,7 @@ def steps_to_keep(val_losses: Mapping[int, float | None], policy: Policy) -> set
 
 
 def prune(run: Path, policy: Policy) -> None:
+    """Delete the checkpoints that the policy does not keep, and set aside any with a corrupt manifest."""
     val_losses = {}
     for step, directory in checkpoints_of(run).items():
         try:
@@ -127,10 +137,11 @@ def prune(run: Path, policy: Policy) -> None:
             set_aside(directory)
     for step in val_losses.keys() - steps_to_keep(val_losses, policy):
         directory = step_directory(run, step)
-        shutil.rmtree(directory.rename(directory.with_name(f".{directory.name}.pruned")))  # never half a checkpoint
+        shutil.rmtree(directory.rename(directory.with_name(f".{directory.name}.pruned")))  # atomic, even if killed
 
 
 def clear_unfinished(run: Path) -> None:
+    """Delete what an interrupted save or prune left behind."""
     for leftover in (run / "checkpoints").glob(".step-*"):
         shutil.rmtree(leftover)
 

@@ -1,4 +1,4 @@
-"""A trained model on disk, be it a run, one checkpoint or an export."""
+"""Load a trained model from a run, a checkpoint or an export."""
 
 import json
 import math
@@ -24,7 +24,7 @@ EXPERT_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 @dataclass(frozen=True)
 class StoredModel:
-    """`weights` goes by the names of a checkpoint. `manifest` is empty for an export."""
+    """A trained model on disk. `weights` always uses checkpoint names, and `manifest` is empty for an export."""
 
     path: Path
     model: Model
@@ -34,7 +34,7 @@ class StoredModel:
 
     @property
     def seq_len(self) -> int:
-        """The longest chunk that it was trained on, or its context where that is not recorded."""
+        """The training sequence length, or the context length if that was not recorded."""
         if self.manifest:
             return self.manifest["config"]["nexa"]["batch"]["seq_len"]
         return json.loads((self.path / "config.json").read_bytes()).get(
@@ -47,13 +47,13 @@ class StoredModel:
 
 
 def open_model(path: Path, notify: Callable[[str], None] = print) -> StoredModel:
-    """For a run, its newest whole checkpoint. Nothing is changed, so a job may be training there."""
+    """Open an export, a checkpoint or a run's newest intact checkpoint. Read-only, so safe during training."""
     if is_export(path):
         pieces = [piece for file in sorted(path.glob("model*.safetensors")) for piece in _pieces(file)]
         return StoredModel(path, stored_architecture(path), load_tokenizer(path), RangeReader(pieces), {})
     for directory in candidates(path):
         if problems := find_damage(directory):
-            notify(f"{directory} is damaged ({'; '.join(problems)}), and is passed over.")
+            notify(f"{directory} is damaged ({'; '.join(problems)}), and is skipped.")
             continue
         manifest = read_manifest(directory)
         weights = state_readers(directory, manifest)["weight"]
@@ -64,7 +64,7 @@ def open_model(path: Path, notify: Callable[[str], None] = print) -> StoredModel
 def load_stock_model(
     stored: StoredModel, dtype: torch.dtype, per_module: Callable[[Any], None] = lambda module: None
 ) -> Any:
-    """The `transformers` model, filled a layer at a time. `per_module` may compact each layer before the next."""
+    """Load the weights into a `transformers` model. `per_module` may quantize each layer before the next is loaded."""
     model = empty_model(stock_config(stored.model, stored.tokenizer.end_id), dtype).requires_grad_(False).eval()
 
     def fill(name: str, param: torch.Tensor) -> None:

@@ -22,7 +22,7 @@ _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 def write_tensors(
     path: Path, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype, values: Iterable[torch.Tensor]
 ) -> str:
-    """Write a tensor at a time, which the library's writer cannot. Returns the file's checksum."""
+    """Stream tensors to a safetensors file one at a time, which the library cannot. Returns the file's checksum."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, shape in shapes.items():
@@ -37,7 +37,7 @@ def write_tensors(
 
 
 class Piece(NamedTuple):
-    """`length` elements of a parameter, from `start`, stored at `offset` in the flattened tensor `key` of a file."""
+    """A range of a parameter: `length` elements from `start`, at `offset` in the file's flattened tensor `key`."""
 
     name: str
     start: int
@@ -48,7 +48,7 @@ class Piece(NamedTuple):
 
 
 class RangeReader:
-    """Reads any range of any parameter from the pieces that some layout wrote."""
+    """Reads any range of any parameter, however it was sharded when saved."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
         self._pieces = defaultdict(list)
@@ -56,6 +56,7 @@ class RangeReader:
             self._pieces[piece.name].append(piece)
 
     def read_into(self, name: str, start: int, out: torch.Tensor) -> None:
+        """Fill the 1-D tensor `out` from the flattened parameter `name`, beginning at element `start`."""
         reached, end = start, start + len(out)
         for piece in sorted(self._pieces[name]):
             last = min(end, piece.start + piece.length)
@@ -74,8 +75,9 @@ class RangeReader:
 
 
 def tensor_shapes(path: Path) -> dict[str, list[int]]:
+    """Read the names and shapes of a safetensors file's tensors, without loading them."""
     try:
         with safe_open(path, "numpy") as file:
             return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118 (not a dict)
     except (SafetensorError, OSError) as error:
-        raise InputError(f"{path} is not a whole safetensors file ({error}). Copy or export it again.") from None
+        raise InputError(f"{path} is not a complete safetensors file ({error}). Copy or export it again.") from None

@@ -13,7 +13,7 @@ def command(
     model: Model,
     prompt: Annotated[str | None, Option(help="One prompt, whose completion streams.")] = None,
     prompts: Annotated[
-        Path | None, Option(metavar="FILE", help="One a line; or records with a `prompt` field.")
+        Path | None, Option(metavar="FILE", help="One prompt per line, or records with a `prompt` field.")
     ] = None,
     max_new_tokens: Annotated[int, Option(min=1)] = 128,
     temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0.0,
@@ -21,14 +21,14 @@ def command(
     top_p: Annotated[float, Option(min=0, max=1)] = 1.0,
     seed: int = 0,
     stop: Annotated[list[str] | None, Option(help="End a completion before this text. Repeatable.")] = None,
-    chat: Annotated[bool, Option("--chat", help="Put each prompt to a fine-tuned model as a user's turn.")] = False,
+    chat: Annotated[bool, Option("--chat", help="Apply the chat template, for a fine-tuned model.")] = False,
     dtype: Dtype = "auto",
     cache_tokens: Annotated[
         int | None, Option(min=2, help="The KV cache's size.  [default: 16384, or the context]")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Continue a prompt, or a file of them.
+    """Generate text from a prompt, or from a file of prompts.
 
     Example: nexa generate models/mini --prompt "The Hamiltonian of" --temperature 0.7
     """

@@ -29,6 +29,7 @@ Dtype = Annotated[Literal["auto", "float32", "bfloat16", "int8"], Option(help="T
 
 
 def all_data(data: list[str] | None, more: list[str] | None) -> tuple[str, ...]:
+    """Collect the paths of --data, including those that a shell glob turned into positional arguments."""
     from nexa_ds.errors import InputError
 
     if more and not data:

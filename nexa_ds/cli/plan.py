@@ -16,15 +16,15 @@ def _this_cpu_has_bf16() -> bool:
 
 def command(
     config: Config = "tiny",
-    gpus: Annotated[int, Option(min=1, help="GPUs in all.")] = 1,
-    gpu_memory: Annotated[float, Option(min=0.1, metavar="GIB", help="Memory of each.")] = 80,
+    gpus: Annotated[int, Option(min=1, help="Total number of GPUs.")] = 1,
+    gpu_memory: Annotated[float, Option(min=0.1, metavar="GIB", help="Memory per GPU.")] = 80,
     gpus_per_node: Annotated[int, Option(min=1, help="GPUs that share fast links.")] = 8,
     cpu: Annotated[bool, Option("--cpu", help="The devices are CPU ranks, on processors like this one.")] = False,
     as_is: Annotated[bool, Option("--as-is", help="Estimate the config's own layout, and recommend none.")] = False,
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """Estimate memory and communication, and recommend a layout.
+    """Estimate memory and communication, and recommend a parallel layout.
 
     Example: nexa plan --config ultramax --gpus 16 --gpu-memory 80
     """

@@ -22,8 +22,8 @@ def make(
     name: Name,
     out: Annotated[Path, Option(metavar="FOLDER", help="Where train.jsonl and test.jsonl go.", show_default=False)],
     source: Annotated[Path | None, Option(metavar="FILE", help="Labelled data, for protein and reasoning.")] = None,
-    count: Annotated[int | None, Option(min=2, help="Examples in all.  [default: the task's own]")] = None,
-    test_fraction: Annotated[float, Option(min=0, max=1, help="The share held out.")] = 0.1,
+    count: Annotated[int | None, Option(min=2, help="Total examples.  [default: the task's own]")] = None,
+    test_fraction: Annotated[float, Option(min=0, max=1, help="The fraction held out.")] = 0.1,
     seed: int = 0,
 ) -> None:
     """Write a task's training and test examples.
@@ -41,7 +41,7 @@ def score(
     name: Name,
     model: Model,
     data: Annotated[Path, Option(metavar="FOLDER", help="The --out of `nexa task make`.", show_default=False)],
-    limit: Annotated[int | None, Option(min=1, help="Score the first so many test examples.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Score at most this many test examples.")] = None,
     max_new_tokens: Annotated[int | None, Option(min=1, help="Default: the task's own.")] = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Default: FOLDER/score.html.")] = None,
     dtype: Dtype = "auto",

@@ -11,16 +11,16 @@ from nexa_ds.errors import InputError
 def command(
     config: Config = "tiny",
     data: Data = None,
-    out: Annotated[Path, Option(metavar="STUDY", help="The study's directory. Jobs that name one share it.")] = Path(
+    out: Annotated[Path, Option(metavar="STUDY", help="The study's directory. Parallel jobs can share it.")] = Path(
         "runs/study"
     ),
-    trials: Annotated[int, Option(min=1, help="Trials in all, over every job.")] = 20,
-    steps: Annotated[int, Option(min=1, help="The length of a trial.")] = 200,
+    trials: Annotated[int, Option(min=1, help="Total trials, over all jobs.")] = 20,
+    steps: Annotated[int, Option(min=1, help="Training steps per trial.")] = 200,
     ranks: Annotated[int | None, Option(min=1, help="Ranks for each trial.  [default: one a GPU, or 1]")] = None,
     overrides: Overrides = None,
     more_data: MoreData = None,
 ) -> None:
-    """Search the optimizer's settings over short runs, and write the best config.
+    """Search optimizer hyperparameters over short runs, and write the best config.
 
     Example: nexa tune --data corpora/papers --trials 30 --set nexa.optimizer.name=azure_sky
     """

@@ -22,6 +22,6 @@ def command(run: Run) -> None:
         print(f"{directory.name}  set aside earlier")
     if damaged:
         print(
-            "A resume uses the newest whole one." if damaged < len(directories) else "None is usable. Restore a copy."
+            "A resume uses the newest intact one." if damaged < len(directories) else "None is usable. Restore a copy."
         )
         raise Exit(1)

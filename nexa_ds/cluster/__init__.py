@@ -1,1 +1,1 @@
-"""Ranks from any launcher, signals, hangs and restarts."""
+"""Distributed start-up under any launcher, signal handling, hang detection and restarts."""

@@ -21,7 +21,10 @@ _NODE_PREFIX = "nexa-node-"
 
 
 def _place_compile_caches() -> None:
-    """Call before importing torch or DeepSpeed. A folder that the user has named stays, if it can be written."""
+    """Point the compile caches at this node's folder, unless the user chose one that is writable.
+
+    Call before importing torch or DeepSpeed.
+    """
     name = _NODE_PREFIX + socket.gethostname()
     node = cache_directory() / name
     if not (_can_write_in(node) and _has_flock(node)):
@@ -32,14 +35,14 @@ def _place_compile_caches() -> None:
 
 
 def _is_users_choice(folder: str) -> bool:
-    """Not so are Inductor's default, which it exports itself, and a folder inherited from Nexa on another node."""
+    """Whether `folder` is writable, and neither Inductor's self-exported default nor inherited from Nexa."""
     path = Path(folder)
     is_default = path.name.startswith("torchinductor_") and path.parent == Path(tempfile.gettempdir())
     return bool(folder) and not is_default and not path.parent.name.startswith(_NODE_PREFIX) and _can_write_in(path)
 
 
 def _has_flock(folder: Path) -> bool:
-    """Inductor and DeepSpeed lock their caches with it, and Cray DVS refuses it."""
+    """Whether `flock` works here. Inductor and DeepSpeed lock their caches with it, and Cray DVS refuses it."""
     try:
         with tempfile.TemporaryFile(dir=folder) as trial:
             fcntl.flock(trial, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -10,11 +10,11 @@ _LAST_RESORT_SECONDS = 60.0
 
 @contextmanager
 def _deadline(seconds: float, give_up: Callable[[], object]) -> Iterator[None]:
-    """If the block takes longer, another thread calls `give_up`, which must end or replace the process."""
+    """Time-limit a block. On expiry another thread calls `give_up`, which must end or replace the process."""
     timer = threading.Timer(seconds, give_up)
     timer.daemon = True
     timer.start()
-    # The timer needs the interpreter's lock, which a stuck call may hold. This exit does not.
+    # The timer needs the GIL, which a stuck call may hold. This exit does not.
     faulthandler.dump_traceback_later(seconds + _LAST_RESORT_SECONDS, exit=True, file=2)
     try:
         yield

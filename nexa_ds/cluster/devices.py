@@ -24,7 +24,7 @@ _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
 def _usable_gpus() -> int:
-    """How many GPUs torch can use. Raises InputError if that is none, though this process was meant to have some."""
+    """Count the GPUs that torch can use. Raises InputError if there are none but this process should have some."""
     if _wants_cpu():
         return 0
     with _warnings_heard() as heard:
@@ -36,7 +36,7 @@ def _usable_gpus() -> int:
 
 
 def _choose_device(local_rank: int) -> torch.device:
-    """This rank's GPU, once a kernel has run on it: torch also counts GPUs that it has no kernels for."""
+    """Select this rank's device. A GPU is tested with a kernel, since torch also counts GPUs it has no kernels for."""
     count = _usable_gpus()
     if not count:
         return torch.device("cpu")
@@ -47,7 +47,7 @@ def _choose_device(local_rank: int) -> torch.device:
             torch.ones(1, device=device).add_(1).item()
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
-        if "out of memory" in cause or "busy" in cause:  # this may pass, so the job may be tried again
+        if "out of memory" in cause or "busy" in cause:  # possibly transient, so the job may be retried
             raise NexaError(
                 f"GPU {device.index} of {socket.gethostname()} is taken ({cause}). See who holds it with nvidia-smi."
             ) from error
@@ -56,7 +56,7 @@ def _choose_device(local_rank: int) -> torch.device:
 
 
 def _unused_gpus_notice() -> str:
-    """For a machine whose GPUs stay idle without that being an error; otherwise empty."""
+    """Return a warning if GPUs will stay idle without that being an error, or else ""."""
     if _wants_cpu():
         return ""
     if count := _usable_gpus():
@@ -85,7 +85,7 @@ def _own_devices() -> str:
 
 
 def _is_nvidia_gpu(pci_device: str) -> bool:
-    """This shows even without a driver."""
+    """Identify an NVIDIA GPU by its PCI ids, which needs no driver."""
     try:
         vendor, kind = (Path(pci_device, name).read_text() for name in ("vendor", "class"))
     except OSError:
@@ -95,7 +95,7 @@ def _is_nvidia_gpu(pci_device: str) -> bool:
 
 @contextlib.contextmanager
 def _warnings_heard() -> Iterator[list[str]]:
-    """The texts of warnings, whatever filters are set."""
+    """Capture the text of warnings, whatever filters are set."""
     heard: list[str] = []
     with warnings.catch_warnings(action="always"):
         warnings.showwarning = lambda message, *_, **__: heard.append(str(message))
@@ -103,7 +103,7 @@ def _warnings_heard() -> Iterator[list[str]]:
 
 
 def _why_cuda_fails() -> list[str]:
-    """torch warns only once in a process, and of a missing driver not at all. Starting CUDA always gives the cause."""
+    """Initialise CUDA to get its error: torch warns only once per process, and never of a missing driver."""
     try:
         torch.cuda.init()
     except (RuntimeError, AssertionError) as error:

@@ -1,4 +1,4 @@
-"""Checks of what usually costs a day on a cluster. Each finding carries its remedy."""
+"""`nexa doctor`: check a machine or cluster before a long job. Each problem comes with its remedy."""
 
 import json
 import shlex
@@ -22,12 +22,15 @@ _SLOW_BYTES_PER_SECOND = 5e9
 
 
 class Finding(NamedTuple):
+    """The result of one check. `status` is OK, WARNING or FAILURE."""
+
     status: str
     topic: str
     text: str
 
 
 def examine(hostfile: Path | None, run: Path) -> Iterator[Finding]:
+    """Run all checks on this machine, or over ssh on every host of `hostfile`."""
     hosts = {_HERE: 0}
     if hostfile:
         try:
@@ -63,6 +66,8 @@ def examine(hostfile: Path | None, run: Path) -> Iterator[Finding]:
 def check_node(
     host: str, slots: int, node: dict[str, Any], versions: dict[str, str], folder: Path
 ) -> Iterator[Finding]:
+    """Check one node's `node_facts.facts`. `versions` are the package versions that all nodes must share."""
+
     def finding(topic: str, good: object, text: str, remedy: str, status: str = FAILURE) -> Finding:
         return Finding(OK if good else status, f"{host}: {topic}", text if good else f"{text}. {remedy}")
 
@@ -150,7 +155,7 @@ def _check_all_reduce(hosts: dict[str, int], on_gpu: bool) -> Finding:
 
 
 def _run_on(host: str, variables: Sequence[str], arguments: Sequence[str]) -> Any:
-    """The program's JSON answer, or as a string why there is none."""
+    """Run `node_facts` on a host. Returns its parsed JSON, or an error message as a string."""
     command = ["env", *variables, sys.executable, "-m", "nexa_ds.cluster.node_facts", *arguments]
     try:
         done = subprocess.run(

@@ -1,4 +1,4 @@
-"""DeepSpeed's hostfile, read strictly. The launcher itself passes over several mistakes in silence."""
+"""Strict parsing of DeepSpeed's hostfile, since its launcher silently ignores several mistakes."""
 
 import codecs
 import re
@@ -8,6 +8,7 @@ from nexa_ds.errors import InputError
 
 
 def read_hostfile(path: Path) -> dict[str, int]:
+    """Return the number of slots (GPUs) of each host."""
     if not path.is_file():
         raise InputError(f"{path} does not exist, so `deepspeed` would run on this machine alone. Check the path.")
     content = path.read_bytes()

@@ -1,4 +1,4 @@
-"""Where this process stands, from the variables of whichever launcher started it. Imports nothing heavy."""
+"""Read rank and world size from the environment of torchrun, deepspeed or SLURM. Imports nothing heavy."""
 
 import os
 import re
@@ -16,13 +16,15 @@ _FOLLOW_PARENT = "NEXA_FOLLOW_PARENT"
 
 @dataclass(frozen=True)
 class Placement:
+    """A process's global rank, the world size, and its local rank."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
 
 
 def placement(environ: Mapping[str, str] = os.environ) -> Placement | None:
-    """None when no launcher started this process. A one-task SLURM step, such as an interactive shell, is none."""
+    """Return this process's placement, or None without a launcher. A one-task SLURM step, like a shell, is None."""
     if "RANK" in environ and "WORLD_SIZE" in environ:
         return Placement(int(environ["RANK"]), int(environ["WORLD_SIZE"]), int(environ.get("LOCAL_RANK", 0)))
     if int(environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
@@ -33,7 +35,7 @@ def placement(environ: Mapping[str, str] = os.environ) -> Placement | None:
 
 
 def export_rendezvous(place: Placement) -> None:
-    """Set the variables that PyTorch and DeepSpeed read. DeepSpeed takes none from SLURM itself."""
+    """Set the rendezvous variables that PyTorch and DeepSpeed read. DeepSpeed takes none from SLURM itself."""
     if _is_on_one_machine(place):
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # both accept any peer that reaches them
             os.environ.setdefault(variable, "lo")
@@ -58,23 +60,23 @@ def _is_on_one_machine(place: Placement) -> bool:
 
 
 def _launcher_hosts_store() -> bool:
-    """As `torchrun` does. Otherwise rank 0 hosts the store through which the ranks find each other."""
+    """Whether the launcher hosts the rendezvous store, as `torchrun` does. Otherwise rank 0 hosts it."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def _first_host(hosts: str) -> str:
-    """Of a SLURM list such as gpu[07-09,12],big1. `scontrol` could tell, but containers lack it."""
+    """Return the first host of a SLURM list such as gpu[07-09,12],big1. Containers lack `scontrol`."""
     return re.sub(r"\[(\w+)[^]]*]", r"\1", hosts).split(",")[0]
 
 
 def child_environment() -> dict[str, str]:
-    """For a run of this process's own: it is no rank of an outer job, and it stops if this process dies."""
+    """Build the environment for a child run, which is not a rank of this job and stops if this process dies."""
     outer = ("RANK", "WORLD_SIZE", "CROSS_RANK", "SLURM_STEP_NUM_TASKS")
     return {key: value for key, value in os.environ.items() if key not in outer} | {_FOLLOW_PARENT: "1"}
 
 
 def launcher_processes() -> list[psutil.Process]:
-    """The processes above this rank whose death means that nobody is waiting for it."""
+    """List the launcher processes above this rank. If one dies, the rank is orphaned."""
     parents = psutil.Process().parents()
     if "CROSS_RANK" in os.environ:  # the `deepspeed` command, and its helper on this node
         return parents[:2]
@@ -82,7 +84,10 @@ def launcher_processes() -> list[psutil.Process]:
 
 
 def honour_grant(assigned: str, granted: str) -> str:
-    """With a hostfile, `deepspeed` numbers GPUs from 0 whatever was granted. Read those as places in the grant."""
+    """Map the GPU numbers that `deepspeed` assigned onto the user's or SLURM's CUDA_VISIBLE_DEVICES (`granted`).
+
+    With a hostfile `deepspeed` counts from 0 regardless, so numbers outside `granted` are read as indices into it.
+    """
     wanted, allowed = assigned.split(","), granted.split(",")
     if set(wanted) <= set(allowed):
         return assigned
@@ -104,6 +109,7 @@ def _granted_devices() -> str | None:
 
 
 def restore_granted_devices() -> None:
+    """Confine CUDA_VISIBLE_DEVICES to what the user or SLURM set, after `deepspeed` has overwritten it."""
     variable = "CUDA_VISIBLE_DEVICES"
     if "CROSS_RANK" in os.environ and variable in os.environ and (granted := _granted_devices()) is not None:
         os.environ[variable] = granted if granted in NO_DEVICE else honour_grant(os.environ[variable], granted)

@@ -15,11 +15,12 @@ _BYTES = 2**26
 
 
 def facts(marker: str) -> dict[str, Any]:
+    """Describe this node's software and devices. Seeing the file `marker` shows that the run directory is shared."""
     import torch
 
     from nexa_ds.cluster.devices import _choose_device, _unused_gpus_notice, _usable_gpus
 
-    try:  # before other imports, as torch gives its warning to the first that asks
+    try:  # before other imports, since torch warns only on the first CUDA query
         gpus, problem, notice = range(_usable_gpus()), "", _unused_gpus_notice()
         for index in gpus:
             _choose_device(index)
@@ -43,7 +44,7 @@ def facts(marker: str) -> dict[str, Any]:
 
 
 def all_reduce_rate() -> float:
-    """Bus bandwidth in bytes a second, among the ranks of a launcher."""
+    """Measure the all-reduce bus bandwidth over the launched ranks, in bytes per second."""
     import torch
     import torch.distributed as dist
 

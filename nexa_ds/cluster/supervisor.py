@@ -16,7 +16,7 @@ from nexa_ds.errors import EXIT_INTERRUPTED, NexaError
 
 
 def supervise(arguments: Sequence[str], ranks: int, max_restarts: int, stopping: bool = False) -> int:
-    """Run `nexa ARGUMENTS` once a rank, and return the status that they agree on."""
+    """Run `nexa ARGUMENTS` on `ranks` local processes, and return the job's exit status."""
     with tempfile.TemporaryDirectory(prefix="nexa-") as folder:
         stop = Path(folder, "stop")
         # A file, since a forwarded signal would kill a rank that has not yet set its handlers.
@@ -31,7 +31,7 @@ def supervise(arguments: Sequence[str], ranks: int, max_restarts: int, stopping:
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
         from torch.distributed.launcher import LaunchConfig, elastic_launch
 
-        logging.disable(logging.ERROR)  # the ranks have said what went wrong
+        logging.disable(logging.ERROR)  # the ranks report their own errors
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
@@ -59,9 +59,10 @@ def supervise(arguments: Sequence[str], ranks: int, max_restarts: int, stopping:
 
 
 def leave(status: int, deliberate: bool = True) -> NoReturn:
-    """End a rank at once: tearing down process groups can hang when a peer is gone.
+    """Exit this rank at once, since tearing down process groups can hang when a peer is gone.
 
-    The agent restarts on any status but 0, so a deliberate one reaches the supervisor through its folder.
+    The elastic agent restarts ranks on any nonzero status. So a `deliberate` exit writes its status to a file for the
+    supervisor, and exits with 0.
     """
     with contextlib.suppress(OSError):
         sys.stdout.flush()

@@ -28,11 +28,15 @@ REFUSED = {
 
 
 class Offload(Section):
+    """`zero_optimization.offload_optimizer`: keep the optimizer state in host memory."""
+
     device: Literal["none", "cpu"] = "none"
     pin_memory: bool | Auto = "auto"
 
 
 class Zero(Section):
+    """`zero_optimization`: the ZeRO stage and its buffers. `engine/settings.py` resolves "auto"."""
+
     stage: int = 1
     offload_optimizer: Offload = Offload()
     contiguous_gradients: bool = True
@@ -61,6 +65,8 @@ class Zero(Section):
 
 
 class ExpertParallel(Section):
+    """`expert_parallel`: DeepSpeed's AutoEP, which shards each layer's experts over `autoep_size` ranks."""
+
     enabled: Literal[True] = True
     preset_model: Literal["qwen3_moe"] = "qwen3_moe"
     autoep_size: Count = 1
@@ -70,10 +76,14 @@ class ExpertParallel(Section):
 
 
 class Bf16(Section):
+    """`bf16`: mixed precision in bfloat16."""
+
     enabled: bool | Auto = "auto"
 
 
 class Fp16(Section):
+    """`fp16`: mixed precision in float16. A `loss_scale` of 0 means dynamic loss scaling."""
+
     enabled: bool | Auto = "auto"
     loss_scale: Weight = 0
     initial_scale_power: Whole = 16
@@ -83,16 +93,22 @@ class Fp16(Section):
 
 
 class DataTypes(Section):
+    """`data_types`: the precision of gradient accumulation."""
+
     grad_accum_dtype: Literal["auto", "fp32"] = "auto"
 
 
 class FileMonitor(Section):
+    """`tensorboard` or `csv_monitor`. An empty `output_path` means a folder in the run directory."""
+
     enabled: bool = False
     output_path: str = ""
     job_name: str = "nexa"
 
 
 class Wandb(Section):
+    """`wandb`: logging to Weights & Biases."""
+
     enabled: bool = False
     project: str = "nexa"
     group: str | None = None

@@ -1,4 +1,4 @@
-"""From a name or a file, and `--set` flags, to a validated config."""
+"""Load and validate a config from a built-in name or a file, with `--set` overrides."""
 
 import json
 from collections.abc import Sequence
@@ -18,12 +18,16 @@ _BY_DOMAIN = ("nexa.data.mixture.", "nexa.routing.experts.")
 
 
 def load_config(source: str, overrides: Sequence[str] = (), base: dict[str, Any] | None = None) -> RunConfig:
-    """Read `source` with all that it extends. `base` stands in for the shipped config at the root of that chain."""
+    """Load a built-in config or a file, follow its `extends` chain, and apply KEY=VALUE overrides.
+
+    `base` overrides the built-in config at the root of the chain, and is overridden by the user's files.
+    """
     settings = _read(source, Path(), (), base or {})
     return parse_config(settings, overrides, source)
 
 
 def parse_config(settings: dict[str, Any], overrides: Sequence[str] = (), source: str = "config") -> RunConfig:
+    """Apply KEY=VALUE overrides to `settings` and validate the result. `source` names it in errors."""
     for override in overrides:
         settings = merge(settings, _parse_override(override))
     try:
@@ -38,6 +42,7 @@ def parse_config(settings: dict[str, Any], overrides: Sequence[str] = (), source
 
 
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Deep-merge `changes` over `base` into a new dictionary."""
     merged = dict(base)
     for key, value in changes.items():
         old = merged.get(key)
@@ -64,10 +69,12 @@ def _parse_file(path: Path) -> dict[str, Any]:
     def unique(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
         keys = [str(key) for key, _ in pairs]
         if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise InputError(f"{path}: {repeated[0]} stands twice in one section. Merge the two.")
+            raise InputError(f"{path}: {repeated[0]} appears twice in one section. Merge the two.")
         return {str(key): value for key, value in pairs}
 
     class Loader(yaml.SafeLoader):
+        """A subclass, so that rejecting duplicate keys does not affect other users of PyYAML."""
+
         pass
 
     Loader.add_constructor("tag:yaml.org,2002:map", lambda loader, node: unique(loader.construct_pairs(node, True)))
@@ -103,7 +110,7 @@ def _nest(dotted: str, value: Any) -> dict[str, Any]:
 
 
 def _explain(problem: dict[str, Any]) -> tuple[str, str]:
-    """Word one of pydantic's findings. Returns the dotted key and the message."""
+    """Turn a pydantic error into its dotted key and a message for the user."""
     section: Any = RunConfig
     path: list[str] = []
     for part in map(str, problem["loc"]):

@@ -31,7 +31,7 @@ def evaluate(
     seq_len: int | None = None,
     tokens_per_domain: int | None = None,
 ) -> dict[str, Any]:
-    """On the validation split of `data`; without it, of the corpus that the run was trained on."""
+    """Evaluate a stored model on the validation split of `data`, or by default of the corpus it was trained on."""
     model, stored = preload(path, dtype)
     context = stored.model.max_position_embeddings
     seq_len = seq_len or stored.seq_len

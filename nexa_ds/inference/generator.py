@@ -1,4 +1,4 @@
-"""Generation with the stock model, in memory that stays flat."""
+"""Batched text generation with a preallocated KV cache, so memory use stays constant."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from nexa_ds.inference.preload import preload
 from nexa_ds.inference.sampling import Sampling, cut_at_stop, pick, settled
 from nexa_ds.keys import key64
 
-_PASS_TOKENS = 1024  # prompts are read this many tokens at a time, which bounds activations
+_PASS_TOKENS = 1024  # chunked prefill: this many tokens per forward pass, which bounds activations
 _MAX_ROWS = 128
 _MATMUL_SHAPES = 96
 _GREEDY = Sampling()
@@ -23,7 +23,7 @@ _GREEDY = Sampling()
 
 @dataclass
 class Completion:
-    """`token_ids` are the new tokens, the end token included if it came."""
+    """The result for one prompt. `token_ids` are the new tokens, including the end token if it was generated."""
 
     prompt: str
     completion: str = ""
@@ -32,7 +32,7 @@ class Completion:
 
 
 def batch_by_length(lengths: Sequence[int], new_tokens: int, cache_tokens: int) -> list[list[int]]:
-    """Longest first; each batch takes as many as fit in the cache at the length of its first."""
+    """Group prompt indices, longest first, into batches that fit the KV cache when padded to their longest."""
     order, batches = sorted(range(len(lengths)), key=lambda index: -lengths[index]), []
     while order:
         rows = min(_MAX_ROWS, cache_tokens // (lengths[order[0]] + new_tokens))
@@ -42,9 +42,10 @@ def batch_by_length(lengths: Sequence[int], new_tokens: int, cache_tokens: int) 
 
 
 class Generator:
-    """A run or an export, ready to answer. It serves one call at a time.
+    """Generates text from a run, checkpoint or export. It serves one call at a time.
 
-    `dtype` is auto, float32, bfloat16 or int8. `cache_tokens` is shared by a batch's prompts and completions.
+    `dtype` is auto, float32, bfloat16 or int8. `cache_tokens` is the KV cache's size, shared by a batch's prompts and
+    completions.
     """
 
     def __init__(self, path: str | Path, dtype: str = "auto", cache_tokens: int | None = None) -> None:
@@ -60,7 +61,7 @@ class Generator:
         self._warm_up()
 
     def generate(self, prompts: Sequence[str], sampling: Sampling = _GREEDY, chat: bool = False) -> list[Completion]:
-        """In the order given. With `chat`, each prompt is a user's turn for a fine-tuned model."""
+        """Complete the prompts, in the order given. `chat` formats each as a user turn, for a fine-tuned model."""
         prompts = [prompts] if isinstance(prompts, str) else prompts
         encoded = [self._encode(prompt, index, sampling, chat) for index, prompt in enumerate(prompts)]
         results = [Completion(prompt) for prompt in prompts]
@@ -73,7 +74,7 @@ class Generator:
         return results
 
     def stream(self, prompt: str, sampling: Sampling = _GREEDY, chat: bool = False) -> Iterator[str]:
-        """Pieces that add up to what `generate` returns."""
+        """Yield one prompt's completion in pieces, which add up to what `generate` returns."""
         result, sent = Completion(prompt), 0
         for _ in self._decode([self._encode(prompt, 0, sampling, chat)], [result], [0], sampling):
             text = (
@@ -87,7 +88,7 @@ class Generator:
         release_freed_pages()
 
     def _warm_up(self) -> None:
-        """Prompts of several lengths fill the libraries' caches now, not under load."""
+        """Run prompts of several lengths, to fill the libraries' caches before the first request."""
         for length in (256, 96, 40, 1):
             if length + 2 <= min(self.context, self._cache_tokens):
                 ids = [key64(place) % self.tokenizer.size for place in range(length)]
@@ -108,14 +109,14 @@ class Generator:
     def _decode(
         self, prompts: list[list[int]], results: list[Completion], numbers: list[int], sampling: Sampling
     ) -> Iterator[None]:
-        """Extend each result by a token, and yield, until all have finished. Prompts end in the same column."""
+        """Prefill the left-padded prompts, then decode, yielding after each token until all have finished."""
         device, width = self.model.device, len(prompts[0])
         firsts = torch.tensor([width - len(ids) for ids in prompts], device=device)
         tokens = torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts], device=device)
         memory = self._pool.lend(len(prompts), width + sampling.max_new_tokens)
         hidden, row = [], 0
         while row < len(prompts):
-            # Neighbours are of like length, so a few rows at a time read little padding.
+            # Rows are sorted by length, so prefilling a few at a time wastes little on padding.
             rows = slice(row, row + max(1, _PASS_TOKENS // len(prompts[row])))
             for start in range(width - len(prompts[row]), width, _PASS_TOKENS):
                 last = self._forward(

@@ -1,4 +1,4 @@
-"""One key-value buffer, allocated up front, that every batch borrows."""
+"""The KV cache, and the attention function that uses it."""
 
 from typing import Any
 
@@ -9,17 +9,17 @@ from transformers import AttentionInterface
 
 
 class KeyValuePool:
-    """Holds `tokens` in all: many short sequences or a few long ones."""
+    """A preallocated KV cache that every batch reuses. It holds `tokens` in all: many short sequences or a few long."""
 
     def __init__(self, model: Any, tokens: int) -> None:
         config = model.config
         self._heads, self._size = config.num_key_value_heads, config.head_dim
-        # Zeros, so that the pages are really taken now and masked places never hold NaN.
+        # Zeros, so that the pages are committed now and masked positions never hold NaN.
         shape = (config.num_hidden_layers, 2, tokens * self._heads * self._size)
         self._buffer = torch.zeros(shape, dtype=model.dtype, device=model.device)
 
     def lend(self, rows: int, length: int) -> Tensor:
-        """[layers, key or value, rows, heads, length, head size]"""
+        """Return a view for one batch: [layers, key or value, rows, heads, length, head size]."""
         return self._buffer[..., : rows * length * self._heads * self._size].unflatten(
             -1, (rows, self._heads, length, self._size)
         )

@@ -1,4 +1,4 @@
-"""Load a run or an export once, in the form that it will compute in."""
+"""Load a run or an export for inference."""
 
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,10 @@ _SMALL_BYTES = 2**28
 
 
 def preload(path: Path, dtype: str) -> tuple[Any, StoredModel]:
-    """`auto` is bfloat16 where the hardware has it, unless the model is too small for that to save much."""
+    """Load a model in `dtype`, onto the GPU if there is one. Returns the model and its description on disk.
+
+    `auto` is bfloat16 where the hardware has it, unless the model is too small for that to save much.
+    """
     if dtype not in DTYPES:
         raise InputError(f"{dtype} is not a weight format. {did_you_mean(dtype, DTYPES)}")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

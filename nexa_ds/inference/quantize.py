@@ -9,6 +9,8 @@ from nexa_ds.errors import require
 
 
 class _LinearExperts(nn.Module):
+    """A layer's experts as `nn.Linear` modules, which torchao can quantize."""
+
     def __init__(self, experts: Any) -> None:
         super().__init__()
         self.gate_up, self.down = (
@@ -31,7 +33,7 @@ def _linear(weight: Tensor) -> nn.Linear:
 
 
 def quantize_layer(layer: Any) -> None:
-    """Attention and experts get a scale for each row. Routers, norms and the embedding keep 16 bits."""
+    """Quantize a layer's attention and experts to int8, per row. Routers, norms and the embedding keep 16 bits."""
     require("torchao", "int8")
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 

@@ -1,4 +1,4 @@
-"""Choosing the next token, and where a completion ends."""
+"""Token sampling and stop strings."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from nexa_ds.errors import InputError
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature 0 is greedy. `top_k` 0 and `top_p` 1 keep every token."""
+    """Decoding settings. Temperature 0 is greedy; `top_k` 0 and `top_p` 1 keep every token."""
 
     max_new_tokens: int = 128
     temperature: float = 0.0
@@ -27,7 +27,7 @@ class Sampling:
 
 
 def pick(logits: torch.Tensor, sampling: Sampling, draws: torch.Tensor) -> torch.Tensor:
-    """logits [rows, vocabulary]. Each row's own uniform draw makes its choice independent of its batch."""
+    """Sample a token per row of logits [rows, vocabulary]. Uniform `draws` [rows] make it independent of batching."""
     if not sampling.temperature:
         return logits.argmax(-1)
     ranked, tokens = logits.float().topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
@@ -38,12 +38,13 @@ def pick(logits: torch.Tensor, sampling: Sampling, draws: torch.Tensor) -> torch
 
 
 def cut_at_stop(text: str, stops: tuple[str, ...]) -> tuple[str, bool]:
+    """Truncate `text` before its first stop string. Also returns whether there was one."""
     found = [at for stop in stops if (at := text.find(stop)) >= 0]
     return (text[: min(found)], True) if found else (text, False)
 
 
 def settled(text: str, stops: tuple[str, ...]) -> str:
-    """The part that later tokens cannot change: without half a character, or the start of a stop string."""
+    """Return the prefix that is safe to stream: without a partial character or the start of a stop string."""
     text = text.rstrip("\ufffd")
     held = [size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size])]
     return text[: len(text) - max(held, default=0)]

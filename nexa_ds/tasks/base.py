@@ -1,4 +1,4 @@
-"""What a task is."""
+"""The interface that a task implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,11 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Example:
-    """`group` names what must stay on one side of the split, such as a protein chain. `facts` is for the scorer."""
+    """A prompt and its target response.
+
+    Examples with the same `group`, such as a protein chain, stay on one side of the train/test split. `facts` holds
+    extra data for the scorer.
+    """
 
     prompt: str
     response: str
@@ -30,13 +34,15 @@ class Score:
 
 
 class Task(ABC):
+    """A benchmark that generates its own examples and scores a model's answers. Subclass it to add one."""
+
     max_new_tokens = 64
     default_count: int | None = 20_000
 
     @abstractmethod
     def examples(self, random: Random, source: Path | None) -> Iterator[Example]:
-        """May go on for ever. `source` is the user's file, for a task that needs one."""
+        """Yield examples, possibly without end. `source` is the user's file, for a task that needs one."""
 
     @abstractmethod
     def score(self, test: Sequence[Example], answers: Sequence[str], train: Sequence[Example]) -> Score:
-        """`answers` are the model's responses to `test`, without their reasoning."""
+        """Score `answers`, the model's responses to `test` without their reasoning. `train` is for the baseline."""

@@ -19,7 +19,7 @@ BUILT_IN = {"protein": "Protein", "physics": "Physics", "symbolic": "Symbolic", 
 
 
 def find_task(name: str) -> Task:
-    """A built-in name, or FILE.py:CLASS."""
+    """Instantiate a task from a built-in name or FILE.py:CLASS."""
     if name in BUILT_IN:
         return getattr(import_module(f"nexa_ds.tasks.{name}"), BUILT_IN[name])()
     file, _, kind = name.rpartition(":")
@@ -37,7 +37,7 @@ def find_task(name: str) -> Task:
 def make_task(
     name: str, out: Path, source: Path | None, count: int | None, test_fraction: float, seed: int
 ) -> tuple[int, int]:
-    """Returns the sizes of the two sets. No test prompt, and no test example's group, occurs in training."""
+    """Write train.jsonl and test.jsonl, and return their sizes. No test prompt or group occurs in training."""
     task = find_task(name)
     if not is_vacant(out):
         raise InputError(f"{out} already exists. Choose another --out, or remove it.")
@@ -61,6 +61,7 @@ def make_task(
 
 
 def read_examples(path: Path) -> list[Example]:
+    """Read a file that `make_task` wrote."""
     try:
         rows = [json.loads(line) for line in path.read_bytes().splitlines()]
         return [

@@ -18,7 +18,7 @@ _MAX_CHARS, _MAX_POWER, _MAX_NESTING = 120, 6, 2  # together they bound the work
 
 
 def parse_formula(text: str) -> sympy.Expr | None:
-    """None for anything but arithmetic on x, numbers, small whole powers, sin, cos and exp."""
+    """Parse a formula safely. None for anything but arithmetic on x, numbers, small whole powers, sin, cos and exp."""
     if len(text) > _MAX_CHARS:
         return None
     try:
@@ -50,6 +50,7 @@ def _convert(node: ast.expr, nesting: int) -> sympy.Expr:
 
 
 def value_at(formula: sympy.Expr, x: float) -> float:
+    """Evaluate a formula at `x`. NaN if it has no real value there."""
     try:
         return float(formula.evalf(subs={X: x}))
     except (TypeError, OverflowError, ZeroDivisionError):

@@ -16,7 +16,7 @@ Field = Callable[[np.ndarray], np.ndarray]
 
 
 def integrate(slope: Field, state: np.ndarray, samples: int) -> np.ndarray:
-    """Classical Runge-Kutta. The state at each sample, the first included."""
+    """Integrate by fourth-order Runge-Kutta. Returns the state at each sample, including the first."""
     states, h = [state], _INTERVAL / _SUBSTEPS
     for _ in range(samples - 1):
         for _ in range(_SUBSTEPS):
@@ -29,16 +29,19 @@ def integrate(slope: Field, state: np.ndarray, samples: int) -> np.ndarray:
 
 
 def oscillator(random: Random) -> tuple[Field, np.ndarray]:
+    """Draw a damped oscillator: its vector field and initial state."""
     stiffness, damping = random.uniform(0.6, 1.5), random.uniform(0.05, 0.3)
     return lambda s: np.array([s[1], -stiffness * s[0] - damping * s[1]]), _on_a_ring(random)
 
 
 def pendulum(random: Random) -> tuple[Field, np.ndarray]:
+    """Draw a pendulum: its vector field and initial state."""
     gravity = random.uniform(0.9, 1.5)
     return lambda s: np.array([s[1], -gravity * math.sin(s[0])]), _on_a_ring(random)
 
 
 def kepler(random: Random) -> tuple[Field, np.ndarray]:
+    """Draw a Kepler orbit: its vector field and initial state."""
     radius, angle, pace = random.uniform(0.9, 1.3), random.uniform(0, 2 * math.pi), random.uniform(0.85, 1.08)
     x, y, speed = math.cos(angle), math.sin(angle), pace / math.sqrt(radius)
     start = np.array([radius * x, radius * y, -speed * y, speed * x])
@@ -54,12 +57,13 @@ SYSTEMS = {"oscillator": oscillator, "pendulum": pendulum, "kepler": kepler}
 
 
 def write_states(states: np.ndarray) -> str:
+    """Format states [samples, 2] as words of four digits, two per coordinate."""
     levels = np.clip(np.floor((states / _SPAN + 1) * 50), 0, 99).astype(int)
     return " ".join(f"{a:02d}{b:02d}" for a, b in levels)
 
 
 def read_states(text: str) -> np.ndarray:
-    """A state that is missing or malformed counts as the worst corner."""
+    """Parse ROLLOUT states. A missing or malformed one is NaN, which is scored as the largest possible error."""
     words = (text.split() + [""] * ROLLOUT)[:ROLLOUT]
     levels = [
         divmod(int(word), 100) if len(word) == 4 and word.isascii() and word.isdigit() else (math.nan,) * 2
@@ -69,7 +73,7 @@ def read_states(text: str) -> np.ndarray:
 
 
 class Physics(Task):
-    """A state is position and velocity, or for an orbit x and y. The parameters are not given."""
+    """Trajectory prediction with hidden parameters. A state is position and velocity, or for an orbit x and y."""
 
     max_new_tokens = 5 * ROLLOUT
 

@@ -1,4 +1,4 @@
-"""A task's score as a page that needs no internet."""
+"""Plot a task's score."""
 
 import html
 from pathlib import Path
@@ -10,6 +10,7 @@ from nexa_ds.tasks.base import Score
 
 
 def write_plot(score: Score, title: str, path: Path) -> None:
+    """Write the metrics and curves as a self-contained HTML page."""
     figure = make_subplots(rows=1 + len(score.curves), subplot_titles=["Scores", *map(html.escape, score.curves)])
     for name, metrics in (("model", score.model), (score.baseline_name, score.baseline)):
         figure.add_trace(go.Bar(name=html.escape(name), x=list(metrics), y=list(metrics.values())), 1, 1)

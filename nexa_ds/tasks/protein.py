@@ -19,7 +19,7 @@ _THREE_STATES = dict.fromkeys("HGI", "H") | dict.fromkeys("EB", "E") | dict.from
 
 
 class Protein(Task):
-    """One example a residue. The prompt lists its neighbours, furthest first, and ends with the residue itself."""
+    """Secondary-structure prediction per residue. A prompt lists its neighbours, furthest first, then the residue."""
 
     max_new_tokens = 1
     default_count = None

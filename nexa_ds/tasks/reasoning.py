@@ -21,7 +21,10 @@ _NUMBER = re.compile(r"[-+]?((\d{1,3}(,\d{3})+|\d{1,50})(\.\d{1,50}|/[1-9]\d{0,5
 
 
 def final_answer(response: str) -> str:
-    """What follows GSM8K's ####, a \\boxed{}, or "the answer is"; else the last line. Equal numbers compare equal."""
+    """Extract the answer: what follows GSM8K's ####, a \\boxed{}, or "the answer is"; else the last line.
+
+    Numbers are normalised, so equal values compare equal.
+    """
     text = without_reasoning(response).strip()
     marked = next((found[-1] for pattern in _MARKED if (found := re.findall(pattern, text))), text.rpartition("\n")[2])
     answer = " ".join(marked.replace("$", "").split()).rstrip(".").lower()
@@ -29,7 +32,7 @@ def final_answer(response: str) -> str:
 
 
 class Reasoning(Task):
-    """The user's prompt and response records, such as GSM8K's. Without a source, sums worked out step by step."""
+    """Chain-of-thought questions from the user's records, such as GSM8K's, or by default step-by-step sums."""
 
     max_new_tokens = 256
 

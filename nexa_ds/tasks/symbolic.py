@@ -1,4 +1,4 @@
-"""From a table of points to a formula."""
+"""Symbolic regression: from a table of points to a formula."""
 
 import math
 from collections import Counter
@@ -21,12 +21,15 @@ _TERMS: dict[str, Callable[[float], float]] = {
     "cos(x)": math.cos,
     "x": lambda x: x,
 }
-_FRESH = (-1.85, -1.35, -0.65, -0.15, 0.35, 0.85, 1.45, 1.95)  # none is a point of a table
+_FRESH = (-1.85, -1.35, -0.65, -0.15, 0.35, 0.85, 1.45, 1.95)  # held-out x values, which no prompt contains
 _GOOD_FIT = 0.99
 
 
 class Symbolic(Task):
-    """Up to three terms with whole coefficients and a constant, at x = -2 to 2. Test formulas are unseen."""
+    """Recover a formula of up to three integer-weighted terms and a constant from its values at x = -2 to 2.
+
+    Test formulas never occur in training.
+    """
 
     max_new_tokens = 32
     default_count = 60_000
@@ -61,7 +64,7 @@ class Symbolic(Task):
 
 @cache
 def judge(answer: str, truth: str) -> tuple[bool, float, bool]:
-    """Whether the answer parses, its R² on fresh points (at least 0), and whether SymPy finds it equivalent."""
+    """Return whether the answer parses, its R² on held-out points (at least 0), and whether SymPy finds it correct."""
     guess, target = parse_formula(answer), parse_formula(truth)
     if guess is None or target is None:
         return False, 0.0, False

@@ -1,1 +1,1 @@
-"""Probes, the run's logs, the terminal and the dashboard."""
+"""Hardware monitoring, the run's logs, terminal output and the dashboard."""

@@ -18,6 +18,7 @@ Rows = Sequence[dict[str, Any]]
 
 
 def dashboard_content(run: Path) -> dict[str, Any]:
+    """Build the dashboard's headline figures, health checks, charts and events from a run's logs."""
     metrics, evals, ranks, events = (list(read_log(run, name)) for name in ("metrics", "evals", "ranks", "events"))
     evals = [row for row in evals if row["val_loss"] is not None]
     shown, timed = _thinned(metrics), _thinned(ranks[1:] or ranks)  # the first step compiles, and dwarfs the rest

@@ -15,16 +15,20 @@ _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 def page(content: dict[str, Any] | None) -> str:
-    """With no content, the page fetches it and keeps it fresh."""
+    """Render the dashboard's HTML with `content` embedded. With None, the page polls the server for it."""
     before, after = Path(__file__).with_name("dashboard.html").read_text(encoding="utf-8").split("/*CONTENT*/")
     return before.replace("/*PLOTLY*/", get_plotlyjs()) + json.dumps(content).replace("<", "\\u003c") + after
 
 
 def make_server(run: Path, host: str, port: int) -> ThreadingHTTPServer:
+    """Create the HTTP server for a run's live dashboard."""
+
     class Handler(BaseHTTPRequestHandler):
+        """Serves the page and its JSON content."""
+
         def do_GET(self) -> None:
             path = urlsplit(self.path).path
-            # Another site's page could otherwise point its own name at this port.
+            # Blocks DNS rebinding, where another site points its own name at this port.
             if host in _LOOPBACK and urlsplit("//" + self.headers.get("Host", "")).hostname not in _LOOPBACK:
                 self.send_error(403, "Use localhost, or serve with --host")
             elif path == "/":
@@ -41,7 +45,7 @@ def make_server(run: Path, host: str, port: int) -> ThreadingHTTPServer:
             self.wfile.write(text.encode())
 
         def log_message(self, format: str, *args: Any) -> None:
-            """A line for each poll would fill the terminal."""
+            """Log nothing, since a line for each poll would fill the terminal."""
 
     try:
         return ThreadingHTTPServer((host, port), Handler)

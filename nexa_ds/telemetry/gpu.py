@@ -8,13 +8,18 @@ import pynvml
 
 
 class GpuSample(NamedTuple):
+    """One GPU reading. `load` and `memory_fraction` run from 0 to 1."""
+
     load: float = math.nan
     memory_fraction: float = math.nan
     watts: float = math.nan
 
 
 class GpuMeter:
-    """NVML ignores CUDA_VISIBLE_DEVICES (`visible`), and may number GPUs otherwise, so CUDA's `uuid` goes first."""
+    """Reads one GPU through NVML.
+
+    NVML ignores CUDA_VISIBLE_DEVICES (`visible`) and may number GPUs differently, so CUDA's `uuid` takes precedence.
+    """
 
     def __init__(self, index: int, visible: str | None, uuid: str | None = None) -> None:
         self._handle: Any = None

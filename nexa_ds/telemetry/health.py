@@ -1,4 +1,4 @@
-"""The health table: what the latest steps say, and what to change."""
+"""The dashboard's health checks: bottlenecks in recent steps, and what to change."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ import numpy as np
 
 
 class Check(NamedTuple):
+    """One row of the health table. `advice` is empty if it is healthy."""
+
     name: str
     value: str
     healthy: bool
@@ -14,7 +16,7 @@ class Check(NamedTuple):
 
 
 def health(rows: Sequence[dict[str, Any]]) -> list[Check]:
-    """From lines of ranks.jsonl."""
+    """Rate CPU use, device use, I/O wait, load balance and memory from rows of ranks.jsonl."""
     if not rows:
         return []
 

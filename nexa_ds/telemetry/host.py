@@ -12,12 +12,14 @@ import psutil
 
 
 class HostMemory(NamedTuple):
+    """The host memory that may be used, and how much of it is free."""
+
     total_bytes: float
     free_bytes: float
 
 
 class Cgroup:
-    """Limits of version 1 or 2. SLURM sets them on a parent of the task's group, so all levels count."""
+    """Reads cgroup v1 or v2 limits. SLURM sets them on a parent of the task's group, so all levels count."""
 
     def __init__(self, root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> None:
         self._root = root
@@ -58,7 +60,7 @@ class Cgroup:
 
 
 def host_memory(cgroup: Cgroup, sharers: int = 1) -> HostMemory:
-    """This process's part of the memory, when `sharers` ranks draw on the host and the cgroup."""
+    """Return this process's part of the memory, when `sharers` ranks share the host and the cgroup."""
     machine, group, own = psutil.virtual_memory(), cgroup.memory(), psutil.Process().memory_info()
     total, free = min(machine.total, group.total_bytes) / sharers, min(machine.available, group.free_bytes) / sharers
     for kind, used in ((resource.RLIMIT_AS, own.vms), (resource.RLIMIT_DATA, own.data)):
@@ -68,6 +70,8 @@ def host_memory(cgroup: Cgroup, sharers: int = 1) -> HostMemory:
 
 
 class CpuMeter:
+    """Measures the utilisation of the job's cores, within its affinity and cgroup quota."""
+
     def __init__(self, cgroup: Cgroup) -> None:
         self._cgroup = cgroup
         self._last = self._counters()

@@ -14,11 +14,12 @@ _BY_STEP = ("metrics", "evals", "ranks")
 
 
 def read_log(run: Path, name: str) -> Iterator[dict[str, Any]]:
-    """Passes over a line that is still being written, or that a kill cut short."""
+    """Yield the rows of NAME.jsonl, skipping a line that is still being written or that a kill truncated."""
     return (row for row, _ in _rows(run / f"{name}.jsonl"))
 
 
 def append(run: Path, name: str, row: dict[str, Any]) -> None:
+    """Append a row to NAME.jsonl."""
     try:
         with open(run / f"{name}.jsonl", "a", encoding="utf-8") as file:
             file.write(json.dumps(_finite(row)) + "\n")
@@ -29,11 +30,12 @@ def append(run: Path, name: str, row: dict[str, Any]) -> None:
 
 
 def log_event(run: Path, step: int, kind: str, message: str) -> None:
+    """Append a timestamped message to events.jsonl."""
     append(run, "events", {"time": round(time.time(), 3), "step": step, "kind": kind, "message": message})
 
 
 def rewind(run: Path, step: int) -> None:
-    """Drop what was logged after `step`, as those steps will be taken again. Events stay."""
+    """Truncate the logs to `step` on resume, since later steps will be repeated. Events are kept."""
     for name in (*_BY_STEP, "events"):
         path = run / f"{name}.jsonl"
         if path.exists():
@@ -58,7 +60,7 @@ def _rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replace NaN and infinity with None, since JSON has neither."""
     if isinstance(value, dict):
         return {key: _finite(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):

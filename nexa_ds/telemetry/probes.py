@@ -1,4 +1,4 @@
-"""Sample the machine on a thread of its own."""
+"""Measure the hardware: utilisation, free memory and peak FLOP/s."""
 
 import os
 import threading
@@ -16,17 +16,22 @@ _PERIOD_SECONDS = 1.0
 
 
 class Sample(NamedTuple):
+    """One reading of a rank's CPU, memory and GPU. Without a GPU, the `gpu_` fields are NaN."""
+
     cpu_load: float
     io_wait: float
     host_memory: float  # the fraction in use
     gpu_load: float
     gpu_memory: float
     gpu_watts: float
-    spare_bytes: float  # on the device, for all that a step allocates, counting what the allocator has kept
+    spare_bytes: float  # device memory available to a step, including the allocator's cache
 
 
 class Probes:
-    """Create it once the model is loaded: what the process holds by then is not spare."""
+    """Samples utilisation and memory into `latest`, every second, on a background thread.
+
+    Create it after loading the model: memory in use by then is not counted as spare.
+    """
 
     def __init__(self, device: torch.device, local_ranks: int) -> None:
         self._device, self._local_ranks, self._cgroup = device, local_ranks, Cgroup()
@@ -60,20 +65,20 @@ class Probes:
 
 
 def device_bytes(device: torch.device, local_ranks: int) -> float:
-    """All the memory that this rank's device has for it."""
+    """Return this rank's total device memory: its GPU's, or its part of the host's."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return host_memory(Cgroup(), local_ranks).total_bytes
 
 
 def _peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """What MFU is measured against: a GPU's dense bf16 rate by its datasheet, or else a measured matmul."""
+    """Return the peak FLOP/s for MFU: a GPU's dense bf16 rate by its datasheet, or else a measured matmul."""
     listed = _datasheet_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
     return listed or matmul_rate(device, dtype)
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, size: int | None = None, repeats: int = 4) -> float:
-    """The best FLOP/s of a square matmul."""
+    """Measure the best FLOP/s of a square matmul."""
     size = size or (4096 if device.type == "cuda" else 256 if dtype == torch.float16 else 1024)
     a, b, out = torch.randn(3, size, size, device=device).to(dtype)
     seconds = []

@@ -9,6 +9,7 @@ import torch
 
 @contextmanager
 def profiled(wanted: bool, run: Path, step: int, rank: int) -> Iterator[None]:
+    """If `wanted`, profile the block and write a Chrome trace to RUN/profile."""
     if not wanted:
         yield
         return
