@@ -115,7 +115,7 @@ def _unusable(claim: str, causes: list[str]) -> str:
     cause = " ".join(" ".join(causes).partition("(Triggered internally")[0].split()).rstrip(".")
     return (
         f"{claim} on {socket.gethostname()}, but PyTorch {torch.__version__} cannot use them: {cause}. "
-        f"{_remedy()}. To train on the CPU, set {_VISIBLE} to nothing and ask for no GPUs."
+        f"{_remedy()}. To use the CPU, set {_VISIBLE} to nothing and ask for no GPUs."
     )
 
 

@@ -117,7 +117,8 @@ def _environment(device: torch.device) -> list[object]:
     names = ((found.name or "", found) for found in distributions())
     versions = sorted(f"{name} {found.version}" for name, found in names if name.startswith(_PACKAGES))
     package = Path(__file__).parent.parent
-    sources = [path.read_text("utf-8") for path in (*sorted(package.glob("model/*.py")), package / "engine/moe.py")]
+    checked = ("model/*.py", "engine/moe.py", "engine/kernel_trial.py", "batching/packing.py")
+    sources = [path.read_text("utf-8") for pattern in checked for path in sorted(package.glob(pattern))]
     if device.type == "cpu":
         return [torch.backends.cpu.get_cpu_capability(), versions, sources]
     driver = Path("/proc/driver/nvidia/version")

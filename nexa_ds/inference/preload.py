@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from nexa_ds.checkpoint.stored import StoredModel, load_stock_model, open_model
+from nexa_ds.cluster.devices import _usable_gpus
 from nexa_ds.engine.precision import has_fast_bf16
 from nexa_ds.errors import InputError, did_you_mean
 from nexa_ds.inference.quantize import quantize_layer
@@ -22,7 +23,7 @@ def preload(path: Path, dtype: str) -> tuple[Any, StoredModel]:
     """
     if dtype not in DTYPES:
         raise InputError(f"{dtype} is not a weight format. {did_you_mean(dtype, DTYPES)}")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device("cuda" if _usable_gpus() else "cpu")
     stored = open_model(path, say)
     if dtype == "auto":
         dtype = "bfloat16" if has_fast_bf16(device) and 4 * stored.parameters > _SMALL_BYTES else "float32"
