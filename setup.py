@@ -1,8 +1,11 @@
+import re
+from pathlib import Path
+
 from setuptools import find_packages, setup
 
 setup(
     name="nexa_ds",
-    version="0.1.0",
+    version=re.findall(r'__version__ = "(.+)"', Path("nexa_ds/__init__.py").read_text())[0],
     description="Pretrain domain-specialised Mixture-of-Experts language models with DeepSpeed",
     python_requires=">=3.11",
     packages=[*find_packages(include=["nexa_ds", "nexa_ds.*"]), "nexa_ds.ds_configs"],
@@ -13,6 +16,7 @@ setup(
         "torch>=2.11,<3",
         "transformers>=5.17,<6",
         "tokenizers>=0.22",
+        "backports.zstd>=1",
         "jinja2>=3.1",
         "mpmath",
         "networkx",
@@ -29,14 +33,13 @@ setup(
         "sympy>=1.13",
         "typer>=0.15",
         "xxhash>=3.4",
-        "zstandard>=0.22",
     ],
     extras_require={
         "flash-attn": ["flash-attn>=2.7"],
         "int8": ["torchao>=0.14"],
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb"],
-        "test": ["pytest", "hypothesis", "ruff", "mypy", "types-PyYAML", "types-psutil"],
+        "test": ["pytest", "hypothesis", "ruff", "mypy", "types-PyYAML", "types-psutil", "ipykernel", "zstandard"],
         "clients": ["transformers[serving]", "lm-eval", "accelerate"],  # what the slow tests try an export with
     },
     entry_points={"console_scripts": ["nexa = nexa_ds.cli:main"]},

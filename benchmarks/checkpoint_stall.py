@@ -11,37 +11,35 @@ from typing import Any
 from common import MINI, parser, sets, workspace
 
 from nexa_ds.cluster.allocator import TUNABLES
-from nexa_ds.cluster.stopping import Stop
 
 ROUNDS = 4
 
 
-def measure(session: Any, train: Any) -> Any:
+def measure(trainer: Any) -> None:
     """Steps follow no save, Nexa's and DeepSpeed's in turn. A stall is the save call and any wait for its writer."""
-    blocked, whole, steps = defaultdict(list), defaultdict(list), iter(session.feed)
-    hold, holds = session.saver.hold, []
+    blocked, whole, run = defaultdict(list), defaultdict(list), trainer._run
+    hold, holds = run.saver.hold, []
 
     def timed_hold() -> None:
         started = time.perf_counter()
         hold()
         holds.append(time.perf_counter() - started)
 
-    session.saver.hold = timed_hold
+    run.saver.hold = timed_hold
     saves = {
         "none": lambda: None,
-        "Nexa": session.save,
-        "DeepSpeed": lambda: session.engine.deepspeed.save_checkpoint(session.run / "own"),
+        "Nexa": run.save,
+        "DeepSpeed": lambda: run.engine.deepspeed.save_checkpoint(trainer.out / "own"),
     }
     for name in ["none"] * 2 + list(saves) * ROUNDS:
         started = time.perf_counter()
         saves[name]()
         call = time.perf_counter() - started
-        step = next(steps)
-        session.conclude(step, session.learn(step))
+        trainer.train_step()
         whole[name].append(time.perf_counter() - started)
         blocked[name].append(call + holds[-1])
-        session.saver.finish()
-        shutil.rmtree(session.run / "own", ignore_errors=True)
+        run.saver.finish()
+        shutil.rmtree(trainer.out / "own", ignore_errors=True)
     plain = median(whole["none"][2:])
     for name in ("Nexa", "DeepSpeed"):
         print(
@@ -51,7 +49,6 @@ def measure(session: Any, train: Any) -> Any:
     print(f"RESULT blocked time, Nexa over DeepSpeed: {median(blocked['Nexa']) / median(blocked['DeepSpeed']):.3f}")
     extra = (median(whole["Nexa"]) - plain) / (median(whole["DeepSpeed"]) - plain)
     print(f"RESULT extra time, Nexa over DeepSpeed: {extra:.3f}")
-    return Stop.SIGNAL
 
 
 if __name__ == "__main__" and "--config" in sys.argv:

@@ -4,7 +4,7 @@ import json
 import resource
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,29 +26,21 @@ def await_turn(tokens: float = 0, started: float = 0, notes: Sequence[str] = ())
     return time.perf_counter()
 
 
-def train_in_turns(session: Any, train: Any) -> Any:
-    def steps(feed: Any) -> Iterator[Any]:
-        started = await_turn()
-        session.steering.restart_clock()
-        for step in feed:
-            yield step
-            started = await_turn(step.predicted_tokens, started)
-            session.steering.restart_clock()
-
-    session.feed = steps(session.feed)
-    return train(session)
+def train_in_turns(trainer: Any) -> None:
+    started = await_turn()
+    while not trainer.done:
+        started = await_turn(trainer.train_step()["tokens"], started)
 
 
-def run_with(loop: Any) -> None:
-    """`nexa pretrain`, with `loop(session, train)` in place of its loop."""
+def run_with(loop: Callable[[Any], None]) -> None:
+    """`nexa pretrain`, with `loop(trainer)` in place of `Trainer.train`."""
     from nexa_ds.telemetry.terminal import quiet_libraries
 
     quiet_libraries()
-    from nexa_ds import train
     from nexa_ds.cli import main
+    from nexa_ds.trainer import Trainer
 
-    own = train.train
-    train.train = lambda session: loop(session, own)
+    Trainer.train = loop  # type: ignore[method-assign, assignment]
     main(["pretrain", *sys.argv[1:]])
 
 

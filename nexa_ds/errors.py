@@ -27,12 +27,14 @@ class Interrupted(NexaError):
 
 
 def from_os_error(error: OSError) -> NexaError:
+    """Add a remedy to an OSError. A bad path counts as bad input."""
     bad_path = FileNotFoundError | FileExistsError | PermissionError | NotADirectoryError | IsADirectoryError
     kind = InputError if isinstance(error, bad_path) else NexaError
     return kind(f"{error}. Check the path, its permissions and the free space.")
 
 
 def did_you_mean(typed: str, choices: Iterable[str]) -> str:
+    """Suggest the closest choice to a mistyped one, or list them all."""
     options = sorted(choices)
     close = difflib.get_close_matches(typed, options, n=1)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(options)}."

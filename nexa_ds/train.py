@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The loop over a `Session`, for programs written before `Trainer`. Nexa's own loop is in trainer.py."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,8 +10,7 @@ from nexa_ds.config import RunConfig
 from nexa_ds.errors import EXIT_INTERRUPTED, NexaError
 from nexa_ds.session.request import Request
 from nexa_ds.session.session import Session
-
-_REASONS = {Stop.SIGNAL: "a signal", Stop.TIME_LIMIT: "the time limit", Stop.LAUNCHER_GONE: "the launcher's exit"}
+from nexa_ds.session.startup import _announce_end
 
 
 def train(session: Session) -> Stop:
@@ -34,23 +33,12 @@ def train(session: Session) -> Stop:
 def pretrain(
     request: Request, config: RunConfig, world: World, stop: StopRequest, fail: Callable[[NexaError], NoReturn]
 ) -> int:
-    """One rank's whole job. Returns its exit status."""
+    """Train on this rank until done or stopped, and return the exit status."""
     with ExitStack() as stack:
         session = Session(request, config, world, stop, stack, fail)
         reached, reason = session.first_step - 1, Stop.NONE
         if reached < session.last_step:
             reason = train(session)
             reached = session.learner.progress.step
-        session.recorder.close()
-        if reached < session.last_step:
-            session.recorder.event(
-                "stop", f"Stopped by {_REASONS[reason]} and saved at step {reached}. The same command resumes."
-            )
-            return EXIT_INTERRUPTED
-        if reached < config.nexa.steps:
-            session.recorder.event(
-                "pause", f"Paused and saved at step {reached} of {config.nexa.steps}. Resume without --stop-after."
-            )
-        else:
-            session.recorder.event("done", f"Finished at step {reached}. Next: nexa export {request.out} --out MODEL")
-        return 0
+        _announce_end(session._opened, reached, reason)
+        return EXIT_INTERRUPTED if reached < session.last_step else 0

@@ -67,7 +67,7 @@ def measure(world, config_file, corpus, settings, precision="fp32", idle=False, 
     loss, counts = plain.backward(model, step.chunks, nexa.routing, load, OWN)
     expected, parts = plain.training_names(model, "grad"), nexa.sequence_parallel
     shaper = Shaper(nexa.batch, ["worker"] * (team.size // parts), team.rank // parts, 1e3, 512, 512)
-    batches = [pack(chunks, world.device, team.rank % parts, parts) for chunks in shaper.cut(step.chunks)]
+    batches = [pack(chunks, world.device, team.rank % parts, parts) for chunks in shaper.micro_batches(step.chunks)]
     router = (nexa.routing.balance_weight, nexa.routing.z_weight, nexa.routing.domain_weight)
     scales = torch.tensor([1 / step.predicted_tokens, *(weight / step.tokens for weight in router)])
 
@@ -78,7 +78,7 @@ def measure(world, config_file, corpus, settings, precision="fp32", idle=False, 
     broken_norm = engine.update(1, 1e-3, lambda norm: norm < 1e9)
     untouched = all(torch.equal(old, new) for old, (*_, new) in zip(before, engine.owned(), strict=True))
 
-    tally = engine.accumulate(batches, load, scales)
+    sums = engine.accumulate(batches, load, scales)
     norm = engine.update(1, 1e-3, lambda norm: True)
     covered, errors = (
         {name: torch.zeros(value.numel()) for name, value in expected.items()},
@@ -91,12 +91,12 @@ def measure(world, config_file, corpus, settings, precision="fp32", idle=False, 
         )
     covered, errors = team.gather(covered), team.gather(errors)
     return {
-        "loss": abs(float(tally.losses.sum()) / step.predicted_tokens - loss),
+        "loss": abs(float(sums.losses.sum()) / step.predicted_tokens - loss),
         "norm": abs(norm / float(torch.cat([value.flatten() for value in expected.values()]).norm()) - 1),
         "gradient": max(
             sum(own[name] for own in errors) ** 0.5 / float(value.norm() + 1e-9) for name, value in expected.items()
         ),
-        "counts": float((tally.choices.sum(0) - counts).abs().sum()),
+        "counts": float((sums.choices.sum(0) - counts).abs().sum()),
         "idle_experts": int((counts == 0).sum()),
         "owned_once": all(bool((sum(own[name] for own in covered) == 1).all()) for name in expected),
         "untouched": all(team.gather(untouched)) and broken_norm == float("inf"),

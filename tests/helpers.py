@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -101,6 +102,19 @@ def local_deepspeed(hostfile):
     return ["deepspeed", "--hostfile", hostfile, *loopback]
 
 
+HAS_TESTBED = os.geteuid() == 0 and all(
+    shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin") for name in ("sshd", "pdsh", "slurmd", "munged", "ip")
+)
+needs_testbed = pytest.mark.skipif(
+    not HAS_TESTBED and not os.environ.get("CI"), reason="needs root and the packages in testbed.sh"
+)
+
+
+def in_testbed(kind, script, *arguments, cwd):
+    env = {"NEXA_ROOT": str(ROOT), "NEXA_PYTHON": sys.executable}
+    return run(ROOT / "tests/testbed.sh", kind, "bash", "-ec", script, "-", *arguments, cwd=cwd, env=env, timeout=600)
+
+
 def start(*command, env=None):
     """Its output goes to a file, since a full pipe would stall it."""
     output = tempfile.TemporaryFile("w+")  # noqa: SIM115
@@ -142,6 +156,10 @@ def log(run_directory, name="metrics"):
 
 def events(run_directory, kind):
     return [event["message"] for event in log(run_directory, "events") if event["kind"] == kind]
+
+
+def newest(out):
+    return max(int(path.name[-8:]) for path in (out / "checkpoints").glob("step-*"))
 
 
 def state(run_directory, step):

@@ -1,4 +1,4 @@
-"""`nexa pretrain` with a fault. FAULT holds its name and numbers, such as "nan 7 8"."""
+"""Put a fault into training, and as a script run `nexa pretrain`. FAULT holds its name and numbers, such as "nan 7 8"."""
 
 import errno
 import os
@@ -11,11 +11,12 @@ import torch
 
 from nexa_ds.checkpoint import saver
 from nexa_ds.cli import main
-from nexa_ds.session.learner import Learner
+from nexa_ds.engine.engine import Engine
+from nexa_ds.session.out_of_memory import _OutOfMemory
 
 fault, *words = os.environ["FAULT"].split()
 numbers, is_last = list(map(int, words)), int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
-accumulate, kept = Learner.accumulate, []
+accumulate, handled, kept, steps = Engine.accumulate, _OutOfMemory.handled, [], []
 
 
 def limit_memory(room_bytes):
@@ -30,22 +31,27 @@ def leave_a_gap(module, inputs, out):
     kept[:] = kept or [block.new_empty(2**25)]
 
 
-def faulty(self, step, cut):
-    hooks, layer = [], self._engine.objective.model.layers[1]
+def note_step(self, step):
+    steps.append(step)
+    return handled(self, step)
+
+
+def faulty(self, *arguments):
+    hooks, layer, step = [], self.objective.model.layers[1], steps[-1]
     if fault == "slow":
         time.sleep(numbers[0] / 1000)
     if fault == "straggler" and is_last:
         hooks.append(layer.register_forward_hook(lambda module, inputs, out: time.sleep(out.shape[1] * 5e-4)))
-    if fault == "hang" and is_last and step.number in numbers:
+    if fault == "hang" and is_last and step in numbers:
         time.sleep(600)
-    if fault in ("nan", "spike") and is_last and step.number in numbers:
+    if fault in ("nan", "spike") and is_last and step in numbers:
         factor = torch.nan if fault == "nan" else 1e4
 
         def corrupt(module, inputs, out):
             out.register_hook(lambda grad: grad * factor)
 
         hooks.append(layer.register_forward_hook(corrupt))
-    if fault == "memory" and is_last and step.number >= numbers[0]:
+    if fault == "memory" and is_last and step >= numbers[0]:
         # A real failed allocation: under a real limit, a micro-batch asks for 8 MB a token.
         limit_memory(numbers[1] * 2**23)
 
@@ -53,11 +59,11 @@ def faulty(self, step, cut):
             torch.empty(out.shape[1] * 2**21)
 
         hooks.append(layer.register_forward_hook(allocate))
-    if fault == "gap" and is_last and step.number >= numbers[0]:
+    if fault == "gap" and is_last and step >= numbers[0]:
         limit_memory(7 * 2**28)
         hooks.append(layer.register_forward_hook(leave_a_gap))
     try:
-        return accumulate(self, step, cut)
+        return accumulate(self, *arguments)
     finally:
         for hook in hooks:
             hook.remove()
@@ -74,5 +80,6 @@ if fault == "fp16":  # stands in for hardware that has it
     from deepspeed.accelerator import get_accelerator
 
     get_accelerator().is_fp16_supported = lambda: True
-Learner.accumulate, saver.write_tensors = faulty, write_until_full
-main(["pretrain", *sys.argv[1:]])
+Engine.accumulate, _OutOfMemory.handled, saver.write_tensors = faulty, note_step, write_until_full
+if __name__ == "__main__":
+    main(["pretrain", *sys.argv[1:]])

@@ -18,4 +18,4 @@ def stuck(self, step, *arguments):
 
 
 Saver.save = stuck
-runpy.run_path(str(Path(__file__).with_name("inject.py")))
+runpy.run_path(str(Path(__file__).with_name("inject.py")), run_name="__main__")

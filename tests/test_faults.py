@@ -1,4 +1,4 @@
-"""Signals, bad steps, hangs, full disks and lack of memory."""
+"""Signals, bad steps, hangs and full disks."""
 
 import json
 import signal
@@ -10,11 +10,10 @@ from helpers import (
     NEXA,
     ROOT,
     assert_identical,
-    assert_same_run,
     events,
     finish,
-    layout,
     log,
+    newest,
     nexa,
     run,
     sets,
@@ -26,14 +25,10 @@ from helpers import (
 
 from nexa_ds.cluster.watchdog import culprits
 from nexa_ds.config.nexa_section import Guard
-from nexa_ds.optim.guard import History, objection, remember
+from nexa_ds.optim.guard import History, reason_to_skip, remember
 
 INJECT = [sys.executable, ROOT / "tests/inject.py"]
 LONG = ["--steps", 100_000]
-
-
-def newest(out):
-    return max(int(path.name[-8:]) for path in (out / "checkpoints").glob("step-*"))
 
 
 @pytest.mark.parametrize(
@@ -90,10 +85,12 @@ def test_bad_steps_are_skipped_and_a_run_of_them_stops_the_job(job, tmp_path):
 def test_the_guard_passes_noise_and_stops_spikes():
     history = History()
     for step in range(30):
-        assert not objection(history, Guard(), 3 + step % 3 / 10, 1 + step % 2)
+        assert not reason_to_skip(history, Guard(), 3 + step % 3 / 10, 1 + step % 2)
         history = remember(history, 3 + step % 3 / 10, 1 + step % 2, "")
-    assert "loss spike" in objection(history, Guard(), 6, 1) and "gradient spike" in objection(history, Guard(), 3, 40)
-    assert not objection(history, Guard(loss_spike=0, grad_spike=0), 6, 40)
+    assert "loss spike" in reason_to_skip(history, Guard(), 6, 1) and "gradient spike" in reason_to_skip(
+        history, Guard(), 3, 40
+    )
+    assert not reason_to_skip(history, Guard(loss_spike=0, grad_spike=0), 6, 40)
 
 
 @pytest.mark.slow
@@ -121,27 +118,3 @@ def test_a_failed_write_is_reported_by_all_and_spares_the_older_checkpoint(job, 
         outputs
     )
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000005"] and state(tmp_path, 5)
-
-
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
-def test_running_out_of_memory_shrinks_the_micro_batch_and_loses_no_step(reference, job, tmp_path, ranks):
-    flags = layout(2, ranks, batch__adaptive=True, batch__micro_tokens=512, checkpoint__every=0)
-    statuses, outputs = finish(start_ranks(ranks, *INJECT, *job, tmp_path, *flags, env={"FAULT": "memory 4 200"}))
-    assert statuses == [0] * ranks, outputs
-    assert events(tmp_path, "resume")[0] == "Resuming from step 3." and log(tmp_path)[-1]["micro_tokens"] < 200
-    assert_same_run(reference, tmp_path)
-
-
-@pytest.mark.slow
-def test_gaps_in_the_heap_do_not_end_a_run_that_fits(expert_parallel, job, tmp_path):
-    statuses, outputs = finish(start_ranks(2, *INJECT, *job, tmp_path, *layout(2, 2), env={"FAULT": "gap 4"}))
-    assert statuses == [0, 0], outputs
-    assert ["returning freed memory" in message for message in events(tmp_path, "memory")] == [True]
-    assert_identical(state(expert_parallel, 20), state(tmp_path, 20))
-
-
-@pytest.mark.slow
-def test_a_run_that_cannot_fit_saves_and_says_what_to_change(job, tmp_path):
-    done = run(*INJECT, *job, tmp_path, env={"FAULT": "memory 4 100"}, status=1)
-    assert "Lower nexa.batch.micro_tokens" in done.stderr and "Traceback" not in done.text
-    assert newest(tmp_path) == 3 and state(tmp_path, 3)

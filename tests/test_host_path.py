@@ -113,7 +113,9 @@ def test_the_feed_gives_the_steps_and_cursors_of_plan_step(tmp_path_factory, see
             assert (step.tokens, step.predicted_tokens) == (expected.tokens, expected.predicted_tokens)
             assert step.squared_lengths == sum(len(chunk.tokens) ** 2 for chunk in expected.chunks)
             shaper = shaper_of(seed % 3, [1, 0.5, 1], 4 * seq_len, seq_len)
-            for ours, theirs in zip(shaper.cut(step.chunks), shaper.cut(expected.chunks), strict=True):
+            for ours, theirs in zip(
+                shaper.micro_batches(step.chunks), shaper.micro_batches(expected.chunks), strict=True
+            ):
                 assert rows(pack(ours, CPU, 1, 2)) == rows(pack(theirs, CPU, 1, 2))
             assert rows(pack(step.chunks, CPU)) == rows(pack(expected.chunks, CPU))
             cursor = expected.cursor
@@ -142,7 +144,7 @@ def test_a_rank_reads_its_own_share_alone_and_ahead_even_when_shares_change(spli
         feed.select(shaper.own_share)
         selected.set()
         for step in feed:
-            cut = shaper.cut(step.chunks)
+            cut = shaper.micro_batches(step.chunks)
             for chunks in cut:
                 pack(chunks, CPU)
             read = sorted(start for start, _ in list(reads) if start in step.chunks.spans.start)
@@ -171,7 +173,9 @@ def test_an_ordinary_step_is_cut_chunk_by_chunk(seed, workers, count, micro_toke
     lengths, speeds = rng.integers(1, rng.choice([4, 513]), count).tolist(), rng.choice([1, 1, 0.6], workers).tolist()
     shares = share_out([chunk_cost(length, 700) for length in lengths], speeds)
     cuts, shaper = split_step(lengths, shares, micro_tokens), shaper_of(seed % workers, speeds, micro_tokens)
-    assert [[chunk.domain for chunk in micro] for micro in shaper.cut(blank_chunks(lengths))] == cuts[seed % workers]
+    assert [[chunk.domain for chunk in micro] for micro in shaper.micro_batches(blank_chunks(lengths))] == cuts[
+        seed % workers
+    ]
     assert shaper.share_tokens == [sum(lengths[index] for index in share) for share in shares]
     assert shaper.largest_tokens == max(sum(lengths[index] for index in micro) for cut in cuts for micro in cut)
 
@@ -182,7 +186,7 @@ def test_a_large_step_is_cut_about_as_well(seed, workers, micro_tokens, uneven):
     lengths = rng.lognormal(5, rng.choice([0, 0.5, 1.5]), rng.integers(1025, 3000)).clip(1, 2048).astype(int)
     speeds = rng.choice([1, 1, 0.6, 0.1], workers).tolist() if uneven else [1.0] * workers
     shapers, chunks = [shaper_of(worker, speeds, micro_tokens) for worker in range(workers)], blank_chunks(lengths)
-    cuts = [[[chunk.domain for chunk in micro] for micro in shaper.cut(chunks)] for shaper in shapers]
+    cuts = [[[chunk.domain for chunk in micro] for micro in shaper.micro_batches(chunks)] for shaper in shapers]
     shares = [sum(cut, []) for cut in cuts]
     assert sorted(sum(shares, [])) == list(range(len(lengths))) and len(set(map(len, cuts))) == 1
     assert sorted(shapers[-1].own_share(lengths)) == sorted(shares[-1])

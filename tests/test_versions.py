@@ -14,7 +14,7 @@ from helpers import ROOT, assert_same_run, layout, log, nexa, run
 
 from nexa_ds.files import exclusive
 
-NOT_FOR_TRAINING = ("zstandard", "pyarrow", "plotly", "optuna", "torchao")
+NOT_FOR_TRAINING = ("backports.zstd", "pyarrow", "plotly", "optuna", "torchao")
 
 
 def oldest_requirements():
@@ -78,6 +78,6 @@ def test_training_needs_no_package_of_the_readers_dashboard_tuning_or_quantisati
     # None in sys.modules is how Python marks a package as absent, for `import` and for `find_spec`.
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({NOT_FOR_TRAINING}))\n")
     env = {"PYTHONPATH": str(tmp_path)}
-    assert "zstandard" in run(sys.executable, "-c", "import zstandard", env=env, status=1).stderr
+    assert "pyarrow" in run(sys.executable, "-c", "import pyarrow", env=env, status=1).stderr
     nexa("pretrain", *job, tmp_path / "run", "--stop-after", 2, env=env)
     assert len(log(tmp_path / "run")) == 2

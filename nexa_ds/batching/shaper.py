@@ -69,10 +69,10 @@ class Shaper:
 
     @property
     def own_share(self) -> _OwnShare:
-        """A selector of the chunks that `cut` gives this worker, valid until a worker's speed changes."""
+        """A selector of the chunks that `micro_batches` gives this worker, valid until a worker's speed changes."""
         return _OwnShare(self._worker, tuple(pace.speed for pace in self._paces), self._attention_tokens)
 
-    def cut(self, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
+    def micro_batches(self, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
         """Split a global batch, and return this worker's micro-batches for gradient accumulation."""
         lengths, workers = _chunk_lengths(chunks), len(self._names)
         order, counts = _shares(lengths.tobytes(), self.own_share.speeds, self._attention_tokens)
@@ -83,6 +83,8 @@ class Shaper:
         if isinstance(chunks, _StoredChunks):
             return [chunks.take(order[micro]) for micro in micros]
         return [[chunks[index] for index in order[micro]] for micro in micros]
+
+    cut = micro_batches  # its released name
 
     def adapt(
         self, busy_seconds: Sequence[float], step_seconds: float, cpu_loads: Sequence[float], limit_tokens: float

@@ -12,14 +12,14 @@ def model_card(stored: StoredModel) -> str:
     """Render an export's README.md from the checkpoint's manifest."""
     model, manifest = stored.model, stored.manifest
     nexa, progress, corpus = manifest["config"]["nexa"], manifest["progress"], manifest["corpus"]
-    sizes = model_sizes(model, model.vocab_size or 0)
+    sizes, optimizer = model_sizes(model, model.vocab_size or 0), nexa["optimizer"]
     facts = {
         "Parameters": f"{sizes.total:,}, of which {sizes.active:,} are active for a token",
         "Layers": model.num_hidden_layers,
         "Experts": f"{model.num_experts} a layer, {model.num_experts_per_tok} used",
         "Context": f"{model.max_position_embeddings:,} tokens; trained on chunks of up to {nexa['batch']['seq_len']:,}",
         "Training": f"step {manifest['step']:,} of {nexa['steps']:,}, {progress['tokens']:,} predicted tokens",
-        "Optimizer": f"{nexa['optimizer']['name']}, peak learning rate {nexa['optimizer']['lr']}",
+        "Optimizer": f"{optimizer.get('external') or optimizer['name']}, peak learning rate {optimizer['lr']}",
         "Validation loss": "not measured at this step"
         if progress["val_loss"] is None
         else f"{progress['val_loss']:.4f}",

@@ -52,7 +52,7 @@ def check_resume(
 ) -> list[str]:
     """List how the recipe and corpus differ from the checkpoint's. Raises on any difference, unless `allow`.
 
-    Another tokenizer or architecture is always refused.
+    Another tokenizer, architecture or external optimizer is always refused.
     """
     stored = parse_config(manifest["config"])
     if corpus["tokenizer_fingerprint"] != manifest["corpus"]["tokenizer_fingerprint"]:
@@ -61,6 +61,12 @@ def check_resume(
             f"choose another --out, or prepare it with `--tokenizer {run}` and pass --allow-changes."
         )
     check_architecture(stored.nexa.model, config.nexa.model, run)
+    was, now = stored.nexa.optimizer, config.nexa.optimizer
+    if (was.external or now.external) and was._label != now._label:
+        raise InputError(
+            f"{run} holds the state of {was._label}, which {now._label} cannot use. Resume with the same optimizer, "
+            f"given to Trainer if it is not Nexa's, or start a new run with --init-from {run}."
+        )
     old, new = stored.recipe(), config.recipe()
     changes = [
         f"{key}: was {old.get(key)}, is {new.get(key)}" for key in sorted(old | new) if old.get(key) != new.get(key)
@@ -76,7 +82,7 @@ def check_resume(
 
 
 def state_readers(directory: Path, manifest: dict[str, Any]) -> dict[str, RangeReader]:
-    """Open a checkpoint's state, with a reader each for the weights and Adam's two moments."""
+    """Open a checkpoint's state, with a reader each for the weights and each of the optimizer's tensors."""
     pieces: dict[str, list[Piece]] = {}
     for path in (directory / name for name in manifest["files"] if name.endswith(".safetensors")):
         for key, shape in tensor_shapes(path).items():

@@ -4,17 +4,33 @@ import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
+from nexa_ds import __version__
 from nexa_ds.errors import NexaError, from_os_error
 
 COMMANDS = ("prepare", "pretrain", "export", "generate", "eval", "verify", "dashboard", "plan", "tune", "doctor")
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"nexa {__version__}")
+        raise typer.Exit
+
+
+def _global_flags(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 def build_app() -> typer.Typer:
+    """Collect the commands into one Typer application."""
     app = typer.Typer(
         help="Pretrain domain-specialised Mixture-of-Experts language models.\n\nExample: nexa pretrain",
+        callback=_global_flags,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -28,6 +44,7 @@ def build_app() -> typer.Typer:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command. Nexa's errors end it with their message and exit status, without a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often run in an ASCII locale
     try:

@@ -25,9 +25,9 @@ def command(
     quiet_libraries()
     import numpy as np
 
-    from nexa_ds.inference.evaluation import evaluate
+    from nexa_ds.api import evaluate
 
-    result = evaluate(model, data or (), dtype, seq_len, tokens_per_domain)
+    result = evaluate(model, data, seq_len=seq_len, tokens_per_domain=tokens_per_domain, dtype=dtype)
     if as_json:
         print(json.dumps(result))
         return

@@ -15,12 +15,8 @@ def command(
 
     Example: nexa export runs/mini --out models/mini --dtype bfloat16
     """
-    from nexa_ds.telemetry.terminal import quiet_libraries, say
+    from nexa_ds.api import export
+    from nexa_ds.telemetry.terminal import quiet_libraries
 
     quiet_libraries()
-    import torch
-
-    from nexa_ds.checkpoint.export import export
-
-    difference = export(run, out, getattr(torch, dtype), say)
-    print(f"Wrote {out}. In stock transformers its logits are within {difference:.1g} of the checkpoint's.")
+    export(run, out, dtype=dtype)

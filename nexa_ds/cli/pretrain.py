@@ -1,19 +1,16 @@
 import sys
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 from typer import Exit, Option
 
 from nexa_ds.cli.options import Config, Data, MoreData, Overrides, all_data
-from nexa_ds.errors import InputError, NexaError, from_os_error
+from nexa_ds.errors import InputError, Interrupted, NexaError, from_os_error
 
 if TYPE_CHECKING:
-    from nexa_ds.cluster.launcher import Placement
     from nexa_ds.cluster.stopping import StopRequest
     from nexa_ds.session.request import Request
-
-_MIN_RENDEZVOUS_SECONDS = 120
 
 
 def command(
@@ -38,20 +35,19 @@ def command(
     Example: nexa pretrain --config mini --data corpora/papers --set nexa.optimizer.lr=1e-3
     """
     from nexa_ds.cluster.allocator import before_importing_torch
-    from nexa_ds.cluster.launcher import Placement, placement
+    from nexa_ds.cluster.launcher import placement, restore_granted_devices
     from nexa_ds.cluster.stopping import StopRequest
 
     before_importing_torch()
     stop = StopRequest()  # before anything slow, so that no signal finds a rank unprepared
+    restore_granted_devices()  # before any library starts CUDA, which reads the variable once
     from nexa_ds.cluster.supervisor import supervise
-    from nexa_ds.session.request import Request
+    from nexa_ds.session.request import _request
     from nexa_ds.telemetry.terminal import quiet_libraries
 
     quiet_libraries()
-    flags = {"nexa.steps": steps, "nexa.time_limit_minutes": time_limit}
-    settings = (*(overrides or ()), *(f"{key}={value}" for key, value in flags.items() if value is not None))
-    run = out or Path("runs", Path(config).stem)
-    request = Request(run, config, settings, all_data(data, more_data), stop_after, init_from, allow_changes)
+    paths = all_data(data, more_data) or None
+    request = _request(config, paths, out, steps, overrides, stop_after, init_from, allow_changes, time_limit)
     place = placement()
     if place is None:
         checked = request.load_config()
@@ -63,7 +59,7 @@ def command(
             raise Exit(supervise(arguments, ranks, max_restarts, stopping=bool(stop.reason())))
     elif ranks and ranks != place.size:
         raise InputError(f"--ranks is {ranks}, but the launcher started {place.size}. Leave --ranks out.")
-    _run_rank(request, place or Placement(), stop)
+    _run_rank(request, place.rank if place else 0, stop)
 
 
 def _gpus() -> int:
@@ -72,44 +68,29 @@ def _gpus() -> int:
     return _usable_gpus()
 
 
-def _run_rank(request: "Request", place: "Placement", stop: "StopRequest") -> NoReturn:
-    from nexa_ds.cluster.launcher import restore_granted_devices
+def _run_rank(request: "Request", rank: int, stop: "StopRequest") -> NoReturn:
+    """Train in this process, and end it with the job's exit status."""
+    from nexa_ds.cluster.process import _known_cause, _Process
     from nexa_ds.cluster.supervisor import leave
     from nexa_ds.telemetry.terminal import say
+    from nexa_ds.trainer import Trainer
 
     def fail(error: NexaError) -> NoReturn:
-        say(f"nexa: {error}" if place.rank == 0 else f"nexa (rank {place.rank}): {str(error).splitlines()[0]}")
+        say(f"nexa: {error}" if rank == 0 else f"nexa (rank {rank}): {str(error).splitlines()[0]}")
         leave(error.exit_status)
 
+    trainer = None
     try:
-        restore_granted_devices()  # before any library starts CUDA, which reads the variable once
-        config = request.load_config()
-        config.check_ranks(place.size)
-        from nexa_ds.cluster.devices import _unused_gpus_notice
-        from nexa_ds.cluster.ranks import join
-
-        world = join(place, max(_MIN_RENDEZVOUS_SECONDS, config.nexa.guard.hang_seconds))
-        if place.rank == 0 and (notice := _unused_gpus_notice()):
-            say(f"nexa: {notice}")
-        from nexa_ds.train import pretrain
-
-        leave(pretrain(request, config, world, stop, fail))
+        arguments: dict[str, Any] = vars(request) | {"data": request.data or None}
+        trainer = Trainer(**arguments, _process=_Process(stop, fail))
+        trainer.train()
+        leave(0)
     except NexaError as error:
+        if trainer and isinstance(error, Interrupted):  # it has said so itself
+            trainer.close()
+            leave(error.exit_status)
         fail(error)
     except Exception as error:  # every rank must end, and a supervisor may restart it
-        say(f"nexa (rank {place.rank}): {_explain(error)}")
+        cause = from_os_error(error) if isinstance(error, OSError) else _known_cause(error) or traceback.format_exc()
+        say(f"nexa (rank {rank}): {cause}")
         leave(1, deliberate=False)
-
-
-def _explain(error: Exception) -> str:
-    from nexa_ds.cluster.rescue import is_out_of_memory
-
-    if isinstance(error, OSError):
-        return str(from_os_error(error))
-    if is_out_of_memory(error):
-        return (
-            "out of memory outside a micro-batch, so smaller ones would not help. `nexa plan` finds a layout that fits."
-        )
-    if any(text in str(error) for text in ("Connection closed", "Connection reset", "Broken pipe")):
-        return "lost contact with another rank."
-    return traceback.format_exc()

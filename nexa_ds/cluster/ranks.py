@@ -1,4 +1,4 @@
-"""Join the other ranks, and talk to them about everything but gradients."""
+"""Set up torch.distributed, and exchange small Python values between ranks."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _NO_TIMEOUT = timedelta(days=7)  # preparing a corpus takes as long as it takes;
 
 
 class Team:
-    """All ranks, over a CPU group of their own. One thread may use it at a time."""
+    """A Gloo process group of all ranks, for everything but gradients. One thread may use it at a time."""
 
     def __init__(self, name: str) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -30,6 +30,7 @@ class Team:
         self._group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT, group_desc=f"nexa-{name}")
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in rank order."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self._group)
@@ -44,7 +45,7 @@ class Team:
         return rows.tolist()
 
     def from_first(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work. All get its result, or all raise its error."""
+        """Run `work` on rank 0. Every rank gets its result, or raises its error."""
         outcome: Any = None
         if self.is_first:
             try:
@@ -58,9 +59,18 @@ class Team:
             raise outcome
         return outcome
 
+    def _time_out_after(self, seconds: float) -> None:
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), self._group)
+
+    def _close(self) -> None:
+        if self._group in dist.distributed_c10d._world.pg_map:  # the caller may have destroyed all groups
+            dist.destroy_process_group(self._group)
+
 
 @dataclass(frozen=True)
 class World:
+    """This rank's device, and where every rank runs."""
+
     team: Team
     device: torch.device
     hosts: list[str]  # by rank
@@ -74,10 +84,13 @@ class World:
         return f"rank {rank} on {self.hosts[rank]}"
 
 
-def join(place: Placement, timeout_seconds: float) -> World:
-    """Choose this rank's device and form the process groups. Each stage may take `timeout_seconds`."""
+def join(place: Placement, timeout_seconds: float, may_exit: bool = True) -> World:
+    """Choose this rank's device and form the process groups, or use the default group if there is one.
+
+    Each stage may take `timeout_seconds`. With `may_exit`, a stage that cannot be interrupted ends the process.
+    """
     export_rendezvous(place)
-    device, store = _device_and_store(place, timeout_seconds)
+    device, store = _device_and_store(place, timeout_seconds, may_exit)
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.set_float32_matmul_precision("high")  # TF32
@@ -88,15 +101,17 @@ def join(place: Placement, timeout_seconds: float) -> World:
         timeout_seconds,
         f"Rank {place.rank} on {socket.gethostname()} could not connect to the others, with Gloo on {interface}",
         "Name an interface that joins all nodes in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME, and check the firewall.",
+        may_exit,
     ):
-        dist.init_process_group(
-            "nccl" if on_gpu else "gloo",
-            store=store,
-            rank=place.rank,
-            world_size=place.size,
-            timeout=timedelta(seconds=timeout_seconds),
-            device_id=device if on_gpu else None,
-        )
+        if not dist.is_initialized():
+            dist.init_process_group(
+                "nccl" if on_gpu else "gloo",
+                store=store,
+                rank=place.rank,
+                world_size=place.size,
+                timeout=timedelta(seconds=timeout_seconds),
+                device_id=device if on_gpu else None,
+            )
         team = Team("control")
         team.gather(None)
     gpu = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else None
@@ -112,14 +127,14 @@ def join(place: Placement, timeout_seconds: float) -> World:
     return World(team, device, hosts, pids)
 
 
-def _device_and_store(place: Placement, timeout_seconds: float) -> tuple[torch.device, dist.Store]:
-    if place.size == 1:
+def _device_and_store(place: Placement, timeout_seconds: float, may_exit: bool) -> tuple[torch.device, dist.Store]:
+    if place.size == 1 or dist.is_initialized():
         return _choose_device(place.local_rank), dist.HashStore()
     attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{os.environ.get(ATTEMPT)}"
     try:
         device = _choose_device(place.local_rank)
     except NexaError as error:
         with contextlib.suppress(NexaError):  # the others must hear of it, but this rank's own cause comes first
-            _meet(place, error, timeout_seconds, attempt)
+            _meet(place, error, timeout_seconds, attempt, may_exit)
         raise
-    return device, _meet(place, device.type, timeout_seconds, attempt)
+    return device, _meet(place, device.type, timeout_seconds, attempt, may_exit)

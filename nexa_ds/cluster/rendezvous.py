@@ -34,13 +34,13 @@ class _Arrival(NamedTuple):
     master_address: str  # what MASTER_ADDR resolves to there
 
 
-def _meet(place: Placement, device: str | NexaError, seconds: float, attempt: str) -> dist.Store:
-    """`device` is this rank's kind of device, or why it has none. Then every rank raises that error, and ends alike."""
+def _meet(place: Placement, device: str | NexaError, seconds: float, attempt: str, may_exit: bool = True) -> dist.Store:
+    """Wait for all ranks at the store. `device` is this rank's device type, or an error that every rank then raises."""
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise InputError(f"WORLD_SIZE is {place.size}, but {missing[0]} is not set. Set it alike for every rank.")
     master, port, host = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), socket.gethostname()
     failure = f"Rank {place.rank} on {host} could not meet the others at {master}:{port}"
-    with _bounded(seconds, failure, _STORE_REMEDY):
+    with _bounded(seconds, failure, _STORE_REMEDY, may_exit):
         # An agent's store outlives a restart, and still holds the dead ranks' addresses.
         store = dist.PrefixStore(attempt, _open_store(place, master, port, seconds))
         own_address, master_address = _route(master, port)
@@ -48,7 +48,7 @@ def _meet(place: Placement, device: str | NexaError, seconds: float, attempt: st
         own = _Arrival(host, "", str(device), device.exit_status, master_address)
     else:
         own = _Arrival(host, device, "", 0, master_address)
-    with _bounded(seconds, failure, _STORE_REMEDY):
+    with _bounded(seconds, failure, _STORE_REMEDY, may_exit):
         arrivals = _exchange(store, place, own)
     _check_devices(arrivals)
     if interface := _interface(own_address, [arrival.master_address for arrival in arrivals]):
@@ -57,8 +57,8 @@ def _meet(place: Placement, device: str | NexaError, seconds: float, attempt: st
 
 
 @contextlib.contextmanager
-def _bounded(seconds: float, failure: str, remedy: str) -> Iterator[None]:
-    """For a stage of start-up that needs the network. If it fails or stalls, the rank ends with the remedy."""
+def _bounded(seconds: float, failure: str, remedy: str, may_exit: bool = True) -> Iterator[None]:
+    """Add the remedy to a network error at start-up. If `may_exit`, also end a rank that ignores its time-out."""
 
     def give_up() -> None:
         with contextlib.suppress(OSError):
@@ -66,7 +66,7 @@ def _bounded(seconds: float, failure: str, remedy: str) -> Iterator[None]:
         os._exit(1)
 
     try:
-        with _deadline(seconds + _GRACE_SECONDS, give_up):
+        with _deadline(seconds + _GRACE_SECONDS, give_up) if may_exit else contextlib.nullcontext():
             yield
     except (RuntimeError, OSError) as error:
         cause = " ".join(str(error).partition("Exception raised from")[0].split())

@@ -1,4 +1,4 @@
-"""Survive running out of memory: save the untouched state, and start again in place with a remedy.
+"""Recover from running out of memory (OOM): save the last finished step, and re-execute the ranks with a remedy.
 
 Retrying inside the process cannot work in general, since the other ranks already wait in a collective of the
 failed micro-batch. Their watchdog threads therefore do the saving, which needs no collective of the engine.
@@ -38,11 +38,15 @@ _MESSAGES = (
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error from PyTorch, CUDA, oneDNN or Python is a failed allocation."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in _MESSAGES)
 
 
 class Rescue:
-    """`save` stores the state as it was before the current step, on this rank. It gets `patience_seconds`."""
+    """Makes every rank save and restart when one runs out of memory. They hear of it through a file in `notes`.
+
+    `save` stores this rank's state from before the current step, within `patience_seconds`. `fail` ends the process.
+    """
 
     def __init__(
         self,
@@ -57,11 +61,12 @@ class Rescue:
         self.step_in_progress: int | None = None
 
     def start(self, remedy: dict[str, str], message: str) -> NoReturn:
-        """Called by the rank that ran out. Without a remedy the job saves and stops."""
+        """Tell the other ranks of an OOM, save, and restart with the variables in `remedy`. Without any, stop."""
         write_json(self._note, {"step": self.step_in_progress, "remedy": remedy, "message": message})
         self._carry_out(remedy, message)
 
     def join_if_started(self) -> None:
+        """If another rank ran out of memory in this step, do as it does."""
         if self.step_in_progress and self._note.exists():
             note = json.loads(self._note.read_bytes())
             if note["step"] == self.step_in_progress:
@@ -94,3 +99,22 @@ class Rescue:
             sys.stdout.flush()
         changes = remedy | {ATTEMPT: os.environ.get(ATTEMPT, "") + "+"}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | changes)
+
+
+class _SaveAndRaise(Rescue):
+    """A rescue for a caller's process, which must be neither restarted nor ended."""
+
+    def __init__(self, notes: Path, save: Callable[[str], None]) -> None:
+        super().__init__(notes, save, _raise)
+        self._has_saved = False
+
+    def _carry_out(self, remedy: dict[str, str], message: str) -> NoReturn:
+        with self._once:
+            if not self._has_saved:
+                self._save("Out of memory: saving the last finished step.")
+                self._has_saved = True
+        _raise(NexaError(message))
+
+
+def _raise(error: NexaError) -> NoReturn:
+    raise error

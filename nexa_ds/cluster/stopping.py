@@ -1,11 +1,14 @@
-"""Reasons for this rank to want a stop. A handler only takes note; the ranks agree after each step."""
+"""Decide when to save and stop: on a signal, before a time limit, or when the launcher is gone."""
 
 import math
 import os
 import re
 import signal
 import subprocess
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from pathlib import Path
 
@@ -20,6 +23,8 @@ _MARGIN_SECONDS = 5.0
 
 
 class Stop(IntEnum):
+    """Why a rank wants to stop."""
+
     NONE = 0
     SIGNAL = 1
     TIME_LIMIT = 2
@@ -27,31 +32,57 @@ class Stop(IntEnum):
 
 
 def handled_signals() -> list[signal.Signals]:
-    """Under `nohup` a hang-up stays ignored."""
+    """List the signals that mean "save and stop". Under `nohup` a hang-up stays ignored."""
     return [number for number in SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
 
 
 def job_started() -> float:
-    """Restarted ranks inherit it."""
+    """Return the time at which this job began, which restarted ranks inherit."""
     return float(os.environ.setdefault(_STARTED, str(time.time())))
 
 
 class StopRequest:
-    def __init__(self) -> None:
+    """Notes this rank's reasons to stop. It interrupts nothing: the ranks compare reasons after each step.
+
+    With `take_signals` it handles signals for the rest of the process.
+    """
+
+    def __init__(self, take_signals: bool = True) -> None:
         self._signalled = False
         self._launchers = launcher_processes()
         self._deadline = math.inf
-        job_started()
-        # Launchers send several signals in a row, so a second one must not mean "abort".
-        for number in handled_signals():
-            signal.signal(number, lambda *_: setattr(self, "_signalled", True))
+        self._started = job_started() if take_signals else time.time()
+        for number in handled_signals() if take_signals else ():
+            signal.signal(number, self._note_signal)
+
+    @contextmanager
+    def _listening(self) -> Iterator[None]:
+        """Handle signals within this block, except those that the program handles or ignores itself."""
+        found = {number: signal.getsignal(number) for number in SIGNALS}
+        taken = [number for number in SIGNALS if found[number] in (signal.SIG_DFL, signal.default_int_handler)]
+        if threading.current_thread() is not threading.main_thread():  # Python lets no other thread set a handler
+            taken = []
+        for number in taken:
+            signal.signal(number, self._note_signal)
+        try:
+            yield
+        finally:
+            for number in taken:
+                signal.signal(number, found[number])
+
+    def _note_signal(self, *_: object) -> None:
+        self._signalled = True  # launchers send several signals in a row, so a second one must not mean "abort"
+
+    def _clear(self) -> None:
+        self._signalled = False
 
     def set_time_limit(self, minutes: float, ask_slurm: bool) -> None:
-        own = job_started() + 60 * minutes if minutes else math.inf
+        """Stop within `minutes` of the start (0 for no limit), and before SLURM ends the job."""
+        own = self._started + 60 * minutes if minutes else math.inf
         self._deadline = min(own, _slurm_deadline() if ask_slurm else math.inf)
 
     def reason(self, seconds_needed: float = 0.0) -> Stop:
-        """`seconds_needed` covers one more step and a save."""
+        """Return why to stop now, if at all. `seconds_needed` is the time for one more step and a save."""
         if self._signalled or (SUPERVISOR in os.environ and Path(os.environ[SUPERVISOR], "stop").exists()):
             return Stop.SIGNAL
         if time.time() + 2 * seconds_needed + _MARGIN_SECONDS >= self._deadline:
@@ -67,7 +98,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def parse_time_left(text: str) -> float:
-    """Seconds in squeue's [days-][hours:]minutes:seconds; infinite for UNLIMITED and the like."""
+    """Return the seconds in squeue's [days-][hours:]minutes:seconds; infinite for UNLIMITED and the like."""
     match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text.strip())
     units = (86_400, 3600, 60, 1)
     return sum(int(part or 0) * unit for part, unit in zip(match.groups(), units, strict=True)) if match else math.inf

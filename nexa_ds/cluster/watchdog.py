@@ -1,4 +1,4 @@
-"""End a job that has stopped making progress, and name the rank that holds it up."""
+"""Detect a hung job, and name the rank that holds it up."""
 
 import contextlib
 import faulthandler
@@ -14,20 +14,27 @@ from typing import Any
 import torch.distributed as dist
 
 from nexa_ds.cluster.ranks import World
+from nexa_ds.errors import NexaError
 
 _POLL_SECONDS = 0.5
 
 
 def culprits(collectives: Mapping[int, int], size: int) -> list[int]:
-    """From how many collectives each stalled rank has entered. A silent rank is frozen; otherwise the last one in."""
+    """Find the hung ranks: those that report nothing, or else those that have entered the fewest collectives."""
     silent = [rank for rank in range(size) if rank not in collectives]
     return silent or [rank for rank in range(size) if collectives[rank] == min(collectives.values())]
 
 
 class Watchdog:
-    """Stalled ranks leave notes in `notes`, a shared folder, since collectives are what no longer works."""
+    """A thread that reports a hang after `hang_seconds` without a `tick`, and then ends the process if `may_exit`.
 
-    def __init__(self, world: World, notes: Path, hang_seconds: float, report: Callable[[str], None]) -> None:
+    Collectives no longer work by then, so stalled ranks write their progress to `notes`, a shared folder.
+    """
+
+    def __init__(
+        self, world: World, notes: Path, hang_seconds: float, report: Callable[[str], None], may_exit: bool = True
+    ) -> None:
+        self._may_exit = may_exit
         self._world, self._notes, self._hang_seconds, self._report = world, notes, hang_seconds, report
         self._note = notes / f"stalled-{world.team.rank}"
         self._idle_seconds = 0.0
@@ -36,12 +43,13 @@ class Watchdog:
         threading.Thread(target=self._watch, name="nexa-watchdog", daemon=True).start()
 
     def tick(self) -> None:
+        """Note that the rank is making progress."""
         self._idle_seconds = 0.0
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For work that may take any time."""
-        self._idle_seconds = -math.inf
+        """Suspend hang detection, for work that may take any time."""
+        self._pause()
         try:
             yield
         finally:
@@ -50,10 +58,14 @@ class Watchdog:
     def close(self) -> None:
         self._closed.set()
 
+    def _pause(self) -> None:
+        self._idle_seconds = -math.inf  # until the next tick
+
     def _watch(self) -> None:
-        noted = False
+        noted = reported = False
         while not self._closed.wait(_POLL_SECONDS):
-            self.on_poll()
+            with contextlib.suppress(NexaError):  # the training thread raises it too
+                self.on_poll()
             self._idle_seconds += _POLL_SECONDS  # counted, not read off a clock: a suspended job has not hung
             with contextlib.suppress(OSError):  # a full disk must not keep the job alive
                 if self._idle_seconds > self._hang_seconds / 2:
@@ -63,10 +75,11 @@ class Watchdog:
                 elif noted:
                     self._note.unlink()
                     noted = False
-            if self._idle_seconds > self._hang_seconds:
-                self._end_job()
+            if self._idle_seconds > self._hang_seconds and not reported:
+                self._report_hang()
+            reported = self._idle_seconds > self._hang_seconds
 
-    def _end_job(self) -> None:
+    def _report_hang(self) -> None:
         world, rank = self._world, self._world.team.rank
         try:
             notes = {
@@ -77,10 +90,13 @@ class Watchdog:
                 f"No progress for {self._hang_seconds:g} s: {', '.join(map(world.name, hung))} hung. Run the same "
                 "command to resume. If steps really take this long, raise nexa.guard.hang_seconds."
             )
+            if not self._may_exit:
+                return
             if rank in hung:
                 faulthandler.dump_traceback(sys.__stderr__ or 2)
             for other in set(hung) - set(notes) - {rank}:
                 if world.hosts[other] == world.hosts[rank]:  # a stopped process heeds no other signal
                     os.kill(world.pids[other], signal.SIGKILL)
         finally:
-            os._exit(1)
+            if self._may_exit:
+                os._exit(1)

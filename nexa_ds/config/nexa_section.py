@@ -15,15 +15,19 @@ UNLABELLED = "unlabelled"  # the domain of records whose label is empty
 
 
 def domain_name(label: str) -> str:
-    """The one spelling of a domain, whatever its letter case and spacing in a file or a config."""
+    """Normalise a domain's name, so that letter case and spacing do not matter."""
     return " ".join(label.split()).lower()
 
 
 class Section(BaseModel):
+    """A frozen part of a config, which refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class Rope(Section):
+    """Rotary position embeddings, and their scaling for a longer context."""
+
     rope_type: Literal["default", "linear", "yarn"] = "default"
     rope_theta: Positive = 10_000.0
     factor: Annotated[float, Field(ge=1)] | None = None
@@ -37,7 +41,7 @@ class Rope(Section):
 
 
 class Model(Section):
-    """Qwen3-MoE config fields."""
+    """The model's shape, in the fields of a Qwen3-MoE config."""
 
     hidden_size: Count = 128
     num_hidden_layers: Count = 4
@@ -77,6 +81,8 @@ class Model(Section):
 
 
 class Data(Section):
+    """The mixture of domains, and the vocabulary size for raw files."""
+
     mixture: dict[str, Weight] = {}
     vocab_size: Annotated[int, Field(ge=257)] = 32_768
 
@@ -94,6 +100,8 @@ class Ramp(Section):
 
 
 class Batch(Section):
+    """The global batch, the sequence length and the micro-batch, in tokens."""
+
     tokens: Count = 4096
     seq_len: Annotated[int, Field(ge=2)] = 256
     micro_tokens: Count | Auto = "auto"
@@ -116,6 +124,8 @@ class Batch(Section):
 
 
 class Optimizer(Section):
+    """The optimizer and its peak learning rate."""
+
     name: Literal["adam", "adamw", "azure_sky"] = "adamw"
     lr: Positive = 1e-3
     betas: tuple[Beta, Beta] = (0.9, 0.95)
@@ -123,9 +133,15 @@ class Optimizer(Section):
     weight_decay: Weight | Auto = "auto"
     temperature: Weight = 0.3
     explore_steps: Count | Auto = "auto"
+    external: str = ""  # written by Trainer, when it is given an optimizer
+
+    @property
+    def _label(self) -> str:
+        return self.external.partition("(")[0] or self.name
 
     @property
     def decay(self) -> float:
+        """The weight decay, with "auto" resolved."""
         # Plain Adam adds decay to the gradient, where 0.1 would swamp it.
         if self.weight_decay == "auto":
             return 0.0 if self.name == "adam" else 0.1
@@ -133,6 +149,8 @@ class Optimizer(Section):
 
 
 class Schedule(Section):
+    """The learning-rate schedule."""
+
     name: Literal["cosine", "wsd"] = "cosine"
     warmup_steps: Whole | Auto = "auto"
     min_lr_ratio: Fraction = 0.1
@@ -140,6 +158,8 @@ class Schedule(Section):
 
 
 class Routing(Section):
+    """The router's auxiliary losses, and which experts belong to which domain."""
+
     balance_weight: Weight = 0.03
     z_weight: Weight = 0.001
     domain_weight: Weight = 0.06
@@ -153,6 +173,8 @@ class Routing(Section):
 
 
 class Checkpoint(Section):
+    """When to save, and which checkpoints to keep."""
+
     every: Whole = 1000
     minutes: Weight = 30
     keep: Count = 3
@@ -161,11 +183,15 @@ class Checkpoint(Section):
 
 
 class Evaluation(Section):
+    """When to measure validation loss, and on how much text."""
+
     every: Whole = 500
     tokens_per_domain: Count = 65_536
 
 
 class Guard(Section):
+    """When to skip a step, give up on a run, or call it hung."""
+
     loss_spike: Weight = 1.5
     grad_spike: Weight = 10
     max_skips: Count = 20
@@ -181,6 +207,8 @@ class Kernels(Section):
 
 
 class Nexa(Section):
+    """Every setting that is not DeepSpeed's."""
+
     steps: Count = 300
     seed: Whole = 0
     model: Model = Model()
@@ -189,6 +217,7 @@ class Nexa(Section):
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
     routing: Routing = Routing()
+    extra_losses: list[str] = []  # written by Trainer, when it is given any
     checkpoint: Checkpoint = Checkpoint()
     eval: Evaluation = Evaluation()
     guard: Guard = Guard()

@@ -20,10 +20,13 @@ _RECIPE = (
     "nexa.optimizer",
     "nexa.schedule",
     "nexa.routing",
+    "nexa.extra_losses",
 )
 
 
 class RunConfig(Section):
+    """A validated, frozen config. `load_config` makes one from a name or a file."""
+
     zero_optimization: Zero = Zero()
     expert_parallel: ExpertParallel = ExpertParallel()
     bf16: Bf16 = Bf16()
@@ -54,6 +57,7 @@ class RunConfig(Section):
         return self
 
     def check_ranks(self, ranks: int) -> None:
+        """Raise unless expert and sequence parallelism fit this number of ranks."""
         sizes = {
             "expert_parallel.autoep_size": self.expert_parallel.autoep_size,
             "nexa.sequence_parallel": self.nexa.sequence_parallel,
@@ -66,7 +70,7 @@ class RunConfig(Section):
                 )
 
     def precision(self, device_type: str, fast_bf16: bool) -> str:
-        """The number format on such hardware: fp32, bf16 or fp16."""
+        """Resolve the precision on such hardware: fp32, bf16 or fp16."""
         if self.fp16.enabled is True:
             return "fp16"
         if self.bf16.enabled is True or (self.bf16.enabled == "auto" and fast_bf16):
@@ -74,12 +78,13 @@ class RunConfig(Section):
         return "fp16" if self.fp16.enabled == "auto" and device_type == "cuda" and not fast_bf16 else "fp32"
 
     def recipe(self) -> dict[str, Any]:
-        """The settings that decide what is learned, by dotted key."""
+        """Return the settings that decide what is learned, by dotted key."""
         settings = flatten(self.model_dump(mode="json"))
         return {key: value for key, value in settings.items() if key.startswith(_RECIPE)}
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn nested dictionaries into one with dotted keys."""
     flat = {}
     for key, value in tree.items():
         flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})

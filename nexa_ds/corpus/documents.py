@@ -1,4 +1,4 @@
-"""Input files as one stream of documents."""
+"""Turn an input file's records into documents."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Reading:
 def read_documents(
     source: Source, reading: Reading, notify: Callable[[str], None]
 ) -> Iterator[tuple[Document | Broken, int]]:
-    """Each record with the bytes of the file read so far. A broken one stops the job unless skipping is allowed."""
+    """Yield a file's documents, each with the bytes read so far. A broken record raises, unless skipping is allowed."""
     understood = False
     unclear = None
     with open_bytes(source.path) as (stream, raw):
@@ -61,7 +61,7 @@ def _check(document: Document, source: Source, line: int) -> None:
     try:
         (text + document.domain).encode()
     except UnicodeEncodeError as error:
-        where = line + text.count("\n", 0, error.start) if source.format == "text" else line
+        where = line + text.count("\n", 0, error.start) if source.format == "text" and not source.reader else line
         raise ValueError(
             f"line {where} is not valid UTF-8; if the file has another encoding, pass --encoding"
         ) from None

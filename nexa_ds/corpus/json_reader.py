@@ -1,4 +1,7 @@
-"""JSON Lines, JSON arrays and pretty-printed objects, told apart by content and read as streams."""
+"""JSON Lines, JSON arrays and pretty-printed objects, told apart by content and read as streams.
+
+ijson gives no line numbers, and refuses the NaNs, raw tabs and trailing commas that real files hold.
+"""
 
 import json
 import re
@@ -18,6 +21,7 @@ _BETWEEN = re.compile(r"[\s,]*")
 
 
 def read_json(lines: Iterator[str], path: Path) -> Iterator[Record | Broken]:
+    """Yield a file's records, each with its line number."""
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line and not line.isspace())
     first = next(numbered, None)
     if first is None:
@@ -38,7 +42,7 @@ def read_json(lines: Iterator[str], path: Path) -> Iterator[Record | Broken]:
 
 
 def _read_values(lines: Iterator[str], path: Path, line: int) -> Iterator[Record | Broken]:
-    """The items of top-level arrays, or top-level objects. Nothing can be trusted after a syntax error."""
+    """Yield top-level objects, or the items of top-level arrays. A syntax error raises, as no later record is sure."""
     text, at, in_array = "", 0, False
 
     def read_more() -> bool:

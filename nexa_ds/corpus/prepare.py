@@ -1,13 +1,16 @@
 """`nexa prepare`: read, tokenize, drop repeats, split and publish."""
 
+import contextlib
 import hashlib
+import inspect
 import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,7 @@ from nexa_ds.corpus.documents import Reading, read_documents
 from nexa_ds.corpus.encoding import encode_in_order, token_dtype
 from nexa_ds.corpus.fields import Document
 from nexa_ds.corpus.records import Broken
-from nexa_ds.corpus.sources import Source, find_sources
+from nexa_ds.corpus.sources import Source, _Reader, find_sources
 from nexa_ds.corpus.store import FORMAT_VERSION, is_corpus
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 from nexa_ds.corpus.writer import SPLITS, ShardWriter
@@ -50,11 +53,21 @@ class _Batch:
 
 
 def describe_job(sources: Sequence[Source], options: Options) -> str:
-    """Differs whenever the corpus might."""
+    """Hash the input files' sizes and times, the options and any readers, to tell whether earlier work still holds."""
     files = [(str(one.path.resolve()), one.path.stat().st_size, one.path.stat().st_mtime_ns) for one in sources]
     # Allowing skips changes nothing before the record that stopped the job.
     settings = asdict(replace(options, reading=replace(options.reading, skip_broken=False)))
-    return hashlib.sha256(json.dumps([files, settings]).encode()).hexdigest()
+    readers = [_identify(reader) for reader in dict.fromkeys(one.reader for one in sources if one.reader)]
+    return hashlib.sha256(json.dumps([files, settings, *readers]).encode()).hexdigest()
+
+
+def _identify(reader: object) -> str:
+    """Describe a user's reader by its source code where Python has it, so that an edited one counts as another."""
+    if isinstance(reader, partial):
+        return f"{_identify(reader.func)} {reader.args} {reader.keywords}"
+    with contextlib.suppress(OSError, TypeError):
+        return inspect.getsource(reader if inspect.isroutine(reader) else type(reader))
+    return getattr(reader, "__qualname__", type(reader).__qualname__)
 
 
 def prepare(
@@ -66,13 +79,14 @@ def prepare(
     overwrite: bool = False,
     notify: Notify = print,
     progress: Callable[[int, int], None] = lambda done, total: None,
+    readers: Mapping[str, _Reader] | None = None,
 ) -> dict[str, Any]:
     """Write a corpus to `out` and return its manifest. Work goes on in `out.partial` until it is whole."""
     out = out.resolve()
     if not is_vacant(out) and not (overwrite and is_corpus(out)):
         remedy = "Pass --overwrite to replace it, or choose" if is_corpus(out) else "It is not a corpus, so choose"
         raise InputError(f"{out} already exists. {remedy} another --out.")
-    sources = find_sources(inputs, notify)
+    sources = find_sources(inputs, notify, readers)
     draft = out.with_name(out.name + ".partial")
     with exclusive(draft, patience_seconds=1):
         tokenizer = _begin(draft, sources, options, notify)
@@ -107,7 +121,7 @@ def prepare(
 
 
 def _begin(draft: Path, sources: list[Source], options: Options, notify: Notify) -> Tokenizer:
-    """Keep an earlier attempt's work if it was the same job."""
+    """Load or train the tokenizer. An interrupted attempt's work is kept only if it was the same job."""
     job, note = describe_job(sources, options), draft / "job.json"
     if note.exists() and json.loads(note.read_bytes()) == job:
         return load_tokenizer(draft)
@@ -135,7 +149,7 @@ def _begin(draft: Path, sources: list[Source], options: Options, notify: Notify)
 
 
 def _train(sources: list[Source], options: Options) -> Tokenizer:
-    """Learn from the start of every file, so that all domains count and all parts get one tokenizer."""
+    """Train the tokenizer on the start of every file, so that all domains count and all parts get the same one."""
     sampled = sources[:: max(1, len(sources) // 20_000)]
     texts, residues = [], False
     for source in sampled:

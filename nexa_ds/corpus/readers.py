@@ -1,4 +1,4 @@
-"""Each format as a stream of records."""
+"""Read each input format as a stream of records."""
 
 import shutil
 import tempfile
@@ -10,7 +10,7 @@ from typing import Any
 from nexa_ds.corpus.fields import RESIDUES
 from nexa_ds.corpus.json_reader import read_json
 from nexa_ds.corpus.records import Broken, Record
-from nexa_ds.corpus.sources import Source
+from nexa_ds.corpus.sources import COMPRESSIONS, Source, _Reader
 from nexa_ds.corpus.streams import MAX_RECORD_CHARS, read_lines, too_large
 from nexa_ds.corpus.table_reader import read_table
 from nexa_ds.errors import InputError
@@ -19,6 +19,9 @@ from nexa_ds.errors import InputError
 def read_records(
     source: Source, stream: Any, wanted: Collection[str], encoding: str | None, notify: Callable[[str], None]
 ) -> Iterator[Record | Broken]:
+    """Parse a file's decompressed `stream` with the reader for its format. `wanted` helps to find a table's header."""
+    if source.reader:
+        return _read_with(source.reader, source.path, stream)
     if source.format in ("parquet", "arrow"):
         return _read_columnar(stream, source)
     lines = read_lines(stream, source.path, encoding, notify)
@@ -26,6 +29,26 @@ def read_records(
         return read_table(lines, source.path, wanted)
     readers = {"json": read_json, "text": _read_text, "fasta": _read_fasta}
     return readers[source.format](lines, source.path)
+
+
+def _read_with(reader: _Reader, path: Path, stream: Any) -> Iterator[Record | Broken]:
+    """Run a user's reader, on a decompressed copy if need be. Its error is the file's last record, a broken one."""
+    with tempfile.TemporaryDirectory() as folder:
+        if _is_compressed(stream):
+            path = Path(folder, path.stem if path.suffix.lower() in COMPRESSIONS else path.name)
+            with open(path, "wb") as copy:
+                shutil.copyfileobj(stream, copy)
+        number = 0
+        try:
+            records = reader(path)
+            for number, record in enumerate([records] if isinstance(records, str | dict) else records, 1):
+                yield Record(number, record)
+        except ValueError as error:
+            yield Broken(number + 1, f"its reader stopped here: {str(error).rstrip('.')}")
+
+
+def _is_compressed(stream: Any) -> bool:
+    return not hasattr(stream.raw, "closefd")
 
 
 def _read_text(lines: Iterator[str], path: Path) -> Iterator[Record | Broken]:
@@ -39,7 +62,7 @@ def _read_text(lines: Iterator[str], path: Path) -> Iterator[Record | Broken]:
 
 
 def _read_fasta(lines: Iterator[str], path: Path) -> Iterator[Record | Broken]:
-    """One record a sequence. Its header line is not text to learn, and is left out."""
+    """Yield one record for each sequence, without its header line."""
     start, size = 0, 0
     parts: list[str] = []
     broken = None
@@ -67,7 +90,7 @@ def _read_columnar(stream: Any, source: Source) -> Iterator[Record | Broken]:
 
     with ExitStack() as stack:
         head = stream.peek(6)[:6]
-        if not hasattr(stream.raw, "closefd"):  # compressed, and these formats keep their index at the end
+        if _is_compressed(stream):  # these formats keep their index at the end
             unpacked = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(stream, unpacked)
             unpacked.seek(0)

@@ -3,9 +3,10 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from nexa_ds.config.nexa_section import UNLABELLED, domain_name
 from nexa_ds.errors import InputError
@@ -23,27 +24,45 @@ _FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in s
 _NOT_DATA = re.compile(r"(readme|licen[sc]e|dataset_info|dataset_dict|state)\.\w+", re.IGNORECASE)
 _SHARD_NUMBER = re.compile(r"((^|[-_. ])(part|shard|chunk)?[-_]?\d+(-of-\d+(-[0-9a-f]+)?)?)+$")
 _FEW_TEXTS = 8
+_Reader = Callable[[Path], Iterable[Any]]
 
 
 @dataclass(frozen=True)
 class Source:
+    """An input file. `domain` is for records that name none, and `reader` is the user's own for its suffix."""
+
     path: Path
     format: str
     domain: str
+    reader: _Reader | None = None
 
 
-def find_sources(inputs: Sequence[str], notify: Callable[[str], None]) -> list[Source]:
-    """The files in the order given, each once. Folders and globs expand in sorted order."""
+def find_sources(
+    inputs: Sequence[str], notify: Callable[[str], None], readers: Mapping[str, _Reader] | None = None
+) -> list[Source]:
+    """List the input files in the order given, each once. Folders and globs expand in sorted order."""
+    own = _by_suffix(readers or {})
+    formats = _FORMATS | dict.fromkeys(own, "text")  # which takes a folder of such files for one domain
     files: dict[Path, Path] = {}
     for given in inputs:
-        for path in _expand(given, notify):
+        for path in _expand(given, formats, notify):
             files.setdefault(path.resolve(), path)
     paths = list(files.values())
     named = all(Path(given).is_file() for given in inputs)
     return [
-        Source(path, _FORMATS[_plain(path).suffix], domain_name(domain) or UNLABELLED)
-        for path, domain in zip(paths, _domains(paths, named), strict=True)
+        Source(path, formats[_plain(path).suffix], domain_name(domain) or UNLABELLED, own.get(_plain(path).suffix))
+        for path, domain in zip(paths, _domains(paths, formats, named), strict=True)
     ]
+
+
+def _by_suffix(readers: Mapping[str, _Reader]) -> dict[str, _Reader]:
+    if not isinstance(readers, Mapping) or not all(
+        re.fullmatch(r"\.?[^.*/]+", str(suffix)) and callable(read) for suffix, read in readers.items()
+    ):
+        raise InputError(
+            f'readers is {readers!r:.80}. Pass functions by a file\'s last suffix, as {{".bib": read_bib}}.'
+        )
+    return {"." + suffix.lower().lstrip("."): read for suffix, read in readers.items()}
 
 
 def _plain(path: Path) -> Path:
@@ -51,18 +70,18 @@ def _plain(path: Path) -> Path:
     return name.with_suffix("") if name.suffix in COMPRESSIONS else name
 
 
-def _expand(given: str, notify: Callable[[str], None]) -> list[Path]:
+def _expand(given: str, formats: dict[str, str], notify: Callable[[str], None]) -> list[Path]:
     path = Path(given).expanduser()
-    known = f"Nexa reads {' '.join(_FORMATS)}, each also as {' '.join(COMPRESSIONS)}."
+    known = f"Nexa reads {' '.join(formats)}, each also as {' '.join(COMPRESSIONS)}."
     if path.is_file():
-        if _plain(path).suffix not in _FORMATS:
+        if _plain(path).suffix not in formats:
             raise InputError(f"{path}: the name does not tell its format. {known} Rename or convert it.")
         return [path]
     matches = [path] if path.is_dir() else [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
     if not matches:
         raise InputError(f"{given}: no such file or folder, and no file matches it as a pattern. Check the path.")
     found = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
-    usable = [file for file in found if _plain(file).suffix in _FORMATS and not _NOT_DATA.fullmatch(file.name)]
+    usable = [file for file in found if _plain(file).suffix in formats and not _NOT_DATA.fullmatch(file.name)]
     if not usable:
         raise InputError(f"{given} holds no corpus file. {known}")
     if ignored := sorted(set(found) - set(usable)):
@@ -86,13 +105,13 @@ def _walk(root: Path) -> list[Path]:
     return sorted(found)
 
 
-def _domains(paths: list[Path], named: bool) -> list[str]:
-    """Folders label files that lie in several, and collections of text files. Otherwise names do."""
+def _domains(paths: list[Path], formats: dict[str, str], named: bool) -> list[str]:
+    """Name each file's domain: its folder if there are several or it is one of many texts, and else its own name."""
     folders = [path.absolute().parent for path in paths]
     root = Path(os.path.commonpath(folders))
     domains = []
     for path, folder in zip(paths, folders, strict=True):
-        collection = _FORMATS[_plain(path).suffix] == "text" and (not named or len(paths) > _FEW_TEXTS)
+        collection = formats[_plain(path).suffix] == "text" and (not named or len(paths) > _FEW_TEXTS)
         if folder != root:
             domains.append(folder.relative_to(root).parts[0])
         else:

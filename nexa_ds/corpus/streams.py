@@ -1,9 +1,9 @@
-"""Open a file whatever its compression, encoding and line endings."""
+"""Open an input file as bytes or as lines, whatever its compression, encoding and line endings."""
 
 import bz2
-import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
@@ -15,58 +15,24 @@ from typing import IO, Any
 from nexa_ds.errors import InputError
 
 MAX_RECORD_CHARS = 64 * 2**20  # about twenty times War and Peace
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _STRAY_WORD = re.compile("[\udc80-\udcff]{4}")
 _BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
 
 
 def too_large(path: Path, line: int) -> InputError:
+    """Build the error for a record past MAX_RECORD_CHARS."""
     return InputError(
         f"{path}:{line}: a record exceeds the limit of {MAX_RECORD_CHARS:,} characters. Split it into documents."
     )
 
 
-class _Zstd(io.RawIOBase):
-    """Reads every frame, and fails on a cut-off one, which the library's own reader takes for the end."""
-
-    def __init__(self, raw: IO[bytes]) -> None:
-        import zstandard  # here, so that training on a prepared corpus does without it
-
-        self._raw, self._ready, self._damage = raw, memoryview(b""), zstandard.ZstdError
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=2**31)
-        self._frame = self._decompressor.decompressobj()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._ready:
-            packed = (self._frame.eof and self._frame.unused_data) or self._raw.read(4096)
-            if not packed:
-                if not self._frame.eof:
-                    raise EOFError("the compressed data ends early")
-                return 0
-            if self._frame.eof:
-                self._frame = self._decompressor.decompressobj()
-            try:
-                self._ready = memoryview(self._frame.decompress(packed))
-            except self._damage as error:
-                raise OSError(str(error)) from error
-        count = min(len(buffer), len(self._ready))
-        buffer[:count], self._ready = self._ready[:count], self._ready[count:]
-        return count
-
-
 @contextmanager
 def open_bytes(path: Path) -> Iterator[tuple[Any, IO[bytes]]]:
-    """The decompressed stream and the file beneath it. Content, not the name, tells the compression."""
+    """Yield a file's decompressed stream, and the file itself, whose position shows the progress."""
+    from backports import zstd  # here, so that training on a prepared corpus does without it
+
+    # xopen trusts the name over the content, takes text that begins "BZh" for bzip2, and misses pzstd's header.
     try:
         with open(path, "rb") as raw:
             head = raw.peek(10)
@@ -78,17 +44,18 @@ def open_bytes(path: Path) -> Iterator[tuple[Any, IO[bytes]]]:
             elif head.startswith(b"\xfd7zXZ"):
                 stream = lzma.LZMAFile(raw)  # noqa: SIM115
             elif head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
-                stream = _Zstd(raw)
+                stream = zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
             yield (raw if stream is raw else io.BufferedReader(stream, 2**16)), raw
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise InputError(f"{path} cannot be read to its end: {error}. Check it, or fetch it again.") from error
 
 
 def read_lines(stream: Any, path: Path, encoding: str | None, notify: Callable[[str], None]) -> Iterator[str]:
-    """Lines that end in "\\n"; one longer than a record may be comes in pieces.
+    """Decode a stream into lines that end in "\\n". One that is longer than a record may be comes in pieces.
 
     Bytes that fit no encoding stay as lone surrogates, so that the record that holds them is reported.
     """
+    # chardet and charset-normalizer guess, and turn a Windows-1252 "naïve" into "naīve" and "naďve".
     stated = encoding or _detect(stream.peek(4096)[:4096])
     seen_utf8 = seen_windows = False
     try:
@@ -109,9 +76,8 @@ def read_lines(stream: Any, path: Path, encoding: str | None, notify: Callable[[
 
 
 def _detect(head: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
+    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
+        return marked
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 4 and min(even, odd) <= len(head) / 50:
         return "utf-16-be" if even > odd else "utf-16-le"

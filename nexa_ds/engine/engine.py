@@ -1,8 +1,8 @@
-"""The model inside DeepSpeed's engine: accumulate, update, evaluate, and reach the state by name and range."""
+"""The model and optimizer inside DeepSpeed's engine."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -23,26 +23,32 @@ from nexa_ds.engine.precision import DTYPES
 from nexa_ds.engine.settings import GROUP_ELEMENTS, deepspeed_settings
 from nexa_ds.engine.ulysses import across_ranks
 from nexa_ds.engine.zero_copies import _spare_gradient_copies
+from nexa_ds.errors import InputError
 from nexa_ds.model import kernels
 from nexa_ds.model.attention import _attention_named
 from nexa_ds.model.blocks import _CompiledBlocks
 from nexa_ds.model.build import empty_model, stock_config
-from nexa_ds.model.objective import Objective, Tally
+from nexa_ds.model.objective import Objective, TokenOutputs, TokenSums
+from nexa_ds.model.routing import TERMS
 from nexa_ds.optim.azure_sky import AzureSky
 from nexa_ds.optim.build import build_optimizer
+from nexa_ds.optim.external import _ExternalOptimizer
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 class Source(Protocol):
+    """Where weights or optimizer state come from: a checkpoint, an export or the initialiser."""
+
     def read_into(self, name: str, start: int, out: Tensor) -> None: ...
 
 
 class Engine:
-    """`config` has its vocabulary size filled in. `owned` says which experts belong to which domain.
+    """Wraps DeepSpeed for gradient accumulation, optimizer steps, evaluation, and access to the sharded state.
 
-    `choice` is the result of the start-up check, which runs here if it is not given.
+    `config` has its vocabulary size filled in, and `owned` says which experts belong to which domain. `choice` is the
+    result of the start-up check, which runs here if it is not given. The last two arguments are a Trainer's.
     """
 
     def __init__(
@@ -53,22 +59,26 @@ class Engine:
         end_id: int,
         owned: Tensor,
         choice: _KernelChoice | None = None,
+        optimizer: _ExternalOptimizer | None = None,
+        extra_losses: Mapping[str, Callable[[TokenOutputs], Tensor]] | None = None,
     ) -> None:
         nexa, self.device, self.clock = config.nexa, device, Clock(device)
         self._config, self._domains = config, len(owned) - 1
+        self._external, self._state_names = optimizer, optimizer.state_names if optimizer else MOMENTS
+        self._terms = len(TERMS) + len(extra_losses or {})
         self.kernels, obstacle, _ = choice or _choose_kernels(config, precision, device)
         self.attention = _attention_named(self.kernels.attention, nexa.batch.seq_len)
         self._compiled = self.kernels.fusion != "off"
         self._blocks = _CompiledBlocks(nexa.sequence_parallel) if self.kernels.fusion == "blocks" else None
         self.compilation = "on" + ", whole blocks" * bool(self._blocks) if self._compiled else f"off: {obstacle}"
-        self._approved: bool | None = None  # the verdict on the update in progress
+        self._approved: bool | None = None  # whether the update in progress may be applied
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute to build, and it leaks /dev/shm
         deepspeed.init_distributed(dist_backend=dist.get_backend(), auto_mpi_discovery=False, verbose=False)
         bind = self.attention.bind
         if nexa.sequence_parallel > 1:
             bind = across_ranks(bind, nexa.sequence_parallel)
         self.objective = Objective(
-            empty_model(stock_config(nexa.model, end_id), DTYPES[precision]), bind, owned.to(device)
+            empty_model(stock_config(nexa.model, end_id), DTYPES[precision]), bind, owned.to(device), extra_losses
         )
         settings = deepspeed_settings(config, precision, device.type, dist.get_world_size())
         if device.type == "cuda" and settings["zero_optimization"]["overlap_comm"]:
@@ -96,19 +106,19 @@ class Engine:
         """The length to pad a micro-batch to, so that it finds a block that is already compiled."""
         return self._blocks.padded_length(tokens) if self._blocks else tokens
 
-    def accumulate(self, batches: Iterable[MicroBatch], load: Tensor, weights: Tensor) -> Tally:
+    def accumulate(self, batches: Iterable[MicroBatch], load: Tensor, weights: Tensor) -> TokenSums:
         """Forward and backward over this rank's micro-batches. Returns the sums over all ranks."""
         load = load.to(self.device, torch.float32)
         weights = (weights * dist.get_world_size()).to(self.device, torch.float32)  # ZeRO averages over ranks
-        tallies = []
+        parts = []
         with kernels._compiled_kernels(self._compiled):
             for batch in batches:
                 with self.clock.phase("compute"):
-                    loss, tally = self.deepspeed(batch, load, weights)
+                    loss, sums = self.deepspeed(batch, load, weights)
                 with self.clock.phase("backward"):
                     self.deepspeed.backward(loss, scale_wrt_gas=False)
-                tallies.append(tally)
-        return self._total(tallies)
+                parts.append(sums)
+        return self._total(parts)
 
     def update(self, number: int, lr: float, approve: Callable[[float], bool]) -> float:
         """Reduce, clip and, if `approve` accepts the gradient's norm, apply update `number`. Returns the norm."""
@@ -122,25 +132,40 @@ class Engine:
             self.loss_scale = scale
         return math.inf if self._approved is None else self._grad_norm()  # None: ZeRO found an overflow itself
 
+    def evaluate(self, batches: Iterable[MicroBatch]) -> TokenSums:
+        """Run the forward pass alone over this rank's micro-batches. Returns the sums over all ranks."""
+        sums = self._total(self._forward_only(batches, by_token=False))
+        self.clock.collect()
+        return sums
+
+    def _token_losses(self, batch: MicroBatch) -> Tensor:
+        return self._forward_only([batch], by_token=True)[0]
+
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[MicroBatch]) -> Tally:
+    def _forward_only(self, batches: Iterable[MicroBatch], by_token: bool) -> list[Tensor]:
         model = self._config.nexa.model
         load = torch.zeros(model.num_hidden_layers, model.num_experts, device=self.device)
         self.deepspeed.eval()
-        tally = self._total([self.deepspeed(batch, load, load.new_zeros(4))[1] for batch in batches])
+        weights = load.new_zeros(1 + self._terms)
+        outputs = [self.deepspeed(batch, load, weights, by_token)[1] for batch in batches]
         self.deepspeed.train()
         self.clock.collect()
-        return tally
+        return outputs
 
-    def owned(self, kinds: Iterable[str] = ("weight", *MOMENTS)) -> Iterator[tuple[str, str, int, Tensor]]:
-        """(kind, parameter, start, values) for all that this rank owns. The values are views, not copies."""
-        for kind in kinds:
+    def owned(self, kinds: Iterable[str] | None = None) -> Iterator[tuple[str, str, int, Tensor]]:
+        """Yield (kind, parameter, start, values) for this rank's shard of the weights and optimizer state, as views."""
+        for kind in ("weight", *self._state_names) if kinds is None else kinds:
             for name, start, length, partition, offset in self._ranges:
                 flat = partition.data if kind == "weight" else self._optimizer.state[partition][kind]
                 yield kind, name, start, flat[offset : offset + length]
 
     def load(self, sources: dict[str, Source], updates: int) -> None:
-        """Fill each kind of state from its source. Adam's moments stay 0 where none is given."""
+        """Fill each kind of state from its source. Optimizer state stays 0 where none is given."""
+        if self._external and updates and set(sources) != {"weight", *self._state_names}:
+            raise InputError(
+                f"The checkpoint holds {sorted(sources)}, but this optimizer keeps {list(self._state_names)} beside "
+                "each weight. Resume with the same optimizer, or start a new run with --init-from."
+            )
         for kind, name, start, values in self.owned(sources):
             sources[kind].read_into(name, start, values)
         for partition in ranges.partitions(self.deepspeed):
@@ -159,11 +184,11 @@ class Engine:
         if self.loss_scale:
             vars(self.deepspeed.optimizer.loss_scaler).update(state)
 
-    def _total(self, tallies: list[Tensor]) -> Tally:
-        total = torch.stack(tallies).sum(0)
+    def _total(self, parts: list[Tensor]) -> TokenSums:
+        total = torch.stack(parts).sum(0)
         with self.clock.phase("communication"):
             dist.all_reduce(total)
-        return Tally.unflatten(total.cpu(), self._domains, self._config.nexa.model.num_experts)
+        return TokenSums.unflatten(total.cpu(), self._domains, self._config.nexa.model.num_experts, self._terms)
 
     def _grad_norm(self) -> float:
         norm = float(self.deepspeed.optimizer._global_grad_norm)
@@ -171,18 +196,21 @@ class Engine:
 
     def _build_optimizer(self, _: Any) -> torch.optim.Optimizer:
         named = list(self.objective.named_parameters())
-        decay = self._config.nexa.optimizer.decay
+        settings, external = self._config.nexa.optimizer, self._external
+        decay = external.weight_decay if external and settings.weight_decay == "auto" else settings.decay
         groups = [
             {"name": "matrices", "weight_decay": decay, "params": [p for name, p in named if "norm" not in name]},
             {"name": "norms", "weight_decay": 0.0, "params": [p for name, p in named if "norm" in name]},
         ]
         groups = split_params_into_different_moe_groups_for_optimizer(groups, GROUP_ELEMENTS[self.device.type])
-        return build_optimizer([group for group in groups if group["params"]], self._config.nexa)
+        groups = [group for group in groups if group["params"]]
+        return external.build(groups, lr=settings.lr) if external else build_optimizer(groups, self._config.nexa)
 
     def _take_over_optimizer(self) -> None:
-        """Create its state, tell it what its partitions hold, and put a veto between the norm and the update."""
+        """Create the optimizer's state for ZeRO's partitions, and make its step wait for `update`'s approval."""
+        self.deepspeed.optimizer.optimizer = self._optimizer  # ZeRO replaces an Adagrad with a copy
         for partition in ranges.partitions(self.deepspeed):
-            moments = {kind: torch.zeros_like(partition) for kind in MOMENTS}
+            moments = {kind: torch.zeros_like(partition) for kind in self._state_names}
             self._optimizer.state[partition] = {"step": torch.zeros((), device=partition.device), **moments}
         if isinstance(self._optimizer, AzureSky):
             spans = defaultdict(list)
@@ -199,6 +227,11 @@ class Engine:
                 apply()
 
         self._optimizer.step = step_if_approved
+
+    def _free(self) -> None:
+        """Remove DeepSpeed's hooks, which would keep the model alive."""
+        self.deepspeed.destroy()
+        vars(self).clear()
 
     def _extend_timeouts(self) -> None:
         """DeepSpeed's groups ignore the job's timeout. The watchdog, which names the hung rank, must come first."""

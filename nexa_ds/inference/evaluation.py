@@ -16,7 +16,7 @@ from nexa_ds.dispatch.order import validation_chunks
 from nexa_ds.errors import InputError
 from nexa_ds.inference.preload import preload
 from nexa_ds.model.attention import choose_attention
-from nexa_ds.model.objective import Objective, Tally
+from nexa_ds.model.objective import Objective, TokenSums
 from nexa_ds.model.routing import ownership
 from nexa_ds.telemetry.terminal import say
 
@@ -56,5 +56,5 @@ def evaluate(
     cut = split_step([len(chunk.tokens) for chunk in chunks], [list(range(len(chunks)))], max(seq_len, _MICRO_TOKENS))[
         0
     ]
-    tallies = [objective(pack([chunks[index] for index in micro], device), load, load.new_zeros(4))[1] for micro in cut]
-    return Tally.unflatten(torch.stack(tallies).sum(0).cpu(), len(corpus.domains), experts).evaluation(corpus.domains)
+    parts = [objective(pack([chunks[index] for index in micro], device), load, load.new_zeros(4))[1] for micro in cut]
+    return TokenSums.unflatten(torch.stack(parts).sum(0).cpu(), len(corpus.domains), experts).evaluation(corpus.domains)

@@ -1,41 +1,58 @@
 """A stock model's forward pass on packed chunks, with the losses and counts that training needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nexa_ds.batching.packing import MicroBatch
+from nexa_ds.batching.packing import NO_DOMAIN, MicroBatch
 from nexa_ds.corpus.chunks import IGNORED
+from nexa_ds.errors import InputError
 from nexa_ds.model.attention import Attend
 from nexa_ds.model.expert_use import expert_use
 from nexa_ds.model.loss import head_loss
 from nexa_ds.model.routing import TERMS, count_choices, router_losses
 
 
-@dataclass
-class Tally:
-    """Sums over tokens. They add up across micro-batches and ranks."""
+class TokenOutputs(NamedTuple):
+    """What an extra loss term sees of a micro-batch. Its tokens are packed from several documents, and padded."""
 
-    losses: Tensor  # [domains]
-    predicted: Tensor  # [domains]
-    router: Tensor  # [3]
-    choices: Tensor  # [domains, layers, experts]
+    hidden: Tensor  # [tokens, hidden_size], after the last norm
+    router_logits: Tensor  # [layers, tokens, experts]
+    tokens: Tensor  # [tokens]
+    labels: Tensor  # [tokens]: the next token, or -100 where none is predicted
+    domains: Tensor  # [tokens]: an index into the corpus's sorted domains, or -1 for padding
+
+
+@dataclass
+class TokenSums:
+    """A batch's losses and counts, summed over tokens so that they add up across micro-batches and ranks."""
+
+    losses: Tensor  # [domains]: cross-entropy
+    predicted: Tensor  # [domains]: tokens with a label
+    router: Tensor  # the router's three auxiliary losses, then any extra ones
+    choices: Tensor  # [domains, layers, experts]: tokens routed
+
+    @property
+    def mean_loss(self) -> float:
+        return float(self.losses.sum()) / max(1, int(self.predicted.sum()))
 
     def flat(self) -> Tensor:
+        """Concatenate the fields, for one all-reduce."""
         return torch.cat(
             [part.detach().flatten().double() for part in (self.losses, self.predicted, self.router, self.choices)]
         )
 
     @classmethod
-    def unflatten(cls, flat: Tensor, domains: int, experts: int) -> "Tally":
-        losses, predicted, router, choices = flat.tensor_split([domains, 2 * domains, 2 * domains + len(TERMS)])
+    def unflatten(cls, flat: Tensor, domains: int, experts: int, terms: int = len(TERMS)) -> "TokenSums":
+        """Undo `flat`."""
+        losses, predicted, router, choices = flat.tensor_split([domains, 2 * domains, 2 * domains + terms])
         return cls(losses, predicted, router, choices.view(domains, -1, experts))
 
     def evaluation(self, domains: Sequence[str]) -> dict[str, Any]:
-        """The fields of a line in evals.jsonl."""
+        """Compute validation loss and expert use: the fields of a line in evals.jsonl."""
         present = [(index, name) for index, name in enumerate(domains) if self.predicted[index]]
         expert_tokens = {name: self.choices[index].long().tolist() for index, name in present}
         return {
@@ -47,13 +64,24 @@ class Tally:
         }
 
 
+Tally = TokenSums  # its released name
+
+
 class Objective(torch.nn.Module):
-    """Takes over `model`: its head then gives losses, not logits."""
+    """The module that DeepSpeed trains: `model` with its losses. It changes `model`, whose head then gives no logits.
+
+    `owned` is the mask of each domain's experts, from `ownership`.
+    """
 
     def __init__(
-        self, model: Any, bind_attention: Callable[[Sequence[int], torch.device], Attend], owned: Tensor
+        self,
+        model: Any,
+        bind_attention: Callable[[Sequence[int], torch.device], Attend],
+        owned: Tensor,
+        extra_losses: Mapping[str, Callable[[TokenOutputs], Tensor]] | None = None,
     ) -> None:
         super().__init__()
+        self._extra_losses = extra_losses or {}
         self.config, self.model, self.lm_head = model.config, model.model, model.lm_head
         self.config._attn_implementation = "nexa"
         self.bind_attention, self._owned = bind_attention, owned
@@ -73,6 +101,8 @@ class Objective(torch.nn.Module):
             self._chosen.append(chosen)
 
     def listen_to_stock_routers(self) -> None:
+        """Collect router logits from a model whose MoE layers DeepSpeed has not replaced."""
+
         def note(module: Any, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
             self.note_logits(outputs[0])
             self.note_choices(outputs[2])
@@ -81,12 +111,18 @@ class Objective(torch.nn.Module):
             layer.mlp.gate.register_forward_hook(note)
 
     def hidden_states(self, batch: MicroBatch) -> Tensor:
+        """Run the decoder, and return its output [tokens, hidden_size]."""
         attend = self.bind_attention(batch.lengths, batch.tokens.device)
         outputs = self.model(batch.tokens[None], position_ids=batch.positions[None], use_cache=False, attend=attend)
         return outputs.last_hidden_state.squeeze(0)
 
-    def forward(self, batch: MicroBatch, load: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss to descend and a flat Tally. `weights` scales the language-model loss and each router term."""
+    def forward(
+        self, batch: MicroBatch, load: Tensor, weights: Tensor, by_token: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Return the training loss and a flat TokenSums, or with `by_token` each token's cross-entropy in its place.
+
+        `load` is the previous step's expert load. `weights` scales the cross-entropy and each further term.
+        """
         self._listening = True
         try:
             hidden = self.hidden_states(batch)
@@ -94,8 +130,23 @@ class Objective(torch.nn.Module):
         finally:
             self._listening, self._logits, self._chosen = False, [], []
         loss, token_losses = self.lm_head(hidden, batch.labels)
+        if by_token:
+            return loss, token_losses
         router = self.router_losses(logits, batch.domains, load, self._owned)
+        if self._extra_losses:
+            outputs = TokenOutputs(hidden, logits, batch.tokens, batch.labels, batch.domains)
+            router = torch.cat([router, torch.stack([self._extra_loss(name, outputs) for name in self._extra_losses])])
         per_token = torch.stack([token_losses, batch.labels != IGNORED], 1).double()
         sums = per_token.new_zeros(len(self._owned), 2).index_add_(0, batch.domains % len(self._owned), per_token)[:-1]
-        tally = Tally(sums[:, 0], sums[:, 1], router, count_choices(chosen, batch.domains, self._owned))
-        return loss * weights[0] + (router * weights[1:]).sum(), tally.flat()
+        totals = TokenSums(sums[:, 0], sums[:, 1], router, count_choices(chosen, batch.domains, self._owned))
+        return loss * weights[0] + (router * weights[1:]).sum(), totals.flat()
+
+    def _extra_loss(self, name: str, outputs: TokenOutputs) -> Tensor:
+        values = self._extra_losses[name](outputs)
+        if not isinstance(values, Tensor) or values.shape != outputs.tokens.shape:
+            found = f"shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+            raise InputError(
+                f"{name} returned {found} for {len(outputs.tokens)} tokens. Return a tensor with one value a token: "
+                "a mean or a sum over the micro-batch would depend on how the batch is split."
+            )
+        return values.float().where(outputs.domains != NO_DOMAIN, 0).sum()

@@ -9,6 +9,7 @@ from nexa_ds.optim.azure_sky import AzureSky
 
 
 def build_optimizer(groups: list[dict[str, Any]], nexa: Nexa) -> torch.optim.Optimizer:
+    """Build fused Adam, AdamW or Azure Sky over PyTorch parameter groups."""
     settings = nexa.optimizer
     common: dict[str, Any] = {"lr": settings.lr, "betas": settings.betas, "eps": settings.eps, "fused": True}
     if settings.name == "azure_sky":

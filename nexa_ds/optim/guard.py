@@ -18,7 +18,7 @@ class History:
     skips: tuple[str, ...] = ()
 
 
-def objection(history: History, guard: Guard, loss: float, grad_norm: float) -> str:
+def reason_to_skip(history: History, guard: Guard, loss: float, grad_norm: float) -> str:
     """Return why this step's update must be skipped, or "" to apply it."""
     if not math.isfinite(loss):
         return "the loss is not finite"
@@ -40,7 +40,7 @@ def objection(history: History, guard: Guard, loss: float, grad_norm: float) -> 
 
 
 def remember(history: History, loss: float, grad_norm: float, skipped: str) -> History:
-    """Add a step to the history. `skipped` is the result of `objection`."""
+    """Add a step to the history. `skipped` is the result of `reason_to_skip`."""
     if skipped:
         return replace(history, skips=(*history.skips, skipped))
     return History((*history.losses, loss)[-_WINDOW:], (*history.grad_norms, grad_norm)[-_WINDOW:])
@@ -58,3 +58,6 @@ def diagnosis(history: History, step: int) -> str:
         f"{history.skips[-1]}. None of them changed the model, and its checkpoints are intact. "
         f"{remedy} nexa.optimizer.lr and resume with --allow-changes."
     )
+
+
+objection = reason_to_skip  # its released name

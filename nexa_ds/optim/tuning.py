@@ -102,7 +102,7 @@ def _check_same_search(study: optuna.Study, search: Search) -> None:
         }
         ranges = _ranges(search.config)
         study.enqueue_trial({key: min(high, max(low, own[key])) for key, (low, high) in ranges.items()})
-    stored = study.user_attrs["search"]
+    stored = RunConfig().recipe() | study.user_attrs["search"]  # a study may be older than some keys
     if changed := [key for key in sorted(stored | wanted) if stored.get(key) != wanted.get(key)]:
         raise InputError(
             f"The study in {search.out} has another {', '.join(changed)}. Use the same settings, or another --out."

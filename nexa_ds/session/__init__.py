@@ -1,1 +1,1 @@
-"""Wires the parts into a run, for `train.py` to drive."""
+"""Start a run and build its parts, for `trainer.py` to drive."""

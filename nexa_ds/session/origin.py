@@ -30,13 +30,15 @@ NOTES = ".notes"
 
 
 @dataclass(frozen=True)
-class Origin:
+class StartingPoint:
+    """All that decides a run's next step: its config, corpus, mixture, experts' domains, position and weights."""
+
     config: RunConfig  # with the vocabulary's size filled in
     corpus: Corpus
     shares: list[float]
     experts: dict[str, list[int]]
     progress: Progress
-    sources: dict[str, Any]  # of the weights and, on a resume, the moments
+    sources: dict[str, Any]  # readers of the weights and, on a resume, the optimizer's state
     init_from: list[str]  # as it was typed, and resolved
 
     def description(self) -> dict[str, Any]:
@@ -50,6 +52,7 @@ class Origin:
 
 
 def check_run_directory(run: Path) -> None:
+    """Raise if `run` holds files of the same names as a run's that Nexa did not write."""
     ours = (run / ".lock").exists() or any(run.glob("checkpoints/step-*/rank-*.safetensors"))
     in_the_way = ("*.jsonl", "*config.json", "tokenizer.json", "checkpoints")
     if run.is_file() or (not ours and any(path for pattern in in_the_way for path in run.glob(pattern))):
@@ -57,18 +60,20 @@ def check_run_directory(run: Path) -> None:
 
 
 def clear_notes(run: Path) -> None:
+    """Empty the folder where ranks leave word of a hang or an OOM."""
     shutil.rmtree(run / NOTES, ignore_errors=True)
     (run / NOTES).mkdir()
 
 
-def find_origin(
+def find_starting_point(
     request: Request,
     config: RunConfig,
     team: Team,
     recorder: Recorder,
     stopping: Callable[[], bool],
     watchdog: Watchdog,
-) -> Origin:
+) -> StartingPoint:
+    """Prepare the corpus if need be, and choose between resuming, `init_from` and fresh weights. All ranks call it."""
     run = request.out
     was_saved = team.from_first(lambda: any(event["kind"] == "checkpoint" for event in logs.read_log(run, "events")))
     checkpoint = newest_usable(run, team, was_saved, lambda message: recorder.event("damage", message))
@@ -120,7 +125,7 @@ def find_origin(
     team.from_first(lambda: _take_directory(run, config, corpus, progress.step))
     if checkpoint:
         recorder.event("resume", f"Resuming from step {progress.step}.")
-    return Origin(config, corpus, shares, experts, progress, sources, init_from)
+    return StartingPoint(config, corpus, shares, experts, progress, sources, init_from)
 
 
 def _describe(corpus: Corpus, shares: list[float]) -> dict[str, Any]:
@@ -145,7 +150,7 @@ def _with_vocabulary(config: RunConfig, tokens: int) -> RunConfig:
 def _after_changes(
     progress: Progress, manifest: dict[str, Any], config: RunConfig, corpus: Corpus, shares: list[float]
 ) -> Progress:
-    """Keep each domain's place where the corpus allows. Spike history describes the old recipe, and goes."""
+    """Adapt the state to a changed recipe: keep the data position where the corpus allows, and forget past losses."""
     cursor = progress.cursor
     if corpus.fingerprint != manifest["corpus"]["fingerprint"]:
         cursor = (Position(),) * len(corpus.domains)
@@ -161,3 +166,6 @@ def _take_directory(run: Path, config: RunConfig, corpus: Corpus, step: int) -> 
     logs.rewind(run, step)
     write_json(run / "config.json", config.model_dump(mode="json"))
     corpus.tokenizer.save(run)
+
+
+Origin, find_origin = StartingPoint, find_starting_point  # their released names

@@ -1,4 +1,4 @@
-"""All that a run carries from step to step besides its tensors: one value, which checkpoints hold as JSON."""
+"""The training state, apart from tensors."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,8 +9,10 @@ from nexa_ds.optim.guard import History
 
 @dataclass(frozen=True)
 class Progress:
-    cursor: tuple[Position, ...]
-    router_load: list[list[float]]  # [layer][expert]: shares of the latest applied step's choices
+    """All that a run carries from step to step besides weights and optimizer state. Checkpoints hold it as JSON."""
+
+    cursor: tuple[Position, ...]  # the dataloader's position in each domain
+    router_load: list[list[float]]  # [layer][expert]: each expert's share of the tokens in the latest update
     step: int = 0
     updates: int = 0  # steps that were not skipped
     tokens: int = 0

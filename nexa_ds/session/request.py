@@ -1,16 +1,21 @@
-"""What the user asked `pretrain` for."""
+"""The arguments of `nexa pretrain` and `Trainer`, and the config that they describe."""
 
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nexa_ds.arguments import _check_number, _path, _paths
 from nexa_ds.checkpoint.store import checkpoints_of, stored_architecture
 from nexa_ds.config import RunConfig, load_config, parse_config
-from nexa_ds.errors import require
+from nexa_ds.errors import InputError, require
 
 
 @dataclass(frozen=True)
 class Request:
+    """What to train, on what, and where. The fields are the flags of `nexa pretrain`."""
+
     out: Path
     config: str = "tiny"
     overrides: tuple[str, ...] = ()
@@ -20,7 +25,7 @@ class Request:
     allow_changes: bool = False
 
     def load_config(self) -> RunConfig:
-        """With --init-from, the model is that one's, but for what the user's own file and flags say."""
+        """Load the config. With `init_from`, the model's shape defaults to that model's."""
         if self.init_from is None:
             return _with_monitors(load_config(self.config, self.overrides))
         model = self._inherited_model(self.init_from)
@@ -38,6 +43,36 @@ class Request:
         return stored_architecture(
             self.out if checkpoints_of(self.out) and not source.exists() else source
         ).model_dump()
+
+
+def _request(
+    config: object,
+    data: object,
+    out: object,
+    steps: int | None,
+    overrides: Mapping[str, Any] | Sequence[str] | None,
+    stop_after: int | None,
+    init_from: object,
+    allow_changes: bool,
+    time_limit: float | None,
+) -> Request:
+    """Check the arguments of `Trainer`, and put them in the command line's form."""
+    _check_number("steps", steps, 1)
+    _check_number("stop_after", stop_after, 1)
+    _check_number("time_limit", time_limit, 0.0)
+    if isinstance(overrides, Mapping):
+        overrides = [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in overrides.items()]
+    settings = [overrides] if isinstance(overrides, str) else list(overrides or ())
+    if not all(isinstance(setting, str) for setting in settings):
+        raise InputError(f'overrides is {overrides!r:.80}. Pass a dictionary, such as {{"nexa.seed": 1}}.')
+    flags = {"nexa.steps": steps, "nexa.time_limit_minutes": time_limit}
+    settings += [f"{key}={value}" for key, value in flags.items() if value is not None]
+    name = _path("config", config).stem
+    if not (paths := _paths("data", data)) and data is not None:  # such as a glob that matched nothing
+        raise InputError("data is empty. Name a corpus or files, or pass None for the built-in corpus.")
+    run = Path("runs", name) if out is None else _path("out", out)
+    source = None if init_from is None else _path("init_from", init_from)
+    return Request(run, str(config), tuple(settings), paths, stop_after, source, allow_changes)
 
 
 def _with_monitors(config: RunConfig) -> RunConfig:

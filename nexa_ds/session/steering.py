@@ -1,4 +1,4 @@
-"""Between steps the ranks trade reports, and the controllers act on them."""
+"""Log each step's timings, and tune micro-batch size, load balancing and prefetching from them."""
 
 import math
 import os
@@ -26,6 +26,8 @@ _UNREPRESENTATIVE_STEPS = 1  # the first compiles, and faults its pages in
 
 
 class Steering:
+    """Measures each step on all ranks, and tunes `shaper` and the dataloader. That never changes a batch's content."""
+
     def __init__(
         self, config: RunConfig, world: World, cluster: Cluster, precision: str, feed: Feed, recorder: Recorder
     ) -> None:
@@ -52,15 +54,20 @@ class Steering:
         recorder.event("shape", f"Micro-batches of up to {self.shaper.micro_tokens:,} tokens to begin with")
         self._steps_seen = 0
         self.step_seconds = 0.0
+        self._timings: dict[str, float] = {}  # of the latest step
         self.restart_clock()
 
     def restart_clock(self) -> None:
+        """Time the next step from now."""
         self._since = time.perf_counter()
 
-    def conclude(
+    def _leave_out(self, seconds: float) -> None:
+        self._since += seconds
+
+    def log_and_tune(
         self, step: Step, metrics: dict[str, Any], clock: Clock, flags: tuple[int, bool, bool]
     ) -> list[Report]:
-        """Trade reports, record the step and adapt. `flags` fills a report's first three fields."""
+        """Exchange reports, log the step and tune the next. `flags` is (stop, save_overdue, save_failed)."""
         phases = clock.collect()
         times = (phases["compute"], phases["communication"], phases["optimizer"], time.perf_counter() - self._since)
         reports = [
@@ -69,7 +76,7 @@ class Steering:
         self.step_seconds = time.perf_counter() - self._since
         self.restart_clock()
         flops = self._sizes.flops(step.tokens, step.squared_lengths)
-        timings = {
+        self._timings = {
             "step_seconds": self.step_seconds,
             "data_wait_ms": 1e3 * max(report.data_wait_seconds for report in reports),
             "tokens_per_second": metrics["tokens"] / self.step_seconds,
@@ -77,14 +84,16 @@ class Steering:
             "micro_tokens": self.shaper.micro_tokens,
         }
         shares = [self.shaper.share_tokens[rank // self._group] // self._group for rank in range(len(reports))]
-        self._recorder.record_step(metrics | timings, reports, shares)
+        self._recorder.record_step(metrics | self._timings, reports, shares)
         self._steps_seen += 1
         if self._adaptive and self._steps_seen > _UNREPRESENTATIVE_STEPS:
             self._adapt(reports)
         return reports
 
+    conclude = log_and_tune  # its released name
+
     def _adapt(self, reports: Sequence[Report]) -> None:
-        """The shaper sees only the reports, which are the same on every rank. Each feed tunes itself."""
+        """Tune the shaper from all reports, so that ranks stay in agreement, and the dataloader from this rank's."""
         busy = [
             max(report.compute_seconds for report in reports[first : first + self._group])
             for first in range(0, len(reports), self._group)

@@ -6,7 +6,7 @@ from nexa_ds.cluster.ranks import World
 from nexa_ds.engine.engine import Engine
 from nexa_ds.model.sizes import model_sizes
 from nexa_ds.planning.hardware import _datasheet_flops
-from nexa_ds.session.origin import Origin
+from nexa_ds.session.origin import StartingPoint
 
 _EXPERT_KERNELS = {
     "grouped_mm": "PyTorch's grouped_mm",
@@ -15,7 +15,8 @@ _EXPERT_KERNELS = {
 }
 
 
-def run_summary(origin: Origin, world: World, engine: Engine, precision: str, unvalidated: list[str]) -> str:
+def run_summary(origin: StartingPoint, world: World, engine: Engine, precision: str, unvalidated: list[str]) -> str:
+    """Describe the model, corpus, recipe, layout and kernels. `unvalidated` lists domains without validation text."""
     config, nexa, corpus = origin.config, origin.config.nexa, origin.corpus
     sizes = model_sizes(nexa.model, nexa.model.vocab_size or 0)
     device = (
@@ -36,7 +37,7 @@ def run_summary(origin: Origin, world: World, engine: Engine, precision: str, un
         "corpus": f"{corpus.tokens:,} tokens in {len(corpus.domains)} domain(s); "
         f"{nexa.steps * nexa.batch.tokens / corpus.tokens:,.1f} epochs planned",
         "recipe": (
-            f"{nexa.steps:,} steps of {nexa.batch.tokens:,} tokens, {nexa.optimizer.name} at {nexa.optimizer.lr:g}"
+            f"{nexa.steps:,} steps of {nexa.batch.tokens:,} tokens, {nexa.optimizer._label} at {nexa.optimizer.lr:g}"
         ),
         "layout": f"{world.team.size} rank(s) on {device}; {', '.join(layout)}",
         "attention": f"{engine.attention.name}: {engine.attention.reason}",

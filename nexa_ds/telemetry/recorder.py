@@ -1,4 +1,4 @@
-"""Rank 0's record of a run: its logs, its monitors and the terminal."""
+"""Log a run's steps, evaluations and events."""
 
 import contextlib
 from collections import deque
@@ -16,9 +16,6 @@ _MONITORED = (
     "loss",
     "grad_norm",
     "lr",
-    "balance_loss",
-    "z_loss",
-    "domain_loss",
     "tokens_per_second",
     "mfu",
     "data_wait_ms",
@@ -47,7 +44,7 @@ class Report(NamedTuple):
 
 
 class Recorder:
-    """Does nothing on the other ranks."""
+    """Writes to a run's log files, its monitors and the terminal. It is `active` on rank 0 alone."""
 
     def __init__(self, run: Path, steps: int, active: bool) -> None:
         self._run, self._steps, self._active = run, steps, active
@@ -57,10 +54,12 @@ class Recorder:
         self.step = 0
 
     def say(self, message: str) -> None:
+        """Print a message without logging it."""
         if self._active:
             self._bar.print(message)
 
     def event(self, kind: str, message: str, step: int | None = None) -> None:
+        """Add a line to events.jsonl, and print it unless its kind is routine."""
         if self._active:
             if kind not in _UNPRINTED:
                 self._bar.print(message)
@@ -68,6 +67,7 @@ class Recorder:
                 logs.log_event(self._run, self.step if step is None else step, kind, message)
 
     def record_step(self, metrics: dict[str, Any], reports: Sequence[Report], share_tokens: Sequence[int]) -> None:
+        """Log a step's metrics and each rank's report, and advance the progress bar."""
         self.step = step = metrics["step"]
         if not self._active:
             return
@@ -78,7 +78,9 @@ class Recorder:
         if len(reports) <= _EVERY_STEP_UP_TO_RANKS or step % 10 == 1:
             columns = {name: [round(getattr(report, name), 5) for report in reports] for name in Report._fields[3:]}
             logs.append(self._run, "ranks", {"step": step, "tokens": list(share_tokens), **columns})
-        self.monitor(step, {f"train/{name}": metrics[name] for name in _MONITORED})
+        self.monitor(
+            step, {f"train/{name}": metrics[name] for name in metrics if name in _MONITORED or name.endswith("_loss")}
+        )
         text = (
             f"step {step}/{self._steps}  loss {metrics['loss']:.3f}  {tokens / seconds:,.0f} tok/s  "
             f"MFU {metrics['mfu']:.0%}  {duration(metrics['seconds_left'])} left"
@@ -86,6 +88,7 @@ class Recorder:
         self._bar.update(step, self._steps, text)
 
     def record_evaluation(self, step: int, evaluation: dict[str, Any]) -> None:
+        """Log an evaluation, and print its loss."""
         if not self._active:
             return
         logs.append(self._run, "evals", {"step": step, **evaluation})
@@ -97,6 +100,9 @@ class Recorder:
             }
             self.monitor(step, overall | {f"validation_loss/{name}": loss for name, loss in by_domain.items()})
             self._bar.print(f"step {step}: validation loss {evaluation['val_loss']:.3f}")
+        for name, value in evaluation.get("custom", {}).items():
+            self.monitor(step, {f"custom/{name}": value})
+            self._bar.print(f"step {step}: {name} {value:.4g}")
 
     def close(self) -> None:
         self._bar.close()

@@ -23,7 +23,7 @@ class _Console(Console):
 
 
 def quiet_libraries() -> None:
-    """Set NEXA_VERBOSE=1 to see what DeepSpeed, PyTorch and transformers have to say."""
+    """Hide the logs and warnings of DeepSpeed, PyTorch and transformers, unless NEXA_VERBOSE is set."""
     if not os.environ.get("NEXA_VERBOSE"):
         for name, value in (
             ("TRANSFORMERS_VERBOSITY", "error"),
@@ -36,12 +36,13 @@ def quiet_libraries() -> None:
 
 
 def say(message: str) -> None:
-    """To standard error, so that results on standard output stay fit for a pipe."""
+    """Print a notice to standard error, so that results on standard output can be piped."""
     with contextlib.suppress(OSError):
         print(message, file=sys.stderr, flush=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print aligned columns."""
     table = Table(box=None, pad_edge=False)
     for index, name in enumerate(header):
         table.add_column(name, justify="right" if index else "left", overflow="fold")
@@ -51,11 +52,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def duration(seconds: float) -> str:
+    """Format seconds as H:MM:SS."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
 
 
 class ProgressBar:
+    """A live bar in a terminal, and elsewhere a plain line every ten seconds."""
+
     def __init__(self) -> None:
         self._console = _Console(markup=False, highlight=False, soft_wrap=True)
         self._bar = Progress(

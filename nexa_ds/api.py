@@ -1,0 +1,191 @@
+"""`prepare`, `evaluate` and `export`: the commands of the same names, as functions. docs/python.md has examples."""
+
+import codecs
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing, nullcontext
+from pathlib import Path
+from typing import Any
+
+from nexa_ds.arguments import _check_number, _path, _paths
+from nexa_ds.cluster.launcher import placement
+from nexa_ds.cluster.library_call import _library_call
+from nexa_ds.errors import InputError, did_you_mean
+from nexa_ds.files import exclusive, write_json
+from nexa_ds.telemetry.terminal import ProgressBar, print_table, say
+
+_AnyPath = str | os.PathLike[str]
+
+
+def prepare(
+    inputs: _AnyPath | Sequence[_AnyPath],
+    out: _AnyPath,
+    *,
+    text_field: str | Sequence[str] | None = None,
+    domain_field: str | None = None,
+    domain: str | None = None,
+    prompt_field: str | None = None,
+    response_field: str | None = None,
+    reasoning_field: str | None = None,
+    tokenizer: _AnyPath | None = None,
+    vocab_size: int | None = None,
+    validation_fraction: float = 0.02,
+    encoding: str | None = None,
+    skip_broken: bool = False,
+    part: str | None = None,
+    workers: int | None = None,
+    overwrite: bool = False,
+    readers: Mapping[str, Callable[[Path], Iterable[str | dict[str, Any]]]] | None = None,
+    reuse: bool = True,
+) -> Path:
+    """Turn files, folders and globs into a tokenized corpus, and return its path.
+
+    The options are the flags of `nexa prepare`. `readers` maps a file suffix to a function that yields a file's
+    records. With `reuse`, a corpus that the same call made from the same files is kept, so a script can run again.
+    """
+    from nexa_ds.corpus import prepare as corpus
+    from nexa_ds.corpus.documents import Reading
+    from nexa_ds.corpus.fields import Fields
+    from nexa_ds.corpus.sources import find_sources
+    from nexa_ds.corpus.store import is_corpus
+
+    for pair, both in (
+        ("--domain-field and --domain", domain_field and domain),
+        ("--tokenizer and --vocab-size", tokenizer and vocab_size),
+        ("--text-field and --prompt-field or --response-field", text_field and (prompt_field or response_field)),
+    ):
+        if both:
+            raise InputError(f"{pair} exclude each other. Pass one.")
+    _check_number("vocab_size", vocab_size, 257)
+    _check_number("validation_fraction", validation_fraction, 0.0, 0.5)
+    _check_number("workers", workers, 1)
+    try:
+        codecs.lookup(encoding or "utf-8")
+    except LookupError:
+        raise InputError(f"--encoding {encoding} is unknown. Use a Python name, such as latin2 or shift_jis.") from None
+    files, whole, (index, parts) = _paths("inputs", inputs), _path("out", out), _parse_part(part)
+    if not files:
+        raise InputError("inputs is empty. Name at least one file, folder or glob.")
+    if part and is_corpus(whole):
+        raise InputError(f"{whole} is a whole corpus, which would hide parts inside it. Choose another --out.")
+    text = (text_field,) if isinstance(text_field, str) else tuple(text_field or ())
+    fields = Fields(text, domain_field, domain, prompt_field, response_field, reasoning_field)
+    given = os.fspath(tokenizer) if tokenizer else None
+    reading = Reading(fields, encoding, skip_broken)
+    options = corpus.Options(reading, given, vocab_size or 32_768, validation_fraction, index, parts)
+    target = whole / f"part-{index:05d}" if part else whole
+
+    def write() -> None:
+        with closing(ProgressBar()) as bar:
+            manifest = corpus.prepare(
+                files,
+                target,
+                options,
+                workers=workers,
+                overwrite=overwrite,
+                notify=bar.print,
+                progress=lambda done, total: bar.update(done, total, f"{done / 1e6:,.1f} of {total / 1e6:,.1f} MB"),
+                readers=readers,
+            )
+        _print_domains(manifest)
+        print(f"Wrote {target}, with a vocabulary of {manifest['vocab_size']:,}. Next: nexa pretrain --data {whole}")
+
+    with _library_call():
+        if not reuse:
+            write()
+            return whole
+        job = corpus.describe_job(find_sources(files, lambda message: None, readers), options)
+        stamps = _stamps(*(Path(given).expanduser() / name for name in ("", "tokenizer.json"))) if given else []
+        if not _write_once(target / "manifest.json", [job, stamps], write, overwrite):
+            say(f"Keeping {target}, which was made from the same files and settings.")
+    return whole
+
+
+def evaluate(
+    model: _AnyPath,
+    data: _AnyPath | Sequence[_AnyPath] | None = None,
+    *,
+    seq_len: int | None = None,
+    tokens_per_domain: int | None = None,
+    dtype: str = "float32",
+) -> dict[str, Any]:
+    """Measure the validation loss and expert use of a run, checkpoint or export. Returns `nexa eval --json`'s object.
+
+    `data` is a corpus or raw files, and by default the corpus that the run trained on.
+    """
+    _check_number("seq_len", seq_len, 2)
+    _check_number("tokens_per_domain", tokens_per_domain, 1)
+    with _library_call():
+        from nexa_ds.inference import evaluation
+
+        return evaluation.evaluate(_path("model", model), _paths("data", data), dtype, seq_len, tokens_per_domain)
+
+
+def export(run: _AnyPath, out: _AnyPath, *, dtype: str = "float32") -> Path:
+    """Write a run's newest checkpoint as a Hugging Face model, check it in stock `transformers`, and return its path.
+
+    `dtype` is float32 or bfloat16.
+    """
+    source, target, name = _path("run", run), _path("out", out), str(dtype).removeprefix("torch.")
+    if name not in (names := ("float32", "bfloat16")):
+        raise InputError(f"An export cannot have the dtype {name}. {did_you_mean(name, names)}")
+    with _library_call():
+        import torch
+
+        from nexa_ds.checkpoint import export as checkpoint
+        from nexa_ds.checkpoint.store import candidates
+
+        def write() -> None:
+            difference = checkpoint.export(source, target, getattr(torch, name), say)
+            print(f"Wrote {target}. In stock transformers its logits are within {difference:.1g} of the checkpoint's.")
+
+        if _has_other_ranks():
+            stamps = _stamps(*(directory / "manifest.json" for directory in candidates(source)))
+            _write_once(target / "model.safetensors", [name, stamps], write, again=True)
+        else:
+            write()
+    return target
+
+
+def _write_once(result: Path, job: list[Any], write: Callable[[], None], again: bool) -> bool:
+    """Call `write`, unless a note beside its folder shows that `job` wrote the file `result`. Returns whether it did.
+
+    A script's ranks take turns under a file lock, not a collective, so it works whether one rank calls it or all.
+    `again` ignores the note, except among ranks, where a second writer would replace what the first is reading.
+    """
+    folder, is_shared = result.parent.resolve(), _has_other_ranks()
+    note = folder.with_name(f".{folder.name}.made-from")
+    with exclusive(folder.parent, math.inf, f".{folder.name}.turn") if is_shared else nullcontext():
+        if (is_shared or not again) and note.exists() and json.loads(note.read_bytes()) == [job, _stamps(result)]:
+            return False
+        write()
+        write_json(note, [job, _stamps(result)])
+    return True
+
+
+def _stamps(*files: Path) -> list[list[int]]:
+    return [[file.stat().st_size, file.stat().st_mtime_ns] for file in files if file.is_file()]
+
+
+def _has_other_ranks() -> bool:
+    place = placement()
+    return place is not None and place.size > 1
+
+
+def _parse_part(part: str | None) -> tuple[int, int]:
+    index, _, parts = str(part or "0/1").partition("/")
+    if not (index.isdigit() and parts.isdigit() and int(index) < int(parts)):
+        raise InputError(f"--part {part}: write I/N with I from 0 to N-1, such as --part 0/8.")
+    return int(index), int(parts)
+
+
+def _print_domains(manifest: dict[str, Any]) -> None:
+    nothing = {"documents": 0, "tokens": 0, "validation": {"documents": 0}}
+    rows = []
+    for name, dropped in manifest["dropped"].items():
+        kept: Any = manifest["domains"].get(name, nothing)
+        rows.append([name, kept["documents"], kept["tokens"], kept["validation"]["documents"], *dropped.values()])
+    total = ["total", *(sum(row[column] for row in rows) for column in range(1, 7))]
+    print_table(["domain", "documents", "tokens", "validation", "empty", "duplicate", "broken"], [*rows, total])

@@ -1,0 +1,34 @@
+"""Check the arguments of the Python API, as the command line's parser checks flags."""
+
+import math
+import numbers
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from nexa_ds.errors import InputError
+
+
+def _path(name: str, given: object) -> Path:
+    if not isinstance(given, str | os.PathLike) or given == "":
+        raise InputError(f"{name} is {given!r:.80}. Pass a path, as a string or a pathlib.Path.")
+    return Path(os.path.expanduser(given))
+
+
+def _paths(name: str, given: object) -> tuple[str, ...]:
+    """Accept one path, several or None. A set has no order, and is sorted."""
+    if given is None:
+        return ()
+    if not isinstance(given, Iterable) or isinstance(given, str | bytes | Mapping):
+        return (str(_path(name, given)),)
+    paths = [str(_path(f"An item of {name}", one)) for one in given]
+    return tuple(sorted(paths) if isinstance(given, set | frozenset) else paths)
+
+
+def _check_number(name: str, given: object, least: float, most: float = math.inf) -> None:
+    """Accept None, or a number in the range. If `least` is an int, it must be whole."""
+    whole = isinstance(least, int)
+    kind = numbers.Integral if whole else numbers.Real
+    if given is not None and not (isinstance(given, kind) and least <= float(given) <= most):
+        limit = f" to {most}" if most < math.inf else " up"
+        raise InputError(f"{name} is {given!r:.80}. Pass a {'whole ' * whole}number from {least}{limit}.")

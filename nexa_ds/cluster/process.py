@@ -1,0 +1,102 @@
+"""The process that a rank runs in: the command's own, which Nexa may end or restart, or a caller's."""
+
+import gc
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from nexa_ds.cluster.allocator import _return_freed_pages, _set_library_defaults, keep_freed_pages, release_freed_pages
+from nexa_ds.cluster.devices import _unused_gpus_notice
+from nexa_ds.cluster.launcher import Placement, placement, restore_granted_devices
+from nexa_ds.cluster.library_call import _library_call
+from nexa_ds.cluster.ranks import World, join
+from nexa_ds.cluster.rescue import RETURN_FREED_PAGES, is_out_of_memory
+from nexa_ds.cluster.stopping import StopRequest
+from nexa_ds.config import RunConfig
+from nexa_ds.errors import NexaError
+from nexa_ds.telemetry.terminal import say
+
+_MIN_RENDEZVOUS_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class _Process:
+    """How a Trainer treats its process. `fail` ends the process from any thread, and is None in a caller's."""
+
+    stop: StopRequest
+    fail: Callable[[NexaError], NoReturn] | None
+
+    @classmethod
+    def of_caller(cls) -> "_Process":
+        return cls(StopRequest(take_signals=False), None)
+
+    @property
+    def is_ours(self) -> bool:
+        return self.fail is not None
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Wrap each call from Python. Signal handlers, environment and logging are as before once it returns."""
+        if self.is_ours:
+            yield
+            return
+        with _library_call(remember=True), self.stop._listening():
+            try:
+                yield
+            except (RuntimeError, MemoryError) as error:
+                if cause := _known_cause(error):
+                    raise NexaError(f"Training stopped: {cause} The checkpoints are intact.") from error
+                raise
+
+    def join(self, config: RunConfig, resources: ExitStack) -> World:
+        """Choose a device and join the launcher's other ranks. In a caller's process `resources` undoes what it can."""
+        _set_library_defaults()
+        restore_granted_devices()  # before any library starts CUDA, which reads the variable once
+        place = placement() or Placement()
+        if dist.is_initialized():
+            place = Placement(dist.get_rank(), dist.get_world_size(), place.local_rank)
+        config.check_ranks(place.size)
+        if not self.is_ours:
+            resources.callback(_free_memory)
+            resources.callback(torch.set_num_threads, torch.get_num_threads())
+            if torch.cuda.is_available():
+                resources.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        world = join(place, max(_MIN_RENDEZVOUS_SECONDS, config.nexa.guard.hang_seconds), self.is_ours)
+        if place.rank == 0 and (notice := _unused_gpus_notice()):
+            say(f"nexa: {notice}")
+        if not self.is_ours:
+            resources.callback(world.team._close)
+            if place.size == 1 and world.device.type == "cuda" and torch.cuda.device_count() > 1:
+                say("nexa: A Trainer uses one GPU. To use them all, start the script with torchrun or deepspeed.")
+        return world
+
+    def keep_freed_pages(self, device: torch.device, resources: ExitStack) -> bool:
+        """On a CPU, make malloc keep freed memory until `resources` closes. Returns whether it does."""
+        if device.type != "cpu" or RETURN_FREED_PAGES in os.environ:
+            return False
+        keep_freed_pages()
+        resources.callback(_return_freed_pages)
+        return True
+
+
+def _known_cause(error: Exception) -> str:
+    """Put a library's error into a sentence, if it is one that a healthy job can meet. Otherwise return ""."""
+    if is_out_of_memory(error):
+        return (
+            "out of memory outside a micro-batch, so smaller ones would not help. `nexa plan` finds a layout that fits."
+        )
+    if any(text in str(error) for text in ("Connection closed", "Connection reset", "Broken pipe", "Timed out wait")):
+        return "lost contact with another rank."
+    return ""
+
+
+def _free_memory() -> None:
+    gc.collect()
+    release_freed_pages()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

@@ -1,0 +1,76 @@
+"""The user's own optimizer, loss terms and evaluations, as `Trainer` takes them."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from nexa_ds.config import RunConfig, parse_config
+from nexa_ds.corpus.chunks import IGNORED, Chunk
+from nexa_ds.errors import InputError
+from nexa_ds.model.routing import TERMS
+from nexa_ds.optim.external import _ExternalOptimizer
+
+if TYPE_CHECKING:
+    from nexa_ds.session.run import _Run
+
+Scorer = Callable[[Iterable[tuple[str, str]]], list[float]]  # from (prompt, completion) pairs to log-likelihoods
+
+
+class _Extensions:
+    """Checks a Trainer's `optimizer`, `extra_losses` and `evaluations`, and names them in the run's recipe."""
+
+    def __init__(
+        self, optimizer: Callable[..., Any] | None, extra_losses: Mapping[str, Any], evaluations: Mapping[str, Any]
+    ) -> None:
+        for argument, given in (("extra_losses", extra_losses), ("evaluations", evaluations)):
+            if not isinstance(given, Mapping) or not all(isinstance(k, str) and callable(given[k]) for k in given):
+                raise InputError(f'{argument} is {given!r}. Pass functions by name, as {{"name": function}}.')
+        for name in extra_losses:
+            if not name.endswith("_loss") or name in (*TERMS, "val_loss"):
+                raise InputError(f"An extra loss cannot be logged as {name!r}. Choose a new name that ends in _loss.")
+        self.optimizer = None if optimizer is None else _ExternalOptimizer(optimizer)
+        self.extra_losses, self.evaluations = dict(sorted(extra_losses.items())), dict(evaluations)
+
+    def recorded_in(self, config: RunConfig) -> RunConfig:
+        """Return `config` with the names of the code that changes what is learned, so that a resume compares them."""
+        nexa, optimizer = config.nexa, self.optimizer.description if self.optimizer else ""
+        missing = [name for name in nexa.extra_losses if name not in self.extra_losses]
+        if missing := missing + [nexa.optimizer.external] * bool(nexa.optimizer.external and not optimizer):
+            raise InputError(
+                f"The config names {', '.join(missing)}, which is not part of Nexa. Pass it to Trainer in Python, "
+                "or remove nexa.optimizer.external and nexa.extra_losses."
+            )
+        names = {"nexa.optimizer.external": optimizer, "nexa.extra_losses": list(self.extra_losses)}
+        return parse_config(config.model_dump(), [f"{key}={json.dumps(value)}" for key, value in names.items()])
+
+
+def _score(run: "_Run", pairs: Iterable[tuple[str, str]]) -> list[float]:
+    """Return each completion's log-likelihood after its prompt. The ranks share the work, and all get the result."""
+    tokenizer, nexa, team = run.start.corpus.tokenizer, run.start.config.nexa, run.opened.world.team
+    chunks = []
+    for pair in pairs:
+        if isinstance(pair, str) or len(pair) != 2 or not all(isinstance(text, str) for text in pair):
+            raise InputError(f"score takes a list of (prompt, completion) pairs of text, and got {pair!r:.80} in it.")
+        prompt = tokenizer.encode(pair[0]) or [tokenizer.end_id]
+        tokens = np.array(prompt + tokenizer.encode(pair[1]), np.int32)
+        if len(tokens) > nexa.batch.seq_len:
+            raise InputError(
+                f"The pair that begins {pair[0][:40]!r} has {len(tokens):,} tokens, and nexa.batch.seq_len is "
+                f"{nexa.batch.seq_len:,}. Shorten it."
+            )
+        labels = np.full_like(tokens, IGNORED)
+        labels[len(prompt) - 1 : -1] = tokens[len(prompt) :]
+        chunks.append(Chunk(0, tokens, labels, np.zeros(len(tokens), np.uint8)))
+    if not chunks:
+        return []
+    micro_batches, parts = run.shaper.micro_batches(chunks), nexa.sequence_parallel
+    index, totals = {id(chunk): at for at, chunk in enumerate(chunks)}, torch.zeros(len(chunks) + 1).double()
+    for own, batch in zip(micro_batches, run.packed(micro_batches, training=False), strict=True):
+        # Padding chunks follow the real ones, and count towards the last total.
+        owners = [index[id(chunk)] for chunk in own] + [len(chunks)] * (len(batch.lengths) - len(own))
+        by_token = torch.tensor(owners).repeat_interleave(torch.tensor(batch.lengths)).view(parts, -1)
+        totals.index_add_(0, by_token[team.rank % parts], run.engine._token_losses(batch).cpu().double())
+    return [-sum(column) for column in zip(*team.exchange(totals[:-1].tolist()), strict=True)]

@@ -1,0 +1,60 @@
+"""Choose what to do when a micro-batch runs out of memory (OOM)."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from nexa_ds.batching.shaper import Shaper
+from nexa_ds.cluster.rescue import MICRO_TOKENS_CAP, RETURN_FREED_PAGES, Rescue, _SaveAndRaise, is_out_of_memory
+from nexa_ds.planning.layout import Cluster, advice
+from nexa_ds.session.origin import NOTES
+from nexa_ds.session.startup import _OpenRun
+
+
+class _OutOfMemory:
+    """On OOM, has all ranks `save` the last finished step. The command then restarts if it can, and Python raises."""
+
+    def __init__(
+        self, run: _OpenRun, cluster: Cluster, shaper: Shaper, keeps_pages: bool, save: Callable[[], None]
+    ) -> None:
+        self._run, self._cluster, self._shaper, self._keeps_pages = run, cluster, shaper, keeps_pages
+
+        def log_and_save(message: str) -> None:
+            run.recorder.event("memory", message)
+            save()
+            run.recorder.close()
+
+        notes, fail, seconds = run.out / NOTES, run.process.fail, run.start.config.nexa.guard.hang_seconds
+        self._rescue = Rescue(notes, log_and_save, fail, seconds) if fail else _SaveAndRaise(notes, log_and_save)
+        run.watchdog.on_poll = self._rescue.join_if_started
+
+    @contextmanager
+    def handled(self, step: int) -> Iterator[None]:
+        """Wrap gradient accumulation, which changes nothing that a checkpoint holds."""
+        self._rescue.step_in_progress = step
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            self._rescue.join_if_started()  # this may only be the echo of another rank's OOM
+            if not is_out_of_memory(error):
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold the activations
+            self._rescue.start(*self._remedy(step))
+        finally:
+            self._rescue.step_in_progress = None
+
+    def _remedy(self, step: int) -> tuple[dict[str, str], str]:
+        """Return the environment to restart with, which is empty if a restart cannot help, and the message."""
+        world, config, tokens = self._run.world, self._run.start.config, self._shaper.largest_tokens
+        batch, may_restart = config.nexa.batch, self._run.process.is_ours
+        where = f"Out of memory on {world.name(world.team.rank)} in step {step}, "
+        where += f"with micro-batches of {tokens:,} tokens."
+        if may_restart and batch.adaptive and tokens > batch.seq_len:
+            return {MICRO_TOKENS_CAP: str(tokens - 1)}, f"{where} Going on with smaller ones."
+        if may_restart and self._keeps_pages:  # gaps in a kept heap can use up the room of a step that fits
+            return {RETURN_FREED_PAGES: "1"}, f"{where} Going on, more slowly, by returning freed memory."
+        if tokens <= batch.seq_len:
+            return {}, f"{where} {advice(config, self._cluster)}"
+        if may_restart:
+            return {}, f"{where} Lower nexa.batch.micro_tokens, or set nexa.batch.adaptive=true."
+        return {}, f"{where} Finished steps are saved. Resume with a lower nexa.batch.micro_tokens."

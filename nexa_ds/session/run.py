@@ -1,0 +1,188 @@
+"""Build the parts that `Trainer.train_step` calls: the dataloader, engine, shaper and checkpoint writer."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from nexa_ds.batching.packing import MicroBatch, pack
+from nexa_ds.batching.schedules import step_sizes
+from nexa_ds.checkpoint.saver import Saver
+from nexa_ds.cluster.ranks import Team
+from nexa_ds.cluster.stopping import Stop
+from nexa_ds.corpus.chunks import Chunk
+from nexa_ds.dispatch.feed import Feed
+from nexa_ds.dispatch.order import Step, shuffled, validation_chunks
+from nexa_ds.engine.engine import Engine
+from nexa_ds.engine.monitor import Monitors
+from nexa_ds.errors import NexaError
+from nexa_ds.model.routing import ownership
+from nexa_ds.optim.guard import diagnosis
+from nexa_ds.session.extensions import _Extensions, _score
+from nexa_ds.session.origin import StartingPoint
+from nexa_ds.session.out_of_memory import _OutOfMemory
+from nexa_ds.session.progress import Progress
+from nexa_ds.session.startup import _check_kernels, _check_memory, _OpenRun
+from nexa_ds.session.steering import Steering
+from nexa_ds.session.summary import run_summary
+from nexa_ds.telemetry.profiling import profiled
+
+
+class _Agreement(NamedTuple):
+    """A step's metrics with its timings, and what all ranks do next."""
+
+    metrics: dict[str, Any]
+    stop: Stop
+    save_is_due: bool
+
+
+class _Run:
+    """The parts of a run in progress on one rank, and its `state`. Closing `resources` ends their threads."""
+
+    def __init__(self, opened: _OpenRun, extensions: _Extensions, resources: ExitStack) -> None:
+        self.opened, self.start, self._evaluations = opened, opened.start, extensions.evaluations
+        start, world, recorder = opened.start, opened.world, opened.recorder
+        config, nexa, corpus = start.config, start.config.nexa, start.corpus
+        self._nexa, self._recorder = nexa, recorder
+        self._save_is_owed, self._evaluation_seconds = False, 0.0
+        if restarts := int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):
+            recorder.event("restart", f"Restart {restarts}, after a rank failed.")
+        cluster = _check_memory(opened)
+
+        read = shuffled(corpus.split("train", nexa.batch.seq_len), nexa.seed)
+        steps = range(start.progress.step + 1, opened.last_step + 1)
+        self.feed = Feed(read, start.shares, partial(step_sizes, nexa.batch), start.progress.cursor, steps)
+        self.dataloader = iter(resources.enter_context(closing(self.feed)))
+        validation = corpus.split("validation", nexa.batch.seq_len)
+        self._validation = validation_chunks(validation, nexa.eval.tokens_per_domain)
+
+        owned, kernels = ownership(corpus.domains, start.experts, nexa.model.num_experts), _check_kernels(opened)
+        added = extensions.optimizer, extensions.extra_losses
+        self.engine = Engine(config, opened.precision, world.device, corpus.tokenizer.end_id, owned, kernels, *added)
+        opened.watchdog.tick()
+        self.state = _load_state(self.engine, start)
+
+        recorder.monitor = resources.enter_context(closing(Monitors(config, opened.out))).write
+        saving, description = Team("saving"), start.description() | {"shapes": self.engine.shapes}
+        self.saver = Saver(
+            opened.out, nexa.checkpoint, saving, corpus.tokenizer, description, self.state.step, self._report_save
+        )
+        unvalidated = [name for name, slots in zip(corpus.domains, validation.slots, strict=True) if not slots]
+        recorder.event("start", run_summary(start, world, self.engine, opened.precision, unvalidated))
+        keeps_pages = opened.process.keep_freed_pages(world.device, resources)
+        self.steering = Steering(config, world, cluster, opened.precision, self.feed, recorder)
+        self.shaper = self.steering.shaper
+        resources.callback(self.steering.probes.close)
+        self.out_of_memory = _OutOfMemory(opened, cluster, self.shaper, keeps_pages, partial(self.save, wait=True))
+        if not opened.process.is_ours:  # the process outlives the run, and no watchdog may end a hang
+            for team in (world.team, saving):
+                team._time_out_after(2 * nexa.guard.hang_seconds + 60)
+            resources.callback(self._free, saving)
+        self._pause_clocks()
+
+    def packed(self, micro_batches: Sequence[Sequence[Chunk]], training: bool = True) -> Iterator[MicroBatch]:
+        """Pack each micro-batch as the engine asks for it."""
+        rank, parts = self.opened.world.team.rank, self._nexa.sequence_parallel
+        return _packed(micro_batches, self.engine, rank, parts, self.opened.watchdog.tick, training)
+
+    def profiled(self, step: int) -> AbstractContextManager[None]:
+        return profiled(step in self._nexa.profile_steps, self.opened.out, step, self.opened.world.team.rank)
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        """Run the watchdog and the step's clock. Time that the caller takes between steps is no hang, and no step."""
+        self.resume_clocks()
+        yield
+        self._pause_clocks()
+
+    def log_and_agree(self, batch: Step, metrics: dict[str, Any]) -> _Agreement:
+        """Log a step, tune the next, and agree on whether to stop or save. Raises after too many skipped steps."""
+        needed = self.steering.step_seconds + self.saver.expected_seconds + self._evaluation_seconds
+        flags = self.opened.process.stop.reason(needed), self.saver.is_overdue(), self.saver.has_failed()
+        reports = self.steering.log_and_tune(batch, metrics, self.engine.clock, flags)
+        history = self.state.history
+        if history.skips:
+            self._recorder.event("skip", f"Step {batch.number} was skipped: {history.skips[-1]}.")
+        if any(report.save_failed for report in reports):
+            self.saver.finish()
+        if len(history.skips) >= self._nexa.guard.max_skips:
+            self.saver.finish()
+            self._recorder.event("diverged", diagnosis(history, batch.number))
+            raise NexaError(diagnosis(history, batch.number))
+        due = self._save_is_owed or self.saver.is_due(batch.number) or any(report.save_overdue for report in reports)
+        self._save_is_owed = due and bool(history.skips)  # weights that make steps fail must not push a good save out
+        stop = Stop(int(max(report.stop for report in reports)))
+        return _Agreement(metrics | self.steering._timings, stop, due and not history.skips)
+
+    def evaluation_is_due(self, step: int, stop: Stop) -> bool:
+        every = self._nexa.eval.every
+        return step == self.opened.last_step or bool(every and step % every == 0 and not stop)
+
+    def evaluate(self, step: int) -> dict[str, Any]:
+        """Measure validation loss and the user's own evaluations. Logs and returns the line for evals.jsonl."""
+        started = time.monotonic()
+        sums = self.engine.evaluate(self.packed(self.shaper.micro_batches(self._validation), training=False))
+        evaluation = sums.evaluation(self.start.corpus.domains)
+        if self._evaluations:
+            score = partial(_score, self)
+            evaluation["custom"] = {name: float(measure(score)) for name, measure in self._evaluations.items()}
+        self.state = _with_val_loss(self.state, evaluation["val_loss"])
+        self._recorder.record_evaluation(step, evaluation)
+        self._evaluation_seconds = time.monotonic() - started
+        self.steering.restart_clock()
+        return evaluation
+
+    def save(self, wait: bool = False) -> None:
+        """Start writing a checkpoint of the current state, unless it is saved already."""
+        self.opened.watchdog.tick()
+        self.saver.save(self.state.step, self.engine.owned(), asdict(self.state))
+        if wait:
+            self.saver.finish()
+
+    def resume_clocks(self) -> None:
+        self.opened.watchdog.tick()
+        self.steering._leave_out(time.perf_counter() - self._paused_at)
+
+    def _pause_clocks(self) -> None:
+        self.opened.watchdog._pause()
+        self._paused_at = time.perf_counter()
+
+    def _report_save(self, step: int, seconds: float) -> None:
+        self._recorder.event("checkpoint", f"Saved step {step} in {seconds:.1f} s", step)
+
+    def _free(self, saving: Team) -> None:
+        with suppress(NexaError, RuntimeError):  # only after another error, which is the one to report
+            self.saver.finish()
+        saving._close()
+        self.engine._free()
+        vars(self).clear()  # a notebook keeps the latest traceback, and with it this object
+
+
+def _load_state(engine: Engine, start: StartingPoint) -> Progress:
+    """Load the starting weights and optimizer state into the engine, and return the rest of the state."""
+    engine.load(start.sources, start.progress.updates)
+    engine.loss_scale = start.progress.loss_scale
+    return replace(start.progress, loss_scale=engine.loss_scale)
+
+
+def _packed(
+    micro_batches: Sequence[Sequence[Chunk]],
+    engine: Engine,
+    rank: int,
+    sequence_parallel: int,
+    tick: Callable[[], None],
+    training: bool,
+) -> Iterator[MicroBatch]:
+    """Pack micro-batches one at a time, with a `tick` for the watchdog before each."""
+    for chunks in micro_batches:
+        tick()
+        round_up = engine.padded_length if training else None
+        yield pack(chunks, engine.device, rank % sequence_parallel, sequence_parallel, round_up)
+
+
+def _with_val_loss(state: Progress, loss: float | None) -> Progress:
+    return replace(state, val_loss=loss if loss is not None and math.isfinite(loss) else None)

@@ -1,0 +1,221 @@
+"""The training loop. Start reading at `Trainer.train_step`, which calls every stage of a step in order."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from weakref import WeakValueDictionary
+
+import torch
+
+from nexa_ds.cluster.process import _Process
+from nexa_ds.config.nexa_section import Nexa
+from nexa_ds.dispatch.order import Step
+from nexa_ds.errors import InputError, Interrupted
+from nexa_ds.model.objective import TokenOutputs, TokenSums
+from nexa_ds.model.routing import TERMS
+from nexa_ds.optim.guard import reason_to_skip, remember
+from nexa_ds.optim.schedule import learning_rate
+from nexa_ds.session.extensions import Scorer, _Extensions
+from nexa_ds.session.origin import StartingPoint
+from nexa_ds.session.progress import Progress
+from nexa_ds.session.request import _request
+from nexa_ds.session.startup import _announce_end, _open_run
+
+if TYPE_CHECKING:
+    from nexa_ds.engine.engine import Engine
+    from nexa_ds.session.run import _Run
+
+_trainers: "WeakValueDictionary[Path, Trainer]" = WeakValueDictionary()  # this process's, by run directory
+
+
+class Trainer:
+    """One rank's training run: the dataloader, engine, checkpoints and logs. It resumes the run in `out`, if any.
+
+    The arguments are the flags of `nexa pretrain`, with `overrides` as {"nexa.seed": 1} or ["nexa.seed=1"].
+    docs/python.md describes `optimizer`, `extra_losses` and `evaluations`. Under a launcher, every rank must make
+    the same calls.
+    """
+
+    def __init__(
+        self,
+        config: str | os.PathLike[str] = "tiny",
+        data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+        out: str | os.PathLike[str] | None = None,
+        steps: int | None = None,
+        overrides: Mapping[str, Any] | Sequence[str] | None = None,
+        *,
+        stop_after: int | None = None,
+        init_from: str | os.PathLike[str] | None = None,
+        allow_changes: bool = False,
+        time_limit: float | None = None,
+        optimizer: Callable[..., torch.optim.Optimizer] | None = None,
+        extra_losses: Mapping[str, Callable[[TokenOutputs], torch.Tensor]] | None = None,
+        evaluations: Mapping[str, Callable[[Scorer], float]] | None = None,
+        _process: _Process | None = None,
+    ) -> None:
+        request = _request(config, data, out, steps, overrides, stop_after, init_from, allow_changes, time_limit)
+        self._process = _process or _Process.of_caller()
+        if not self._process.is_ours:  # the caller may change its directory between steps
+            request = replace(request, out=request.out.absolute())
+        self.out = request.out
+        with self._process.borrowed(), ExitStack() as resources:
+            extensions = _Extensions(optimizer, extra_losses or {}, evaluations or {})
+            settings = extensions.recorded_in(request.load_config())
+            if earlier := _trainers.get(self.out.resolve()):  # as when a notebook's cell runs again
+                earlier.close()
+            world = self._process.join(settings, resources)
+            opened = _open_run(request, settings, world, self._process, resources)
+            self.config, self.step, self.last_step = opened.start.config, opened.start.progress.step, opened.last_step
+            self._run: _Run | None = None  # while closed
+            if self.done:
+                _announce_end(opened, self.step)
+                return
+            from nexa_ds.session import run  # it imports DeepSpeed, which must find the device chosen
+
+            self._run = run._Run(opened, extensions, resources)
+            self._resources, _trainers[self.out.resolve()] = resources.pop_all(), self
+
+    def train(self) -> dict[str, Any]:
+        """Take the remaining steps, and return the last one's metrics."""
+        metrics = {"step": self.step}
+        with self._process.borrowed():
+            while not self.done:
+                metrics = self.train_step()
+        return metrics
+
+    def train_step(self) -> dict[str, Any]:
+        """Take one optimizer step, and return its metrics. The last step also saves and closes the run.
+
+        After a signal, or near the time limit, it saves and raises `Interrupted`. Training can go on after that.
+        """
+        with self._running() as run:
+            # 1. Data: the global batch, which no layout changes, and then this rank's micro-batches of it.
+            batch = next(run.dataloader)
+            micro_batches = run.shaper.micro_batches(batch.chunks)
+            with run.profiled(batch.number):
+                # 2. Gradient accumulation: pack each micro-batch, then forward and backward.
+                router_load, weights = torch.tensor(run.state.router_load), _loss_weights(run.start, batch)
+                with run.out_of_memory.handled(batch.number):
+                    sums = run.engine.accumulate(run.packed(micro_batches), router_load, weights)
+                # 3. The update: reduce, clip and step, once no background save still reads the weights.
+                run.saver.hold()
+                lr = learning_rate(self.config.nexa, batch.number)
+                update = _update_unless_spike(run.engine, self.config.nexa, run.state, sums, lr)
+            run.state = _state_after(run.state, batch, sums, update)
+            # 4. Log the step and tune the micro-batches. The ranks agree on whether to stop or save.
+            metrics, stop, save_is_due = run.log_and_agree(batch, _metrics(self.config.nexa, batch, sums, update))
+            # 5. Evaluate.
+            if run.evaluation_is_due(batch.number, stop):
+                metrics |= run.evaluate(batch.number)
+            # 6. Save a checkpoint, in the background unless this is the end.
+            ends = bool(stop) or batch.number == self.last_step
+            if save_is_due or ends:
+                run.save(wait=ends)
+            self.step, ending = batch.number, _announce_end(run.opened, batch.number, stop) if ends else ""
+        if self.done:
+            self.close()
+        elif stop:
+            raise Interrupted(ending)
+        return metrics
+
+    @property
+    def done(self) -> bool:
+        """Whether the run has reached `last_step`: the end of its schedule, or `stop_after`."""
+        return self.step >= self.last_step
+
+    def save(self) -> None:
+        """Write a checkpoint of the current step, and wait until it is on disk."""
+        if not self.done:
+            with self._running() as run:
+                run.save(wait=True)
+
+    def close(self) -> None:
+        """Save any unsaved steps, unlock the run directory and free the model."""
+        if self._run:
+            self.save()
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error and self._run and self._run.opened.world.team.size > 1:
+            self._release()  # a save needs all ranks, and the error may be this one's alone
+        self.close()
+
+    @contextmanager
+    def _running(self) -> Iterator["_Run"]:
+        """Give the parts of an open run. An error closes it without a save, since a step may be half done."""
+        if self._run is None:
+            cause = "is done" if self.done else "is closed"
+            remedy = "Check `done` before a step" if self.done else "A new Trainer resumes from its last checkpoint"
+            raise InputError(f"The Trainer of {self.out} {cause}, at step {self.step}. {remedy}.")
+        try:
+            with self._process.borrowed(), self._run.timed(), torch.enable_grad():
+                yield self._run
+        except BaseException:
+            self._release()
+            raise
+
+    def _release(self) -> None:
+        self._run = None
+        with self._process.borrowed():
+            self._resources.close()
+
+
+class _Update(NamedTuple):
+    """The outcome of an optimizer step. `skipped` says why the weights were left alone, or is empty."""
+
+    lr: float
+    grad_norm: float
+    skipped: str
+    loss_scale: dict[str, float]
+
+
+def _loss_weights(start: StartingPoint, batch: Step) -> torch.Tensor:
+    """Scale each summed loss by the global batch's token count: cross-entropy, the router's terms, any extra ones."""
+    nexa, routing = start.config.nexa, start.config.nexa.routing
+    terms = [routing.balance_weight, routing.z_weight, routing.domain_weight * bool(start.experts)]
+    terms += [1.0] * len(nexa.extra_losses)
+    return torch.tensor([1 / max(1, batch.predicted_tokens), *(weight / batch.tokens for weight in terms)])
+
+
+def _update_unless_spike(engine: "Engine", nexa: Nexa, state: Progress, sums: TokenSums, lr: float) -> _Update:
+    """Step the optimizer, unless the loss or the gradient norm spikes or is not finite."""
+
+    def skip_because(grad_norm: float) -> str:
+        return reason_to_skip(state.history, nexa.guard, sums.mean_loss, grad_norm)
+
+    grad_norm = engine.update(state.updates + 1, lr, approve=lambda norm: not skip_because(norm))
+    skipped = skip_because(grad_norm)
+    if skipped and math.isfinite(sums.mean_loss) and engine.loss_scale != state.loss_scale:
+        skipped += f" (fp16 overflow; the loss scale is now {engine.loss_scale['cur_scale']:g})"
+    return _Update(lr, grad_norm, skipped, engine.loss_scale)
+
+
+def _state_after(state: Progress, batch: Step, sums: TokenSums, update: _Update) -> Progress:
+    """Advance all that a checkpoint holds besides tensors. A skipped step still uses up its data."""
+    choices = sums.choices.sum(0)
+    return replace(
+        state,
+        step=batch.number,
+        cursor=batch.cursor,
+        updates=state.updates + (not update.skipped),
+        tokens=state.tokens + int(sums.predicted.sum()),
+        router_load=state.router_load if update.skipped else (choices / choices.sum(1, keepdim=True)).tolist(),
+        history=remember(state.history, sums.mean_loss, update.grad_norm, update.skipped),
+        loss_scale=update.loss_scale,
+        val_loss=None,
+    )
+
+
+def _metrics(nexa: Nexa, batch: Step, sums: TokenSums, update: _Update) -> dict[str, Any]:
+    """The step's line in metrics.jsonl, before its timings."""
+    metrics = {"step": batch.number, "loss": sums.mean_loss, "grad_norm": update.grad_norm, "lr": update.lr}
+    metrics["tokens"] = int(sums.predicted.sum())
+    metrics |= dict(zip((*TERMS, *nexa.extra_losses), (sums.router / batch.tokens).tolist(), strict=True))
+    return metrics | ({"skipped": update.skipped} if update.skipped else {})
