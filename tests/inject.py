@@ -1,4 +1,4 @@
-"""Put a fault into training, and as a script run `nexa pretrain`. FAULT holds its name and numbers, such as "nan 7 8"."""
+"""Put a fault into training, and as a script run `nexa pretrain`. FAULT is its name and numbers, as "nan 7 8"."""
 
 import errno
 import os

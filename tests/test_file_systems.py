@@ -9,8 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import NEXA, log, run
-from test_cluster import needs_testbed
+from helpers import NEXA, log, needs_testbed, run
 
 from nexa_ds.cluster.caches import _place_compile_caches
 from nexa_ds.errors import InputError

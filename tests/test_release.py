@@ -13,7 +13,7 @@ from helpers import NEXA, ROOT, SMALL, assert_same_run, events, log, nexa, run, 
 pytestmark = pytest.mark.slow
 RELEASES = ["abcf490"]
 TINY = ["--config", "tiny", "--steps", 8, *sets(bf16__enabled=False, nexa__batch__tokens=1024)]
-LATEX = "\\documentclass{article}\n%% a comment\n\\begin{document}\n\\section{Part %d}\nLet $E = mc^2$. %s\n\\end{document}\n"
+LATEX = "\\documentclass{book}\n%% a note\n\\begin{document}\n\\section{Part %d}\nLet $E = mc^2$. %s\n\\end{document}\n"
 PROGRAM = """
 import sys
 from pathlib import Path
