@@ -26,6 +26,7 @@ def run_example(monkeypatch, name, *arguments):
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
+@pytest.mark.slow
 def test_the_example_optimizer_resumes_on_two_ranks_and_only_with_itself(corpus, tmp_path, monkeypatch):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     run_example(monkeypatch, "own_optimizer.py", corpus, whole)
@@ -101,7 +102,7 @@ def test_the_example_reader(tmp_path, monkeypatch):
 def test_the_example_loss_and_evaluation(corpus, tmp_path, monkeypatch):
     run_example(monkeypatch, "extra_loss.py", corpus, tmp_path / "loss")
     entropies = [row["entropy_loss"] for row in log(tmp_path / "loss")]
-    assert entropies[0] == pytest.approx(0.5 * math.log(8), rel=0.05) and entropies[-1] < 0.9 * entropies[0]
+    assert 0.9 < entropies[0] / (0.5 * math.log(8)) < 1 and entropies[-1] < entropies[0] / 2  # from nearly uniform
     run_example(monkeypatch, "own_evaluation.py", corpus, tmp_path / "evaluation")
     assert [
         (row["step"], 3 * row["custom"]["accuracy"] in range(4)) for row in log(tmp_path / "evaluation", "evals")
@@ -139,6 +140,7 @@ def train_with_everything(config, corpus, out, *overrides):
     Trainer(config, corpus, out, 6, ["nexa.eval.every=3", *overrides], **extensions).train()
 
 
+@pytest.mark.slow
 def test_all_extensions_on_any_layout_and_scores_against_stock_transformers(config, corpus, tmp_path):
     train_with_everything(config, corpus, tmp_path / "one")
     Trainer(
