@@ -1,9 +1,13 @@
-"""Print, as JSON, all that a program may rely on in the `nexa_ds` that is on the path."""
+"""Print, as JSON, all that a program may rely on in the `nexa_ds` that is on the path.
+
+With --imports it also lists the names that modules import, since a released name may have moved.
+"""
 
 import ast
 import inspect
 import json
 import pkgutil
+import sys
 from importlib import import_module
 
 from typer.main import get_command
@@ -37,7 +41,7 @@ def python_names():
         if entry.name.endswith("__main__"):
             continue
         module = import_module(entry.name)
-        own = assigned(module)
+        own = set(vars(module)) if "--imports" in sys.argv else assigned(module)
         for name, thing in vars(module).items():
             if not name.startswith("_") and (name in own or getattr(thing, "__module__", "") == entry.name):
                 found[f"{entry.name}.{name}"] = parameters(thing)

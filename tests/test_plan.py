@@ -25,6 +25,7 @@ def test_the_command():
 
 def test_pretrain_warns_when_a_run_cannot_fit(job, tmp_path):
     flags = sets(
+        nexa__compile=False,
         nexa__batch__tokens=10**9,
         nexa__batch__micro_tokens=10**9,
         nexa__batch__tokens_warmup="{start: 64, steps: 1000000000}",

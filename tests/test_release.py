@@ -74,7 +74,7 @@ def project(release, tmp_path_factory):
 def test_public_names_flags_and_keys_still_take_their_arguments(release):
     script = ROOT / "tests/public_names.py"
     old = json.loads(run(*release, script).stdout.splitlines()[-1])
-    new = json.loads(run("env", f"PYTHONPATH={ROOT}", sys.executable, script).stdout.splitlines()[-1])
+    new = json.loads(run("env", f"PYTHONPATH={ROOT}", sys.executable, script, "--imports").stdout.splitlines()[-1])
 
     def still_takes(was, now):
         by_place = [name for name, kind, _ in was if kind.startswith("POSITIONAL")]

@@ -77,6 +77,7 @@ def test_ctrl_c_saves_and_training_goes_on_and_the_callers_handlers_stay(config,
         signal.raise_signal(signal.SIGINT)
 
     earlier = signal.signal(signal.SIGUSR1, lambda *_: heard.append("own handler"))
+    on_ctrl_c = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     try:
         before = surroundings()
         trainer = Trainer(config, corpus, tmp_path, 6, **during_step(3, interrupt))
@@ -86,6 +87,7 @@ def test_ctrl_c_saves_and_training_goes_on_and_the_callers_handlers_stay(config,
         assert trainer.train()["step"] == 6
     finally:
         signal.signal(signal.SIGUSR1, earlier)
+        signal.signal(signal.SIGINT, on_ctrl_c)
 
 
 def test_out_of_memory_saves_and_raises_and_another_error_saves_nothing(config, corpus, tmp_path):
