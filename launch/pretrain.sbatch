@@ -5,6 +5,7 @@
 #   sbatch --nodes 2 --gpus-per-node 4 --cpus-per-gpu 8 --time 4:00:00 launch/pretrain.sbatch --config mini --data CORPUS
 #   sbatch --nodes 2 --ntasks-per-node 1 --cpus-per-task 16 launch/pretrain.sbatch --data CORPUS
 #
+# A first argument that ends in .py is run as a script, in place of `nexa pretrain`.
 # However the GPUs are asked for, it starts one rank for each.
 # NEXA_PYTHON names the interpreter; NEXA_MAX_RESTARTS (default 2) bounds the retries after a failure.
 #
@@ -16,6 +17,8 @@ set -u
 
 python=${NEXA_PYTHON:-python}
 if [[ -z ${NEXA_PYTHON:-} && -x .venv/bin/python ]]; then python=$PWD/.venv/bin/python; fi
+program=(-m nexa_ds pretrain)
+if [[ ${1:-} == *.py ]]; then program=(); fi
 export PYTHONUNBUFFERED=1 # srun's own --unbuffered poses as a terminal, which fills the log with progress bars
 
 # Both print "NODE GPUS" for each node of the job. This shell's variables describe the first node alone.
@@ -72,7 +75,7 @@ fi
 trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 
 for ((attempt = 0; attempt <= ${NEXA_MAX_RESTARTS:-2}; attempt++)); do
-  srun --wait=60 "${resources[@]}" "$python" -m nexa_ds pretrain "$@" &
+  srun --wait=60 "${resources[@]}" "$python" "${program[@]}" "$@" &
   step=$!
   while kill -0 "$step" 2>/dev/null; do wait "$step"; done # a trapped signal ends a wait early
   wait "$step"

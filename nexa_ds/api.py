@@ -14,6 +14,7 @@ from nexa_ds.cluster.launcher import placement
 from nexa_ds.cluster.library_call import _library_call
 from nexa_ds.errors import InputError, did_you_mean
 from nexa_ds.files import exclusive, write_json
+from nexa_ds.session.registry import _bring_up_to_date
 from nexa_ds.telemetry.terminal import ProgressBar, print_table, say
 
 _AnyPath = str | os.PathLike[str]
@@ -65,9 +66,7 @@ def prepare(
         codecs.lookup(encoding or "utf-8")
     except LookupError:
         raise InputError(f"--encoding {encoding} is unknown. Use a Python name, such as latin2 or shift_jis.") from None
-    files, whole, (index, parts) = _paths("inputs", inputs), _path("out", out), _parse_part(part)
-    if not files:
-        raise InputError("inputs is empty. Name at least one file, folder or glob.")
+    files, whole, (index, parts) = _paths("inputs", inputs or ()), _path("out", out), _parse_part(part)
     if part and is_corpus(whole):
         raise InputError(f"{whole} is a whole corpus, which would hide parts inside it. Choose another --out.")
     text = (text_field,) if isinstance(text_field, str) else tuple(text_field or ())
@@ -99,7 +98,8 @@ def prepare(
         job = corpus.describe_job(find_sources(files, lambda message: None, readers), options)
         stamps = _stamps(*(Path(given).expanduser() / name for name in ("", "tokenizer.json"))) if given else []
         if not _write_once(target / "manifest.json", [job, stamps], write, overwrite):
-            say(f"Keeping {target}, which was made from the same files and settings.")
+            doubt = " If code or files that a reader uses have changed, pass overwrite=True." * bool(readers)
+            say(f"Keeping {target}, which was made from the same files and settings.{doubt}")
     return whole
 
 
@@ -115,12 +115,16 @@ def evaluate(
 
     `data` is a corpus or raw files, and by default the corpus that the run trained on.
     """
+    source, paths = _path("model", model), _paths("data", data)
     _check_number("seq_len", seq_len, 2)
     _check_number("tokens_per_domain", tokens_per_domain, 1)
     with _library_call():
+        from nexa_ds.cluster.process import _torch_defaults
         from nexa_ds.inference import evaluation
 
-        return evaluation.evaluate(_path("model", model), _paths("data", data), dtype, seq_len, tokens_per_domain)
+        _bring_up_to_date(source)
+        with _torch_defaults():
+            return evaluation.evaluate(source, paths, str(dtype).removeprefix("torch."), seq_len, tokens_per_domain)
 
 
 def export(run: _AnyPath, out: _AnyPath, *, dtype: str = "float32") -> Path:
@@ -136,11 +140,14 @@ def export(run: _AnyPath, out: _AnyPath, *, dtype: str = "float32") -> Path:
 
         from nexa_ds.checkpoint import export as checkpoint
         from nexa_ds.checkpoint.store import candidates
+        from nexa_ds.cluster.process import _torch_defaults
 
         def write() -> None:
-            difference = checkpoint.export(source, target, getattr(torch, name), say)
+            with _torch_defaults():
+                difference = checkpoint.export(source, target, getattr(torch, name), say)
             print(f"Wrote {target}. In stock transformers its logits are within {difference:.1g} of the checkpoint's.")
 
+        _bring_up_to_date(source)
         if _has_other_ranks():
             stamps = _stamps(*(directory / "manifest.json" for directory in candidates(source)))
             _write_once(target / "model.safetensors", [name, stamps], write, again=True)

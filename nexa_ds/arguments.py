@@ -22,6 +22,8 @@ def _paths(name: str, given: object) -> tuple[str, ...]:
     if not isinstance(given, Iterable) or isinstance(given, str | bytes | Mapping):
         return (str(_path(name, given)),)
     paths = [str(_path(f"An item of {name}", one)) for one in given]
+    if not paths:  # such as a glob that matched nothing
+        raise InputError(f"{name} is empty. Name at least one path.")
     return tuple(sorted(paths) if isinstance(given, set | frozenset) else paths)
 
 

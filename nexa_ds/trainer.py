@@ -5,13 +5,12 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
-from weakref import WeakValueDictionary
 
 import torch
 
 from nexa_ds.cluster.process import _Process
+from nexa_ds.cluster.stopping import Stop
 from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.dispatch.order import Step
 from nexa_ds.errors import InputError, Interrupted
@@ -22,22 +21,21 @@ from nexa_ds.optim.schedule import learning_rate
 from nexa_ds.session.extensions import Scorer, _Extensions
 from nexa_ds.session.origin import StartingPoint
 from nexa_ds.session.progress import Progress
+from nexa_ds.session.registry import _open_trainers
 from nexa_ds.session.request import _request
-from nexa_ds.session.startup import _announce_end, _open_run
+from nexa_ds.session.startup import _announce_end, _latest_metrics, _open_run, _OpenRun
 
 if TYPE_CHECKING:
     from nexa_ds.engine.engine import Engine
     from nexa_ds.session.run import _Run
 
-_trainers: "WeakValueDictionary[Path, Trainer]" = WeakValueDictionary()  # this process's, by run directory
-
 
 class Trainer:
     """One rank's training run: the dataloader, engine, checkpoints and logs. It resumes the run in `out`, if any.
 
-    The arguments are the flags of `nexa pretrain`, with `overrides` as {"nexa.seed": 1} or ["nexa.seed=1"].
-    docs/python.md describes `optimizer`, `extra_losses` and `evaluations`. Under a launcher, every rank must make
-    the same calls.
+    The arguments are the flags of `nexa pretrain`, with `overrides` as {"nexa.seed": 1} or ["nexa.seed=1"], and
+    `time_limit` in minutes. docs/python.md describes `optimizer`, `extra_losses` and `evaluations`. Under a launcher,
+    every rank must make the same calls.
     """
 
     def __init__(
@@ -58,51 +56,52 @@ class Trainer:
         _process: _Process | None = None,
     ) -> None:
         request = _request(config, data, out, steps, overrides, stop_after, init_from, allow_changes, time_limit)
-        self._process = _process or _Process.of_caller()
+        self._process = _process or _Process.of_caller()  # the command passes its own, which Nexa may end or restart
         if not self._process.is_ours:  # the caller may change its directory between steps
             request = replace(request, out=request.out.absolute())
-        self.out = request.out
-        with self._process.borrowed(), ExitStack() as resources:
+        self.out, self._key, self._in_call = request.out, request.out.resolve(), False
+        with self._process.borrowed(), torch.random.fork_rng(devices=[]), ExitStack() as resources:
             extensions = _Extensions(optimizer, extra_losses or {}, evaluations or {})
             settings = extensions.recorded_in(request.load_config())
-            if earlier := _trainers.get(self.out.resolve()):  # as when a notebook's cell runs again
+            if earlier := _open_trainers.get(self._key):  # as when a notebook's cell runs again
                 earlier.close()
             world = self._process.join(settings, resources)
             opened = _open_run(request, settings, world, self._process, resources)
             self.config, self.step, self.last_step = opened.start.config, opened.start.progress.step, opened.last_step
+            self.domains, self._latest = list(opened.start.corpus.domains), {"step": self.step}
             self._run: _Run | None = None  # while closed
             if self.done:
+                self._latest = _latest_metrics(opened)
                 _announce_end(opened, self.step)
                 return
             from nexa_ds.session import run  # it imports DeepSpeed, which must find the device chosen
 
             self._run = run._Run(opened, extensions, resources)
-            self._resources, _trainers[self.out.resolve()] = resources.pop_all(), self
+            self._resources, _open_trainers[self._key] = resources.pop_all(), self
 
     def train(self) -> dict[str, Any]:
         """Take the remaining steps, and return the last one's metrics."""
-        metrics = {"step": self.step}
         with self._process.borrowed():
             while not self.done:
-                metrics = self.train_step()
-        return metrics
+                self.train_step()
+        return self._latest
 
     def train_step(self) -> dict[str, Any]:
         """Take one optimizer step, and return its metrics. The last step also saves and closes the run.
 
-        After a signal, or near the time limit, it saves and raises `Interrupted`. Training can go on after that.
+        After a signal, or near the time limit, it saves and raises `Interrupted`.
         """
         with self._running() as run:
             # 1. Data: the global batch, which no layout changes, and then this rank's micro-batches of it.
             batch = next(run.dataloader)
             micro_batches = run.shaper.micro_batches(batch.chunks)
             with run.profiled(batch.number):
-                # 2. Gradient accumulation: pack each micro-batch, then forward and backward.
-                router_load, weights = torch.tensor(run.state.router_load), _loss_weights(run.start, batch)
+                # 2. Gradient accumulation. The load-balancing loss uses the experts' load in the previous step.
+                expert_load, loss_weights = torch.tensor(run.state.router_load), _loss_weights(run.start, batch)
                 with run.out_of_memory.handled(batch.number):
-                    sums = run.engine.accumulate(run.packed(micro_batches), router_load, weights)
-                # 3. The update: reduce, clip and step, once no background save still reads the weights.
-                run.saver.hold()
+                    sums = run.engine.accumulate(run.packed(micro_batches), expert_load, loss_weights)
+                # 3. The update: reduce, clip, step the optimizer, and advance the state that checkpoints hold.
+                run.saver.hold()  # a background save may still be reading the weights
                 lr = learning_rate(self.config.nexa, batch.number)
                 update = _update_unless_spike(run.engine, self.config.nexa, run.state, sums, lr)
             run.state = _state_after(run.state, batch, sums, update)
@@ -111,21 +110,23 @@ class Trainer:
             # 5. Evaluate.
             if run.evaluation_is_due(batch.number, stop):
                 metrics |= run.evaluate(batch.number)
-            # 6. Save a checkpoint, in the background unless this is the end.
+            # 6. Save a checkpoint, in the background unless training ends here.
             ends = bool(stop) or batch.number == self.last_step
             if save_is_due or ends:
                 run.save(wait=ends)
-            self.step, ending = batch.number, _announce_end(run.opened, batch.number, stop) if ends else ""
-        if self.done:
-            self.close()
-        elif stop:
-            raise Interrupted(ending)
+            self.step, self._latest = batch.number, metrics
+        if ends:
+            self._end(run.opened, stop)
         return metrics
 
     @property
     def done(self) -> bool:
         """Whether the run has reached `last_step`: the end of its schedule, or `stop_after`."""
         return self.step >= self.last_step
+
+    def request_stop(self) -> None:
+        """Have all ranks save and raise `Interrupted` after a step. Safe in a signal handler, and on one rank alone."""
+        self._process.stop._note_signal()
 
     def save(self) -> None:
         """Write a checkpoint of the current step, and wait until it is on disk."""
@@ -154,15 +155,35 @@ class Trainer:
             cause = "is done" if self.done else "is closed"
             remedy = "Check `done` before a step" if self.done else "A new Trainer resumes from its last checkpoint"
             raise InputError(f"The Trainer of {self.out} {cause}, at step {self.step}. {remedy}.")
+        if self._in_call:
+            raise InputError(
+                f"The Trainer of {self.out} is in the middle of a step or a save, so its state is not whole. From a "
+                "signal handler, an extension or another thread, call request_stop()."
+            )
+        self._in_call = True
         try:
-            with self._process.borrowed(), self._run.timed(), torch.enable_grad():
+            with self._process.borrowed(), self._run.timed():
                 yield self._run
         except BaseException:
             self._release()
             raise
+        finally:
+            self._in_call = False
+
+    def _end(self, opened: _OpenRun, stop: Stop) -> None:
+        """Say why training has ended. A signal that came too late to stop the run must still stop the caller."""
+        message = _announce_end(opened, self.step, stop)
+        if self.done:
+            self.close()
+        was_signalled = self._process.stop._take_signal()
+        if not self.done:
+            raise Interrupted(message)
+        if was_signalled and not self._process.is_ours:
+            raise Interrupted(f"A signal came during the last step. {message}")
 
     def _release(self) -> None:
         self._run = None
+        _open_trainers.pop(self._key, None)
         with self._process.borrowed():
             self._resources.close()
 

@@ -57,9 +57,17 @@ def test_element_wise_optimizers_are_accepted(name):
     assert _ExternalOptimizer(getattr(torch.optim, name)).description.startswith(f"{name}(")
 
 
+class Counting(torch.optim.SGD):
+    def step(self):
+        self.calls = getattr(self, "calls", 0) + 1
+        super().step()
+
+
 @pytest.mark.parametrize(
     ("optimizer", "message"),
     [
+        (Counting, "keeps 'calls' outside `state`"),
+        (lambda groups, lr: torch.optim.SGD(groups, lr=0.5), "Pass on the one given"),
         (torch.optim.Adafactor, "changes when a parameter is split"),
         (torch.optim.Rprop, "state is reloaded"),
         (torch.optim.NAdam, "'mu_product' is not a tensor with a value for each element"),
@@ -103,7 +111,8 @@ def test_the_example_loss_and_evaluation(corpus, tmp_path, monkeypatch):
     run_example(monkeypatch, "extra_loss.py", corpus, tmp_path / "loss")
     entropies = [row["entropy_loss"] for row in log(tmp_path / "loss")]
     assert 0.9 < entropies[0] / (0.5 * math.log(8)) < 1 and entropies[-1] < entropies[0] / 2  # from nearly uniform
-    run_example(monkeypatch, "own_evaluation.py", corpus, tmp_path / "evaluation")
+    for _ in range(2):
+        run_example(monkeypatch, "own_evaluation.py", corpus, tmp_path / "evaluation")
     assert [
         (row["step"], 3 * row["custom"]["accuracy"] in range(4)) for row in log(tmp_path / "evaluation", "evals")
     ] == [
@@ -132,6 +141,28 @@ def test_an_extra_loss_counts_as_a_built_in_one_does(config, corpus, tmp_path):
     assert [2 * row["my_loss"] for row in log(tmp_path / "given")] == pytest.approx(
         [row["z_loss"] for row in log(tmp_path / "own")], rel=1e-4
     )
+
+
+def test_a_loss_without_a_gradient_or_across_tokens_is_warned_of(config, corpus, tmp_path, capsys):
+    losses = {
+        "good_loss": z_loss,
+        "detached_loss": lambda outputs: z_loss(outputs).detach(),
+        "centred_loss": lambda outputs: (outputs.hidden - outputs.hidden.mean(0)).square().mean(-1),
+    }
+    Trainer(config, corpus, tmp_path, 2, extra_losses=losses).train()
+    warned = [line for line in capsys.readouterr().err.splitlines() if "Warning" in line]
+    assert len(warned) == 2 and "centred_loss depends on other" in warned[0] and "detached_loss has no" in warned[1]
+
+
+def test_a_reader_with_other_settings_is_another_reader(tmp_path):
+    def first(count):
+        return {".lines": lambda path: path.read_text().splitlines()[:count]}
+
+    (tmp_path / "a.lines").write_text("one\ntwo\nthree\n")
+    for _ in range(2):
+        prepare(tmp_path / "a.lines", tmp_path / "corpus", readers=first(2))
+    with pytest.raises(InputError, match="already exists"):
+        prepare(tmp_path / "a.lines", tmp_path / "corpus", readers=first(3))
 
 
 def train_with_everything(config, corpus, out, *overrides):
@@ -166,4 +197,7 @@ if __name__ == "__main__":
     *inputs, home = sys.argv[1:]
     train_with_everything(*inputs, f"{home}/sharded", "zero_optimization.stage=3", "expert_parallel.autoep_size=2")
     train_with_everything(*inputs, f"{home}/sequences", "nexa.sequence_parallel=2", "nexa.batch.micro_tokens=64")
+    by_rank = {"mixed": lambda score: score(PAIRS[:: 1 - 2 * torch.distributed.get_rank()])[0]}
+    with pytest.raises(InputError, match="different pairs"):
+        Trainer(*inputs, f"{home}/mixed", 1, evaluations=by_rank).train()
     torch.distributed.destroy_process_group()

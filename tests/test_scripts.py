@@ -82,7 +82,8 @@ def test_the_example_under_a_launcher(short_run, tmp_path, launcher):
     project(tmp_path, SHORT)
     (tmp_path / "hosts").write_text("localhost slots=2\n")
     if launcher == "srun":
-        done = in_testbed("slurm", "srun --nodes 2 --ntasks 2 $NEXA_PYTHON train.py", cwd=tmp_path)
+        script = "sbatch --wait --nodes 2 --ntasks 2 --output out $NEXA_ROOT/launch/pretrain.sbatch train.py; cat out"
+        done = in_testbed("slurm", script, cwd=tmp_path)
     elif launcher == "deepspeed":
         done = run(*local_deepspeed(tmp_path / "hosts"), "train.py", cwd=tmp_path)
     else:

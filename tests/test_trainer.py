@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -19,7 +20,14 @@ from nexa_ds import InputError, Interrupted, NexaError, Trainer, __version__, ev
 
 def surroundings():
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
-    return handlers, dict(os.environ), logging.root.manager.disable, list(warnings.filters), torch.get_num_threads()
+    return (
+        handlers,
+        dict(os.environ),
+        logging.root.manager.disable,
+        list(warnings.filters),
+        sys.excepthook,
+        torch.get_num_threads(),
+    )
 
 
 def during_step(number, action):
@@ -27,10 +35,11 @@ def during_step(number, action):
     calls = []
 
     def loss(outputs):
-        calls.append(None)
-        if len(calls) == number:
-            action()
-        return torch.zeros(len(outputs.tokens))
+        if torch.is_grad_enabled():
+            calls.append(None)
+            if len(calls) == number:
+                action()
+        return 0 * outputs.hidden[:, 0]
 
     return {"extra_losses": {"zero_loss": loss}, "overrides": {"nexa.batch.micro_tokens": 512}}
 
@@ -38,7 +47,8 @@ def during_step(number, action):
 def test_steps_and_train_mixed_over_three_trainers_give_the_commands_run(reference, config, corpus, tmp_path):
     before = surroundings()
     first = Trainer(config, corpus, tmp_path)
-    rows = [first.train_step() for _ in range(3)]
+    with torch.autocast("cpu"), torch.inference_mode():
+        rows = [first.train_step() for _ in range(3)]
     assert surroundings() == before
     with Trainer(str(config), [str(corpus)], str(tmp_path)) as second:  # it closes the first, which saves
         assert second.step == 3
@@ -55,7 +65,7 @@ def test_steps_and_train_mixed_over_three_trainers_give_the_commands_run(referen
     assert [(row["step"], row["loss"]) for row in rows] == [(row["step"], row["loss"]) for row in expected[:8]]
     assert json.loads(json.dumps(last)) == last and last["val_loss"] == log(reference, "evals")[-1]["val_loss"]
     assert log(tmp_path, "evals") == log(reference, "evals")
-    assert third.train() == Trainer(config, corpus, tmp_path).train() == {"step": 20}
+    assert third.train() == Trainer(config, corpus, tmp_path).train() == last
     with pytest.raises(InputError, match="is done"):
         third.train_step()
 
@@ -100,6 +110,43 @@ def test_out_of_memory_saves_and_raises_and_another_error_saves_nothing(config, 
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000003"]
 
 
+def test_a_handler_can_ask_for_a_stop_but_cannot_save_half_a_step(config, corpus, tmp_path):
+    def handler():
+        for call in (trainer.save, trainer.close, trainer.train_step):
+            with pytest.raises(InputError, match="middle of a step"):
+                call()
+        trainer.request_stop()
+
+    with Trainer(config, corpus, tmp_path, **during_step(2, handler)) as trainer:
+        with pytest.raises(Interrupted, match="saved at step 2"):
+            trainer.train()
+        assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000002"]
+
+
+def test_a_signal_in_the_last_step_still_stops_the_caller(config, corpus, tmp_path):
+    trainer = Trainer(config, corpus, tmp_path, 2, evaluations={"late": lambda score: trainer.request_stop() or 1})
+    with pytest.raises(Interrupted, match="Finished at step 2"):
+        trainer.train()
+    assert trainer.done and state(tmp_path, 2)
+
+
+def test_a_faulty_evaluation_costs_no_steps(config, corpus, tmp_path):
+    with pytest.raises(InputError, match="'mine' returned None"):
+        Trainer(config, corpus, tmp_path, 9, {"nexa.eval.every": 3}, evaluations={"mine": lambda score: None}).train()
+    assert state(tmp_path, 3) and [row["step"] for row in log(tmp_path, "evals")] == [3]
+
+
+def test_an_open_run_is_evaluated_as_it_stands_and_a_dropped_trainer_loses_nothing(config, corpus, tmp_path):
+    trainer = Trainer(config, corpus, tmp_path, 9, {"nexa.eval.every": 1})
+    for _ in range(6):
+        assert trainer.train_step()["val_loss"] == pytest.approx(evaluate(tmp_path)["val_loss"], abs=1e-5)
+    trainer.train_step()
+    del trainer
+    gc.collect()
+    with Trainer(config, corpus, tmp_path, 9) as again:
+        assert again.step == 7
+
+
 def test_a_pause_between_steps_is_no_hang_and_a_hang_ends_nothing(config, corpus, tmp_path):
     arguments = during_step(2, lambda: time.sleep(7))
     arguments["overrides"]["nexa.guard.hang_seconds"] = 5
@@ -126,6 +173,7 @@ def test_a_thread_trains_and_the_caller_may_change_directory(reference, config, 
         ({"config": {"nexa": {}}}, "config is .* Pass a path"),
         ({"overrides": {"nexa.sead": 1}}, "Did you mean seed"),
         ({"overrides": [("nexa.seed", 1)]}, "Pass a dictionary"),
+        ({"overrides": 5}, "Pass a dictionary"),
         ({"steps": 0}, "steps is 0"),
         ({"stop_after": 2.5}, "whole number"),
         ({"data": []}, "data is empty"),
@@ -168,7 +216,7 @@ def test_evaluate_and_export_give_what_the_commands_do(expert_parallel, exported
     loss = evaluate(expert_parallel)["val_loss"]
     assert loss == evaluate(exported, data=corpus)["val_loss"]
     assert loss == pytest.approx(log(expert_parallel, "evals")[-1]["val_loss"], abs=1e-5)
-    assert surroundings()[:4] == before[:4]
+    assert surroundings() == before
     with pytest.raises(InputError, match="Did you mean"):
         export(expert_parallel, tmp_path / "other", dtype="float16")
 

@@ -27,7 +27,7 @@ def command(
 
     from nexa_ds.api import evaluate
 
-    result = evaluate(model, data, seq_len=seq_len, tokens_per_domain=tokens_per_domain, dtype=dtype)
+    result = evaluate(model, data or None, seq_len=seq_len, tokens_per_domain=tokens_per_domain, dtype=dtype)
     if as_json:
         print(json.dumps(result))
         return

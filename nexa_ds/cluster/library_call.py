@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ _variables: dict[str, str] = {}
 @contextmanager
 def _library_call(remember: bool = False) -> Iterator[None]:
     """Quieten the libraries, and raise Nexa's errors. With `remember`, Nexa's environment variables apply inside."""
-    environment, disabled = dict(os.environ), logging.root.manager.disable
+    environment, disabled, excepthook = dict(os.environ), logging.root.manager.disable, sys.excepthook
     if remember:
         os.environ.update(_variables)
     try:
@@ -28,6 +29,7 @@ def _library_call(remember: bool = False) -> Iterator[None]:
         raise from_os_error(error) from error
     finally:
         logging.disable(disabled)
+        sys.excepthook = excepthook  # torch.distributed replaces it
         changed = {name: value for name, value in os.environ.items() if environment.get(name) != value}
         if remember:
             _variables.update(changed)

@@ -45,7 +45,7 @@ class _Process:
         if self.is_ours:
             yield
             return
-        with _library_call(remember=True), self.stop._listening():
+        with _library_call(remember=True), self.stop._listening(), _torch_defaults():
             try:
                 yield
             except (RuntimeError, MemoryError) as error:
@@ -82,6 +82,21 @@ class _Process:
         keep_freed_pages()
         resources.callback(_return_freed_pages)
         return True
+
+
+@contextmanager
+def _torch_defaults() -> Iterator[None]:
+    """Suspend a caller's `no_grad`, `inference_mode`, autocast, and default dtype and device, which change results."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        yield
 
 
 def _known_cause(error: Exception) -> str:

@@ -73,8 +73,10 @@ class StopRequest:
     def _note_signal(self, *_: object) -> None:
         self._signalled = True  # launchers send several signals in a row, so a second one must not mean "abort"
 
-    def _clear(self) -> None:
-        self._signalled = False
+    def _take_signal(self) -> bool:
+        """Return whether a signal has come, and forget it."""
+        signalled, self._signalled = self._signalled, False
+        return signalled
 
     def set_time_limit(self, minutes: float, ask_slurm: bool) -> None:
         """Stop within `minutes` of the start (0 for no limit), and before SLURM ends the job."""

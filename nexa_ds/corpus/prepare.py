@@ -1,8 +1,6 @@
 """`nexa prepare`: read, tokenize, drop repeats, split and publish."""
 
-import contextlib
 import hashlib
-import inspect
 import json
 import os
 import shutil
@@ -10,10 +8,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from nexa_ds.corpus.code_identity import _describe_code
 from nexa_ds.corpus.documents import Reading, read_documents
 from nexa_ds.corpus.encoding import encode_in_order, token_dtype
 from nexa_ds.corpus.fields import Document
@@ -57,17 +55,8 @@ def describe_job(sources: Sequence[Source], options: Options) -> str:
     files = [(str(one.path.resolve()), one.path.stat().st_size, one.path.stat().st_mtime_ns) for one in sources]
     # Allowing skips changes nothing before the record that stopped the job.
     settings = asdict(replace(options, reading=replace(options.reading, skip_broken=False)))
-    readers = [_identify(reader) for reader in dict.fromkeys(one.reader for one in sources if one.reader)]
+    readers = [_describe_code(reader) for reader in dict.fromkeys(one.reader for one in sources if one.reader)]
     return hashlib.sha256(json.dumps([files, settings, *readers]).encode()).hexdigest()
-
-
-def _identify(reader: object) -> str:
-    """Describe a user's reader by its source code where Python has it, so that an edited one counts as another."""
-    if isinstance(reader, partial):
-        return f"{_identify(reader.func)} {reader.args} {reader.keywords}"
-    with contextlib.suppress(OSError, TypeError):
-        return inspect.getsource(reader if inspect.isroutine(reader) else type(reader))
-    return getattr(reader, "__qualname__", type(reader).__qualname__)
 
 
 def prepare(

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,8 @@ def _read_with(reader: _Reader, path: Path, stream: Any) -> Iterator[Record | Br
         number = 0
         try:
             records = reader(path)
+            if not isinstance(records, Iterable):
+                raise InputError(f"The reader returned {records!r:.40} for {path.name}. Yield strings or dictionaries.")
             for number, record in enumerate([records] if isinstance(records, str | dict) else records, 1):
                 yield Record(number, record)
         except ValueError as error:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from nexa_ds.batching.packing import NO_DOMAIN, MicroBatch
 from nexa_ds.corpus.chunks import IGNORED
-from nexa_ds.errors import InputError
 from nexa_ds.model.attention import Attend
 from nexa_ds.model.expert_use import expert_use
 from nexa_ds.model.loss import head_loss
@@ -142,11 +141,4 @@ class Objective(torch.nn.Module):
         return loss * weights[0] + (router * weights[1:]).sum(), totals.flat()
 
     def _extra_loss(self, name: str, outputs: TokenOutputs) -> Tensor:
-        values = self._extra_losses[name](outputs)
-        if not isinstance(values, Tensor) or values.shape != outputs.tokens.shape:
-            found = f"shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
-            raise InputError(
-                f"{name} returned {found} for {len(outputs.tokens)} tokens. Return a tensor with one value a token: "
-                "a mean or a sum over the micro-batch would depend on how the batch is split."
-            )
-        return values.float().where(outputs.domains != NO_DOMAIN, 0).sum()
+        return self._extra_losses[name](outputs).float().where(outputs.domains != NO_DOMAIN, 0).sum()

@@ -8,7 +8,7 @@ import torch
 
 from nexa_ds.errors import InputError
 
-_ELEMENTS, _STEPS = 24, 4
+_ELEMENTS, _STEPS, _LR = 24, 12, 0.1
 
 
 class _ExternalOptimizer:
@@ -32,12 +32,17 @@ class _ExternalOptimizer:
             whole = self._after(weights, gradients, {})
             param = whole.param_groups[0]["params"][0]
             self.state_names = tuple(sorted(set(whole.state[param]) - {"step"}))
-            problem = self._problem(whole.state[param], weights, gradients, param.detach())
+            fresh, used = _settings(self._after(weights, [], {})), _settings(whole)
+            changed = [name for name in used if used[name] != fresh.get(name)]
+            problem = f"it keeps {changed[0]!r} outside `state`, where no checkpoint holds it" if changed else ""
+            problem = problem or self._problem(whole.state[param], weights, gradients, param.detach())
         except (TypeError, ValueError, RuntimeError, KeyError, AttributeError) as error:
             raise InputError(
                 f"optimizer(param_groups, lr=...) failed on a flat parameter ({error!r}). It must give a "
                 "torch.optim.Optimizer that takes 1-D tensors, and steps without a closure."
             ) from error
+        if fresh.get("lr") != _LR:
+            raise InputError("The schedule sets an optimizer's lr. Pass on the one given, and set nexa.optimizer.lr.")
         if problem:
             raise InputError(
                 f"{type(whole).__name__} would not learn the same on other ranks or after a resume: {problem}. "
@@ -69,9 +74,15 @@ class _ExternalOptimizer:
 
     def _after(self, weights: torch.Tensor, gradients: list[torch.Tensor], state: dict[str, Any]) -> Any:
         param = torch.nn.Parameter(weights.clone())
-        optimizer = self.build([{"params": [param]}], lr=0.1)
+        optimizer = self.build([{"params": [param]}], lr=_LR)
         optimizer.state[param].update(state)
         for gradient in gradients:
             param.grad = gradient.clone()
             optimizer.step()
         return optimizer
+
+
+def _settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Collect the numbers that an optimizer holds as attributes or in its parameter group."""
+    held = vars(optimizer) | optimizer.param_groups[0]
+    return {name: value for name, value in held.items() if isinstance(value, int | float)}

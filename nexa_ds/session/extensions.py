@@ -10,8 +10,11 @@ import torch
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.corpus.chunks import IGNORED, Chunk
 from nexa_ds.errors import InputError
+from nexa_ds.keys import key64
+from nexa_ds.model.objective import TokenOutputs
 from nexa_ds.model.routing import TERMS
 from nexa_ds.optim.external import _ExternalOptimizer
+from nexa_ds.telemetry.terminal import say
 
 if TYPE_CHECKING:
     from nexa_ds.session.run import _Run
@@ -32,7 +35,8 @@ class _Extensions:
             if not name.endswith("_loss") or name in (*TERMS, "val_loss"):
                 raise InputError(f"An extra loss cannot be logged as {name!r}. Choose a new name that ends in _loss.")
         self.optimizer = None if optimizer is None else _ExternalOptimizer(optimizer)
-        self.extra_losses, self.evaluations = dict(sorted(extra_losses.items())), dict(evaluations)
+        self.extra_losses = {name: _CheckedLoss(name, extra_losses[name]) for name in sorted(extra_losses)}
+        self.evaluations = dict(evaluations)
 
     def recorded_in(self, config: RunConfig) -> RunConfig:
         """Return `config` with the names of the code that changes what is learned, so that a resume compares them."""
@@ -45,6 +49,48 @@ class _Extensions:
             )
         names = {"nexa.optimizer.external": optimizer, "nexa.extra_losses": list(self.extra_losses)}
         return parse_config(config.model_dump(), [f"{key}={json.dumps(value)}" for key, value in names.items()])
+
+
+class _CheckedLoss:
+    """A user's loss term. It must give a value for each token, and its first training call is checked further."""
+
+    def __init__(self, name: str, term: Callable[[TokenOutputs], torch.Tensor]) -> None:
+        self._name, self._term, self._is_checked = name, term, False
+
+    def __call__(self, outputs: TokenOutputs) -> torch.Tensor:
+        values = self._term(outputs)
+        if not isinstance(values, torch.Tensor) or values.shape != outputs.tokens.shape:
+            found = f"shape {list(values.shape)}" if isinstance(values, torch.Tensor) else f"a {type(values).__name__}"
+            raise InputError(
+                f"{self._name} returned {found} for {len(outputs.tokens)} tokens. Return a tensor with one value a "
+                "token: a mean or a sum over the micro-batch would depend on how the batch is split."
+            )
+        if torch.is_grad_enabled() and not self._is_checked:
+            self._is_checked = True
+            if not values.requires_grad:
+                say(f"nexa: Warning: {self._name} has no gradient, so it is logged but changes nothing.")
+            if self._depends_on_other_tokens(outputs, values):
+                say(
+                    f"nexa: Warning: a token's {self._name} depends on other tokens or on chance, so the run will "
+                    "differ between layouts. Compute each value from that token alone."
+                )
+        return values
+
+    @torch.no_grad()
+    def _depends_on_other_tokens(self, outputs: TokenOutputs, values: torch.Tensor) -> bool:
+        hidden, logits, tokens, labels, domains = outputs
+        some = slice(None, None, 3)
+        again = self._term(TokenOutputs(hidden[some], logits[:, some], tokens[some], labels[some], domains[some]))
+        rounding = max(1e-4, 4 * torch.finfo(hidden.dtype).eps)
+        return bool((again.float() - values[some].float()).norm() > rounding * values[some].float().norm())
+
+
+def _measure(name: str, evaluation: Callable[[Scorer], float], score: Scorer) -> float:
+    value = evaluation(score)
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"The evaluation {name!r} returned {value!r:.80}. Return one number.") from None
 
 
 def _score(run: "_Run", pairs: Iterable[tuple[str, str]]) -> list[float]:
@@ -64,6 +110,8 @@ def _score(run: "_Run", pairs: Iterable[tuple[str, str]]) -> list[float]:
         labels = np.full_like(tokens, IGNORED)
         labels[len(prompt) - 1 : -1] = tokens[len(prompt) :]
         chunks.append(Chunk(0, tokens, labels, np.zeros(len(tokens), np.uint8)))
+    if len(set(team.gather(key64([chunk.labels.tolist() + chunk.tokens.tolist() for chunk in chunks])))) > 1:
+        raise InputError("The ranks gave score different pairs. Give each the same list, in the same order.")
     if not chunks:
         return []
     micro_batches, parts = run.shaper.micro_batches(chunks), nexa.sequence_parallel

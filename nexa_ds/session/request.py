@@ -62,17 +62,15 @@ def _request(
     _check_number("time_limit", time_limit, 0.0)
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in overrides.items()]
-    settings = [overrides] if isinstance(overrides, str) else list(overrides or ())
+    settings: list[Any] = list(overrides) if isinstance(overrides, list | tuple) else [overrides] * bool(overrides)
     if not all(isinstance(setting, str) for setting in settings):
         raise InputError(f'overrides is {overrides!r:.80}. Pass a dictionary, such as {{"nexa.seed": 1}}.')
     flags = {"nexa.steps": steps, "nexa.time_limit_minutes": time_limit}
     settings += [f"{key}={value}" for key, value in flags.items() if value is not None]
     name = _path("config", config).stem
-    if not (paths := _paths("data", data)) and data is not None:  # such as a glob that matched nothing
-        raise InputError("data is empty. Name a corpus or files, or pass None for the built-in corpus.")
     run = Path("runs", name) if out is None else _path("out", out)
     source = None if init_from is None else _path("init_from", init_from)
-    return Request(run, str(config), tuple(settings), paths, stop_after, source, allow_changes)
+    return Request(run, str(config), tuple(settings), _paths("data", data), stop_after, source, allow_changes)
 
 
 def _with_monitors(config: RunConfig) -> RunConfig:

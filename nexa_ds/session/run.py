@@ -22,7 +22,7 @@ from nexa_ds.engine.monitor import Monitors
 from nexa_ds.errors import NexaError
 from nexa_ds.model.routing import ownership
 from nexa_ds.optim.guard import diagnosis
-from nexa_ds.session.extensions import _Extensions, _score
+from nexa_ds.session.extensions import _Extensions, _measure, _score
 from nexa_ds.session.origin import StartingPoint
 from nexa_ds.session.out_of_memory import _OutOfMemory
 from nexa_ds.session.progress import Progress
@@ -127,10 +127,14 @@ class _Run:
         started = time.monotonic()
         sums = self.engine.evaluate(self.packed(self.shaper.micro_batches(self._validation), training=False))
         evaluation = sums.evaluation(self.start.corpus.domains)
-        if self._evaluations:
-            score = partial(_score, self)
-            evaluation["custom"] = {name: float(measure(score)) for name, measure in self._evaluations.items()}
         self.state = _with_val_loss(self.state, evaluation["val_loss"])
+        try:
+            for name, own in self._evaluations.items():
+                evaluation.setdefault("custom", {})[name] = _measure(name, own, partial(_score, self))
+        except Exception:  # the weights are sound, so a fault in the user's code must cost no steps
+            self._recorder.record_evaluation(step, evaluation)
+            self.save()
+            raise
         self._recorder.record_evaluation(step, evaluation)
         self._evaluation_seconds = time.monotonic() - started
         self.steering.restart_clock()

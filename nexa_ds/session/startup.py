@@ -3,7 +3,7 @@
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from nexa_ds.cluster.process import _Process
 from nexa_ds.cluster.ranks import World
@@ -96,5 +96,15 @@ def _announce_end(run: _OpenRun, step: int, stop: Stop = Stop.NONE) -> str:
         kind, message = "done", f"Finished at step {step}. Next: nexa export {run.out} --out MODEL"
     run.recorder.close()
     run.recorder.event(kind, message)
-    run.process.stop._clear()
     return message
+
+
+def _latest_metrics(run: _OpenRun) -> dict[str, Any]:
+    """Read back what `train_step` returned for the step that the run was saved at."""
+    step = run.start.progress.step
+
+    def read() -> dict[str, Any]:
+        rows = (row for name in ("metrics", "evals") for row in logs.read_log(run.out, name) if row["step"] == step)
+        return {key: value for row in rows for key, value in row.items() if key != "seconds_left"}
+
+    return {"step": step} | run.world.team.from_first(read)
