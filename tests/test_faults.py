@@ -67,13 +67,14 @@ def test_no_rank_outlives_the_command(job, tmp_path, number, status):
     assert len(ranks) == 2 and newest(tmp_path) == len(log(tmp_path)) and not events(tmp_path, "restart")
 
 
-def test_bad_steps_are_skipped_and_a_run_of_them_stops_the_job(job, tmp_path):
+def test_bad_steps_are_skipped_and_a_run_of_them_stops_the_job(reference, job, tmp_path):
     flags = sets(nexa__guard__max_skips=3, nexa__checkpoint__every=1, nexa__checkpoint__keep=20)
     done = run(*INJECT, *job, tmp_path, *flags, env={"FAULT": "nan 3 6 7 8"}, status=1)
     assert "steps 6 to 8 were all skipped" in done.stderr and "Traceback" not in done.text
     assert [row["step"] for row in log(tmp_path) if "skipped" in row] == [3, 6, 7, 8] and newest(tmp_path) == 5
     run(*INJECT, *job, tmp_path, *flags, "--stop-after", 13, env={"FAULT": "spike 13"})
     assert "gradient spike" in log(tmp_path)[12]["skipped"]
+    assert [row["lr"] for row in log(tmp_path)] == [row["lr"] for row in log(reference)[:13]]  # skips delay no decay
     assert_identical(state(tmp_path, 12), state(tmp_path, 13))
     before, after = (
         json.loads((tmp_path / f"checkpoints/step-000000{step}/manifest.json").read_text())["progress"]
