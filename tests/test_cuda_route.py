@@ -1,6 +1,7 @@
 """The code that a GPU runs, on the `meta` device, under Triton's interpreter and on the CPU."""
 
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import flash_on_cpu  # noqa: F401
@@ -104,11 +105,13 @@ def test_grouped_experts_take_any_routing(tokens, experts, seed):
 
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton; test_versions.py runs it where there is one")
 def test_triton_experts_under_the_interpreter():
+    if version("triton").startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        pytest.skip("Triton 3.6's interpreter needs NumPy before 2.4")
     script = """if True:
         import importlib, torch, test_cuda_route
-        from deepspeed.ops.triton_ops import _triton, group_gemm_triton
+        from deepspeed.ops.triton_ops import _triton
         _triton._TRITON_AVAILABLE = True  # stands in for a GPU
-        importlib.reload(group_gemm_triton)
+        importlib.reload(importlib.import_module("deepspeed.ops.triton_ops.group_gemm_triton"))
         torch.use_deterministic_algorithms(True)  # DeepSpeed then leaves out its autotuning, which times kernels
         test_cuda_route.check_grouped("triton", 70, 5, 0)
         test_cuda_route.check_grouped("triton", 3, 4, 1, torch.float16, 3e-3)

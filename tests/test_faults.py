@@ -113,6 +113,7 @@ def test_a_hung_rank_is_named(job, tmp_path):
     assert culprits({0: 9, 2: 9}, 3) == [1] and culprits({0: 9, 1: 9, 2: 8}, 3) == [2]
 
 
+@pytest.mark.slow
 def test_a_failed_write_is_reported_by_all_and_spares_the_older_checkpoint(job, tmp_path):
     statuses, outputs = finish(start_ranks(2, *INJECT, *job, tmp_path, env={"FAULT": "full 10"}))
     assert statuses == [1, 1] and all("No space left" in output and "Traceback" not in output for output in outputs), (

@@ -43,6 +43,7 @@ def test_two_ranks_with_expert_parallelism_agree(reference, expert_parallel):
     assert_same_run(reference, expert_parallel)
 
 
+@pytest.mark.slow
 def test_deepspeed_launcher_with_zero3_and_recomputation_agrees(reference, job, tmp_path):
     (tmp_path / "hosts").write_text((ROOT / "hostfiles/cluster").read_text().replace("slots=1", "slots=2"))
     launcher = local_deepspeed(tmp_path / "hosts")

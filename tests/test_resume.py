@@ -55,6 +55,7 @@ def test_resume_past_damage_is_bit_exact(expert_parallel, job, tmp_path):
     assert nexa("verify", out).stdout.count(" ok") == 4
 
 
+@pytest.mark.slow
 def test_a_run_moves_from_two_ranks_to_one_to_three(reference, expert_parallel, job, tmp_path):
     out = copy_up_to(expert_parallel, tmp_path / "run", 5)
     assert "Paused" in nexa("pretrain", *job, out, "--stop-after", 12).stdout

@@ -18,11 +18,11 @@ NOT_FOR_TRAINING = ("backports.zstd", "pyarrow", "plotly", "optuna", "torchao")
 
 
 def oldest_requirements():
-    """setup.py's, with torch and transformers at their lower bounds, and without what training does not need."""
+    """setup.py's, with torch, transformers and NumPy at their lower bounds, and without what training does not need."""
     keywords = [node for node in ast.walk(ast.parse((ROOT / "setup.py").read_text())) if isinstance(node, ast.keyword)]
     listed = next(ast.literal_eval(node.value) for node in keywords if node.arg == "install_requires")
     needed = [line for line in listed if not line.startswith(NOT_FOR_TRAINING)]
-    return [re.sub(r"^(torch|transformers)>=([\d.]+).*", r"\1==\2.0", line) for line in needed]
+    return [re.sub(r"^(torch|transformers|numpy)>=([\d.]+).*", r"\1==\2.0", line) for line in needed]
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +39,8 @@ def oldest():
             for outdated in cache.glob("oldest-*"):
                 shutil.rmtree(outdated)
             run(python, "-m", "venv", venv)
-            # The rest stays as locked, but for what the older two choose for themselves.
-            free = ("torch=", "transformers=", "huggingface_hub=", "setuptools=")
+            # The rest stays as locked, but for what the older ones choose for themselves.
+            free = ("torch=", "transformers=", "numpy=", "huggingface_hub=", "setuptools=")
             locked = (ROOT / "requirements.lock").read_text().splitlines()
             (venv / "constraints.txt").write_text("\n".join(line for line in locked if not line.startswith(free)))
             install = [venv / "bin/python", "-m", "pip", "install", "--no-compile", "-c", venv / "constraints.txt"]
