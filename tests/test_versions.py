@@ -10,11 +10,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, assert_same_run, layout, log, nexa, run
+from helpers import ROOT, assert_same_run, layout, log, nexa, run, sample_records, write_jsonl
 
 from nexa_ds.files import exclusive
 
-NOT_FOR_TRAINING = ("backports.zstd", "pyarrow", "plotly", "optuna", "torchao")
+NOT_FOR_TRAINING = ("backports", "pyarrow", "plotly", "optuna", "torchao")
 
 
 def oldest_requirements():
@@ -81,3 +81,5 @@ def test_training_needs_no_package_of_the_readers_dashboard_tuning_or_quantisati
     assert "pyarrow" in run(sys.executable, "-c", "import pyarrow", env=env, status=1).stderr
     nexa("pretrain", *job, tmp_path / "run", "--stop-after", 2, env=env)
     assert len(log(tmp_path / "run")) == 2
+    plain = write_jsonl(tmp_path / "plain.jsonl", sample_records())  # as the GPU report prepares, on a bare host
+    nexa("prepare", plain, "--out", tmp_path / "corpus", "--vocab-size", 300, env=env)

@@ -30,8 +30,7 @@ def too_large(path: Path, line: int) -> InputError:
 @contextmanager
 def open_bytes(path: Path) -> Iterator[tuple[Any, IO[bytes]]]:
     """Yield a file's decompressed stream, and the file itself, whose position shows the progress."""
-    from backports import zstd  # here, so that training on a prepared corpus does without it
-
+    damage: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, lzma.LZMAError)
     # xopen trusts the name over the content, takes text that begins "BZh" for bzip2, and misses pzstd's header.
     try:
         with open(path, "rb") as raw:
@@ -44,9 +43,12 @@ def open_bytes(path: Path) -> Iterator[tuple[Any, IO[bytes]]]:
             elif head.startswith(b"\xfd7zXZ"):
                 stream = lzma.LZMAFile(raw)  # noqa: SIM115
             elif head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
+                from backports import zstd  # here, so that only such a file needs it
+
+                damage += (zstd.ZstdError,)
                 stream = zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
             yield (raw if stream is raw else io.BufferedReader(stream, 2**16)), raw
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+    except damage as error:
         raise InputError(f"{path} cannot be read to its end: {error}. Check it, or fetch it again.") from error
 
 
