@@ -197,6 +197,11 @@ class Guard(Section):
     max_skips: Count = 20
     hang_seconds: Positive = 900
 
+    @property
+    def _collective_timeout_seconds(self) -> float:
+        """Long enough for the watchdog, which names the hung rank, to come first."""
+        return 2 * self.hang_seconds + 60
+
 
 class Kernels(Section):
     """Which kernel to try first. The start-up check still replaces one that fails."""

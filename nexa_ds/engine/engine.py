@@ -234,8 +234,8 @@ class Engine:
         vars(self).clear()
 
     def _extend_timeouts(self) -> None:
-        """DeepSpeed's groups ignore the job's timeout. The watchdog, which names the hung rank, must come first."""
-        timeout = timedelta(seconds=2 * self._config.nexa.guard.hang_seconds + 60)
+        """Set the timeout of DeepSpeed's process groups, which ignore the job's."""
+        timeout = timedelta(seconds=self._config.nexa.guard._collective_timeout_seconds)
         for group in list(dist.distributed_c10d._world.pg_map):
             if not group.group_desc.startswith("nexa"):
                 dist.distributed_c10d._set_pg_timeout(timeout, group)

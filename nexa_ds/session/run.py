@@ -80,7 +80,7 @@ class _Run:
         self.out_of_memory = _OutOfMemory(opened, cluster, self.shaper, keeps_pages, partial(self.save, wait=True))
         if not opened.process.is_ours:  # the process outlives the run, and no watchdog may end a hang
             for team in (world.team, saving):
-                team._time_out_after(2 * nexa.guard.hang_seconds + 60)
+                team._time_out_after(nexa.guard._collective_timeout_seconds)
             resources.callback(self._free, saving)
         self._pause_clocks()
 
