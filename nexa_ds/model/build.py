@@ -12,6 +12,11 @@ from nexa_ds.keys import blocks, key64
 
 _INIT_BLOCK = 2**18
 
+# MKL picks its vector maths kernels on their first call. If several threads make that call, one may get a kernel that
+# is off by 1e-4 (PyTorch issue 188792), and a resume would not be exact. One element takes one thread.
+for _function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh):
+    _function(torch.ones(1, device="cpu"))
+
 
 def stock_config(model: Model, end_id: int) -> Any:
     """Convert Nexa's model section to a `Qwen3MoeConfig`."""
