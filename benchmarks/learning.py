@@ -1,113 +1,86 @@
-"""What domain routing, Azure Sky and experts do for `tiny`, over three seeds."""
+"""How fast `tiny` learns: what each part of its recipe, the width rule, domain routing and experts are worth.
 
-import os
-from concurrent.futures import ThreadPoolExecutor
+Give it text that does not repeat: the longest runs read 15M tokens.
+"""
+
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
-import numpy as np
-from common import log, nexa, nexa_contender, parser, race, rate, ratio, sets, workspace
+from common import nexa_contender, parser, race, ratio, workspace
+from experiments import Variant, compare
 
-SEEDS, STEPS, TRIALS = (0, 1, 2), 400, 5
-BASE = {
-    "nexa.steps": STEPS,
-    "nexa.batch.tokens": 2048,
-    "nexa.batch.adaptive": False,
-    "nexa.checkpoint.every": 0,
-    "nexa.compile": True,
+from nexa_ds.config import load_config
+from nexa_ds.model.roles import _proxy_settings
+
+TINY = load_config("tiny").nexa
+ADAMW = {"optimizer.name": "adamw", "optimizer.lr": 0.003}  # the best of its own search
+V2 = {"optimizer.name": "azure_sky"}
+DENSE = {"model.num_experts": 1, "model.num_experts_per_tok": 1, "model.moe_intermediate_size": 256}
+FINE = {"model.num_experts": 32, "model.num_experts_per_tok": 4, "model.moe_intermediate_size": 64}
+
+
+def _at_width(width: int, rate: float) -> Variant:
+    """A shallow `tiny` on short steps, so that the wide one is affordable on a CPU."""
+    shape: dict[str, Any] = dict(setting.removeprefix("nexa.").split("=") for setting in _proxy_settings(TINY, width))
+    small = {"model.num_hidden_layers": 2, "model.num_experts": 4, "batch.tokens": 2048, "steps": 120}
+    return "tiny", shape | small | {"optimizer.lr": rate, "eval.tokens_per_domain": 4096}
+
+
+TABLES: dict[str, dict[str, Variant]] = {
+    "steps": {"tiny-v1, 750 steps": ("tiny-v1", {"steps": 750}), "tiny": ("tiny", {})},
+    "shares": {
+        "tiny-v1": ("tiny-v1", {}),
+        "+ schedule, betas, balance": (
+            "tiny",
+            ADAMW | {"optimizer.rates.embedding": 1, "init.output": 1, "model.initializer_range": 0.05},
+        ),
+        "+ initialisation": ("tiny", ADAMW | {"optimizer.rates.embedding": 1}),
+        "+ the embedding's rate": ("tiny", ADAMW),
+        "+ Muon": ("tiny", {}),
+        "+ exploration": ("tiny", V2),
+    },
+    "longer": {
+        "AdamW, 1,080 steps": ("tiny", ADAMW | {"steps": 1080}),
+        "V2, 900 steps": ("tiny", V2 | {"steps": 900}),
+    },
+    "noise": {"none": ("tiny", {})}
+    | {noise: ("tiny", V2 | {"optimizer.noise": noise}) for noise in ("weights", "router", "update")},
+    "width": {
+        f"width {width}, lr {TINY.optimizer.lr * factor:g}": _at_width(width, TINY.optimizer.lr * factor)
+        for width in (128, 512)
+        for factor in (0.5, 1, 2, 4)
+    },
+    "routing": {"domain routing": ("tiny", {}), "domain_weight 0": ("tiny", {"routing.domain_weight": 0})},
+    "dense": {
+        name: ("tiny", shape | {"steps": 3700})
+        for name, shape in {"dense": DENSE, "2 of 8 experts": {}, "4 of 32 experts": FINE}.items()
+    },
 }
-AZURE = {"nexa.optimizer.name": "azure_sky"}
-DENSE = {"nexa.model.num_experts": 1, "nexa.model.num_experts_per_tok": 1, "nexa.model.moe_intermediate_size": 256}
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
-Variants = dict[str, tuple[object, dict[str, Any]]]
 
 
-def compare(folder: Path, corpus: Path, variants: Variants) -> None:
-    def train(job: tuple[str, int]) -> dict[str, Any]:
-        (config, settings), run = variants[job[0]], folder / f"{job[0]}-{job[1]}"
-        flags = sets(
-            BASE | settings | {"nexa.seed": job[1], "nexa.eval.tokens_per_domain": 10**6, "nexa.eval.every": 0}
-        )
-        nexa("pretrain", "--config", config, "--data", corpus, "--out", run, *flags, env=ONE_THREAD)
-        return log(run, "evals")[-1]
-
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = pool.map(train, [(name, seed) for name in variants for seed in SEEDS])
-        for name in variants:
-            own = [next(results) for _ in SEEDS]
-            columns = {key: [row[key] for row in own] for key in ("val_loss", "specialisation", "busiest_expert_load")}
-            print(
-                f"{name:<22}"
-                + "  ".join(
-                    f"{key} {mean(values):.3f} ± {np.std(values, ddof=1):.3f}" for key, values in columns.items()
-                ),
-                flush=True,
-            )
-
-
-def tuned(folder: Path, corpus: Path) -> Variants:
-    """Each optimizer gets the same number of half-length trials."""
-
-    def search(name: str) -> tuple[str, tuple[object, dict[str, Any]]]:
-        flags = sets(BASE | {"nexa.optimizer.name": name, "nexa.eval.tokens_per_domain": 4096})
-        print(
-            nexa(
-                "tune",
-                "--data",
-                corpus,
-                "--out",
-                folder / name,
-                "--trials",
-                TRIALS,
-                "--steps",
-                STEPS // 2,
-                *flags,
-                env=ONE_THREAD,
-            ).split(" Next")[0]
-        )
-        return f"{name}, tuned", (folder / name / "best.json", {})
-
-    with ThreadPoolExecutor(2) as pool:
-        return dict(pool.map(search, ("adamw", "azure_sky")))
-
-
-def step_times(folder: Path, corpus: Path) -> float:
-    """Returns how much faster the dense model is. Azure Sky is timed while it explores, when it costs most."""
-    variants: dict[str, dict[str, Any]] = {"default": {}, "azure_sky": AZURE, "dense": DENSE}
-    rows = race(
-        {name: nexa_contender("tiny", corpus, folder / f"time-{name}", BASE | own) for name, own in variants.items()},
-        80,
-    )
+def _step_times(variants: dict[str, Variant], corpus: Path, scratch: Path) -> None:
+    """Print each variant's time for a step over the first's, with steps taken in turns."""
+    contenders = {}
+    for index, (name, (config, own)) in enumerate(variants.items()):
+        settings = {f"nexa.{key}": value for key, value in (own | {"compile": True, "batch.adaptive": False}).items()}
+        contenders[name] = nexa_contender(config, corpus, scratch / str(index), settings, warm_up=10)
+    rows = race(contenders, 40)
     for name, own in rows.items():
-        print(
-            f"{name:<10} {rate(own[10:]):,.0f} tokens/s; "
-            f"step time {ratio(rows['default'][10:], own[10:]):.3f} of the default's"
-        )
-    return ratio(rows["dense"][10:], rows["default"][10:])
+        print(f"{name:<36}step time {ratio(next(iter(rows.values())), own):.3f}", flush=True)
 
 
 if __name__ == "__main__":
-    options = parser(__doc__, "defaults", "dense", "tuned").parse_args()
-    with workspace(options.data, 4096) as places:
-        if "defaults" in options.only:
-            compare(
-                *places,
-                {
-                    "default": ("tiny", {}),
-                    "domain_weight 0": ("tiny", {"nexa.routing.domain_weight": 0}),
-                    "azure_sky": ("tiny", AZURE),
-                },
-            )
-        if "dense" in options.only:
-            longer = {"nexa.steps": round(STEPS * step_times(*places))}
-            compare(
-                *places,
-                {
-                    "experts": ("tiny", {}),
-                    "dense, equal tokens": ("tiny", DENSE),
-                    f"dense, {longer['nexa.steps']} steps": ("tiny", DENSE | longer),
-                },
-            )
-        if "tuned" in options.only:
-            compare(*places, tuned(*places))
+    flags = parser(__doc__, *TABLES)
+    flags.add_argument("--keep", type=Path, help="a folder for the runs, so that the same command goes on from them")
+    flags.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    flags.add_argument("--steps", type=int, help="for every run, in place of its own")
+    flags.add_argument("--vocab-size", type=int, default=4096, help="where --data is raw text")
+    options = flags.parse_args()
+    length = {"steps": options.steps} if options.steps else {}
+    with workspace(options.data, options.vocab_size) as (folder, prepared):
+        for part in options.only:
+            print(f"\n{part}", flush=True)
+            table = {name: (config, own | length) for name, (config, own) in TABLES[part].items()}
+            compare(options.keep or folder, prepared, table, options.seeds)
+            if part in ("steps", "dense"):
+                _step_times(table, prepared, folder / part)

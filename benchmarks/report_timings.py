@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from common import HERE, Contender, Rows, log, nexa, nexa_contender, race, rate, ratio, stock_contender
+from common import ADAMW, HERE, Contender, Rows, log, nexa, nexa_contender, race, rate, ratio, stock_contender
 from report_sizes import DEVICE, ON_GPU, against_plan, config_of, print_table, settings_of
 
 from nexa_ds.engine.kernel_choice import _check_kernels, _kernel_choices, _KernelSet
@@ -21,7 +21,7 @@ _RIVALS = ("mini", "cot")
 
 
 def _beside_stock(name: str, folder: Path, corpus: Path) -> None:
-    settings = settings_of(name)
+    settings = settings_of(name, ADAMW)
     own = nexa_contender(
         name, corpus, folder, settings | {"nexa.profile_steps": [_PROFILED_STEP]}, warm_up=3, rests=True
     )
@@ -85,6 +85,8 @@ def ultramax(folder: Path, corpus: Path) -> None:
         _print_run(folder)
     first = log(folder)[0]
     print(f"- One sequence of {step['tokens']:,} tokens takes {step['seconds']:.2f} s. First loss: {first['loss']:.4f}")
+    for row in log(folder, "ranks")[-1:]:
+        print(f"- Muon's update took {row['optimizer_seconds'][0]:.2f} s of step {row['step']}.")
     print(f"- Memory: {against_plan('ultramax', settings, step['peak_bytes'])}")
     assert "skipped" not in first, first
 
@@ -119,7 +121,7 @@ def compile(folder: Path, corpus: Path) -> None:
     """Fills the compiler's caches for the timed parts, with models of one layer, while the checks run."""
     contenders = {name: one for name, one in _kernel_contenders(checked=False).items() if not name.endswith("off")}
     for name in _RIVALS if ON_GPU else _RIVALS[:1]:
-        settings = settings_of(name, {"nexa.model.num_hidden_layers": 1})
+        settings = settings_of(name, ADAMW | {"nexa.model.num_hidden_layers": 1})
         contenders[f"`{name}`, Nexa"] = nexa_contender(name, corpus, folder / name, settings, warm_up=2)
         contenders[f"`{name}`, tuned stock"] = stock_contender(name, corpus, settings)
 

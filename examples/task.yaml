@@ -1,5 +1,5 @@
 # A small model for the scientific tasks, trained from scratch in a few minutes on two CPU cores.
-extends: tiny
+extends: tiny-v1
 nexa:
   steps: 1000
   model: {hidden_size: 96, num_hidden_layers: 3, num_experts: 4, moe_intermediate_size: 96, initializer_range: 0.05}

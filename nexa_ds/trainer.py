@@ -209,7 +209,7 @@ def _update_unless_spike(engine: "Engine", nexa: Nexa, state: Progress, sums: To
     """Step the optimizer, unless the loss or the gradient norm spikes or is not finite."""
 
     def skip_because(grad_norm: float) -> str:
-        return reason_to_skip(state.history, nexa.guard, sums.mean_loss, grad_norm)
+        return reason_to_skip(state.history, nexa.guard._at(state.step + 1), sums.mean_loss, grad_norm)
 
     grad_norm = engine.update(state.updates + 1, lr, approve=lambda norm: not skip_because(norm))
     skipped = skip_because(grad_norm)

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -24,7 +25,7 @@ WORDS = {
     "physics": "force mass energy field wave moves falls orbits the a quantum",
 }
 SMALL = """\
-extends: tiny
+extends: tiny-v1
 bf16: {enabled: false}
 nexa:
   steps: 20
@@ -165,7 +166,8 @@ def newest(out):
 def state(run_directory, step):
     """Each whole tensor of a checkpoint. Its ranges must tile it."""
     folder = run_directory / "checkpoints" / f"step-{step:08d}"
-    shapes, pieces = json.loads((folder / "manifest.json").read_text())["shapes"], defaultdict(list)
+    manifest = json.loads((folder / "manifest.json").read_text())
+    shapes, pieces = manifest["shapes"], defaultdict(list)
     for file in folder.glob("*.safetensors"):
         for key, values in load_file(file).items():
             name, _, first = key.rpartition("@")
@@ -175,7 +177,11 @@ def state(run_directory, step):
         parts.sort(key=lambda part: part[0])
         assert [first for first, _ in parts] == [0, *np.cumsum([len(values) for _, values in parts])[:-1]]
         whole[name] = np.concatenate([values for _, values in parts]).reshape(shapes[name.partition("/")[2]])
-    assert len(whole) == 3 * len(shapes)
+    of_muon = {f"exp_avg_sq/{name}" for name in shapes if re.search(r"_proj|\.experts\.", name)}
+    missing = {f"{kind}/{name}" for kind in ("weight", "exp_avg", "exp_avg_sq") for name in shapes} ^ whole.keys()
+    optimizer = manifest["config"]["nexa"]["optimizer"]
+    base = optimizer.get("base") if optimizer["name"] == "azure_sky" else optimizer["name"]
+    assert missing == (of_muon if base == "muon" else set())
     return whole
 
 

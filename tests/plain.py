@@ -23,9 +23,18 @@ def initial_model(nexa):
     model = Qwen3MoeForCausalLM(stock_config(nexa.model, 0))
     for name, value in training_names(model).items():
         flat = torch.empty(value.numel())
-        InitialWeights(nexa.seed, nexa.model.initializer_range).read_into(name, 0, flat)
+        InitialWeights._of(nexa).read_into(name, 0, flat)
         value.copy_(flat.view(value.shape))
     return model
+
+
+def newton_schulz(matrices):
+    """Muon's iteration, as what it does to each singular value."""
+    left, values, right = torch.linalg.svd(matrices.double(), full_matrices=False)
+    values = values / values.norm(dim=-1, keepdim=True).clamp(min=1e-30)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return (left * values[..., None, :] @ right).float()
 
 
 def backward(model, chunks, routing, load, own):

@@ -31,7 +31,7 @@ def test_the_example_optimizer_resumes_on_two_ranks_and_only_with_itself(corpus,
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     run_example(monkeypatch, "own_optimizer.py", corpus, whole)
     run_example(monkeypatch, "own_optimizer.py", corpus, parts, 5)
-    with pytest.raises(InputError, match="state of SoftSign, which adamw cannot use"):
+    with pytest.raises(InputError, match="state of SoftSign, which muon cannot use"):
         Trainer("tiny", corpus, parts, allow_changes=True)
     with pytest.raises(InputError, match="names SoftSign.* Pass it to Trainer"):
         Trainer(parts / "config.json", corpus, tmp_path / "new")

@@ -43,6 +43,14 @@ def test_a_run_moves_from_cpu_to_gpu(reference, job, tmp_path, offload):
     assert_same_run(reference, tmp_path)
 
 
+@pytest.mark.parametrize("offload", ["none", "cpu"])
+def test_muon_agrees_with_the_cpu(job, tmp_path, offload):
+    flags = ["--ranks", 1, *sets(nexa__optimizer__base="muon", zero_optimization__offload_optimizer__device=offload)]
+    nexa("pretrain", *job, tmp_path / "cpu", *flags, env={"CUDA_VISIBLE_DEVICES": ""})
+    nexa("pretrain", *job, tmp_path / "gpu", *flags, env=STRICT_FP32)
+    assert_same_run(tmp_path / "cpu", tmp_path / "gpu")
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_the_tuned_path_learns_exports_and_generates(job, tmp_path, precision):
     flags = sets(**{f"{precision}__enabled": True}, nexa__compile=True, nexa__batch__adaptive=True)

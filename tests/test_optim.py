@@ -56,10 +56,15 @@ def test_the_noise_is_measured_in_learning_rates_and_keyed():
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"), [("cosine", [0.1, 1, 0.55, 0.127, 0.1]), ("wsd", [0.1, 1, 1, 0.55, 0.1])]
+    ("name", "expected"),
+    [
+        ("cosine", [0.1, 1, 0.55, 0.127, 0.1]),
+        ("wsd", [0.1, 1, 1, 0.55, 0.1]),
+        ("linear", [0.1, 1, 0.55, 0.2, 0.1]),
+    ],
 )
 def test_schedules(name, expected):
-    settings = load_config("tiny", [f"nexa.schedule.name={name}", "nexa.steps=100", "nexa.optimizer.lr=1"]).nexa
+    settings = load_config("tiny-v1", [f"nexa.schedule.name={name}", "nexa.steps=100", "nexa.optimizer.lr=1"]).nexa
     assert [learning_rate(settings, step) for step in (1, 10, 55, 90, 100)] == pytest.approx(expected, abs=1e-3)
 
 

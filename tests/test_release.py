@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import zstandard
@@ -66,7 +67,7 @@ def project(release, tmp_path_factory):
     }
     for name, content in saved.items():
         (folder / "raw/saved" / name).write_bytes(content)
-    (folder / "own.yaml").write_text(SMALL.replace("steps: 20", "steps: 8"))
+    (folder / "own.yaml").write_text(SMALL.replace("steps: 20", "steps: 8").replace("tiny-v1", "tiny"))
     run(*release, "-m", "nexa_ds", "prepare", "raw", "--out", "corpus", "--vocab-size", 400, cwd=folder)
     return folder
 
@@ -83,6 +84,12 @@ def test_public_names_flags_and_keys_still_take_their_arguments(release):
         return keeps_order and {one[0] for one in was} <= names and required <= {one[0] for one in was if one[2]}
 
     assert len(old) > 800 and [name for name in old if name not in new or not still_takes(old[name], new[name])] == []
+
+
+def test_the_v1_configs_are_the_releases_own(release):
+    folder = Path(release[1].partition("=")[2], "ds_configs")
+    for name in ("tiny", "mini", "cot", "ultramax"):
+        assert (ROOT / f"ds_configs/{name}-v1.json").read_bytes() == (folder / f"{name}.json").read_bytes()
 
 
 def test_the_same_files_give_the_same_corpus(project):

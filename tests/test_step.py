@@ -9,6 +9,7 @@ from helpers import ROOT, finish, start_ranks
 from transformers import AutoModelForCausalLM
 
 OFFLOAD = "zero_optimization.offload_optimizer.device=cpu"
+MUON = "nexa.optimizer={name: muon, momentum: 0.9, rates: {embedding: 8}}"
 
 
 def case(stage, experts, *more, **options):
@@ -30,6 +31,7 @@ EXACT = {
     },
     **{f"zero{stage}-idle": case(stage, 2, idle=True) for stage in (1, 2, 3)},
     "ulysses-recompute": case(3, 1, "nexa.sequence_parallel=2", "nexa.activation_checkpointing=true"),
+    **{f"zero{stage}-muon": case(stage, 2, MUON, idle=True) for stage in (1, 3)},
     "a-rank-without-chunks": case(2, 2, one_chunk=True),
     "untied": case(3, 1, "nexa.model.tie_word_embeddings=false"),
     "compiled": case(3, 2, "nexa.compile=true", "nexa.activation_checkpointing=true", "nexa.batch.micro_tokens=128"),
@@ -41,6 +43,8 @@ HALF = {
         for kind in ("bf16", "fp16")
     },
     "bf16-fp32-sums": case(2, 2, "data_types.grad_accum_dtype=fp32", "nexa.batch.micro_tokens=128", precision="bf16"),
+    "bf16-muon": case(3, 1, MUON, OFFLOAD, precision="bf16"),
+    "fp16-muon": case(2, 1, MUON, "fp16.initial_scale_power=10", precision="fp16"),
     "bf16-offload": case(2, 1, OFFLOAD, precision="bf16"),
 }
 

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from nexa_ds.checkpoint.store import checkpoints_of, find_damage, set_aside
 from nexa_ds.checkpoint.tensors import Piece, RangeReader, tensor_shapes
 from nexa_ds.cluster.ranks import Team
 from nexa_ds.config import RunConfig, parse_config
-from nexa_ds.config.nexa_section import Model
+from nexa_ds.config.nexa_section import Model, Nexa
 from nexa_ds.errors import InputError
+from nexa_ds.model.roles import _MATRICES, _role
 
 _ADJUSTABLE = {"max_position_embeddings", "rope_parameters", "initializer_range"}
 
@@ -74,9 +77,10 @@ def check_resume(
     if corpus["fingerprint"] != manifest["corpus"]["fingerprint"]:
         changes.append(f"corpus: was {manifest['corpus']['paths']}, and {corpus['paths']} holds other text")
     if changes and not allow:
+        same = "the same settings" if stored.nexa.recipe_version == config.nexa.recipe_version else f"{run}/config.json"
         raise InputError(
             f"{run} was started with another recipe:\n  " + "\n  ".join(changes) + "\n"
-            "Use the same settings, choose another --out, or pass --allow-changes to go on with the new ones."
+            f"Use {same}, choose another --out, or pass --allow-changes to go on with the new ones."
         )
     return changes
 
@@ -90,3 +94,27 @@ def state_readers(directory: Path, manifest: dict[str, Any]) -> dict[str, RangeR
             name, _, start = place.rpartition("@")
             pieces.setdefault(kind, []).append(Piece(name, int(start), math.prod(shape), path, key))
     return {kind: RangeReader(own) for kind, own in pieces.items()}
+
+
+class _SecondMoments:
+    """Adam's second moments, for a run that leaves Muon. Where Muon kept none, they are estimated from its momentum.
+
+    Zeros would make the first updates many times too large.
+    """
+
+    def __init__(self, readers: dict[str, RangeReader], saved: Nexa) -> None:
+        self._readers, self._saved = readers, saved
+
+    def read_into(self, name: str, start: int, out: torch.Tensor) -> None:
+        if _role(name, self._saved.model.tie_word_embeddings) not in _MATRICES:
+            self._readers["exp_avg_sq"].read_into(name, start, out)
+            return
+        self._readers["exp_avg"].read_into(name, start, out)
+        beta = self._saved.optimizer.momentum
+        out.square_().mul_((1 + beta) / (1 - beta))  # by how much the average has shrunk a noisy gradient's variance
+
+
+def _resumed_state(directory: Path, manifest: dict[str, Any]) -> dict[str, Any]:
+    """Open a checkpoint's state so that any of Nexa's optimizers can go on from it."""
+    readers, saved = state_readers(directory, manifest), parse_config(manifest["config"]).nexa
+    return readers | ({"exp_avg_sq": _SecondMoments(readers, saved)} if saved.optimizer._uses_muon else {})

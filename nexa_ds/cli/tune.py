@@ -19,21 +19,31 @@ def command(
     ranks: Annotated[int | None, Option(min=1, help="Ranks for each trial.  [default: one a GPU, or 1]")] = None,
     overrides: Overrides = None,
     more_data: MoreData = None,
+    width: Annotated[
+        int | None, Option(min=8, help="Tune a proxy of this hidden size, such as 128, in the model's place.")
+    ] = None,
 ) -> None:
     """Search optimizer hyperparameters over short runs, and write the best config.
 
-    Example: nexa tune --data corpora/papers --trials 30 --set nexa.optimizer.name=azure_sky
+    Example: nexa tune --config mini --width 128 --data corpora/papers --trials 30
     """
     from nexa_ds.cluster.stopping import StopRequest
     from nexa_ds.config import load_config
+    from nexa_ds.config.loading import _recipe_version_in
     from nexa_ds.corpus.locate import locate_corpus
     from nexa_ds.corpus.prepare import Options
     from nexa_ds.corpus.store import Corpus
-    from nexa_ds.optim.tuning import Search, tune
+    from nexa_ds.optim.tuning import Search, scaled_settings, tune
     from nexa_ds.telemetry.terminal import quiet_libraries, say
 
     quiet_libraries()
-    loaded = load_config(config, overrides or ())
+    version = _recipe_version_in(sorted(out.glob("trial-*/config.json")))  # a study keeps the recipe it began with
+    loaded = load_config(config, overrides or (), recipe_version=version)
+    if width and (width % 8 or width > loaded.nexa.model.hidden_size):
+        raise InputError(
+            f"--width is {width}. Give a multiple of 8, up to the model's hidden_size of "
+            f"{loaded.nexa.model.hidden_size}. To tune for a wider model, name that one in --config."
+        )
     corpus = Corpus(
         locate_corpus(all_data(data, more_data), out / "corpus", Options(vocab_size=loaded.nexa.data.vocab_size), say)
     )
@@ -41,8 +51,10 @@ def command(
         raise InputError("The corpus has no validation documents to compare trials on. Prepare it with more documents.")
     out.mkdir(parents=True, exist_ok=True)
     stop = StopRequest()
-    best = tune(
-        Search(out, loaded, corpus.paths, corpus.fingerprint, steps, ranks), trials, lambda: bool(stop.reason()), say
-    )
+    search = Search(out, loaded, corpus.paths, corpus.fingerprint, steps, ranks, width)
+    best = tune(search, trials, lambda: bool(stop.reason()), say)
+    rounded = {key: float(f"{value:.3g}") for key, value in best.params.items()}
+    print(f"Settings for the full model, of width {loaded.nexa.model.hidden_size}:")
+    print("\n".join(f"  {setting}" for setting in scaled_settings(rounded, loaded.nexa.steps)))
     flags = shlex.join(["--config", str(out / "best.json"), *(f"--data={path}" for path in corpus.paths)])
     print(f"Best: trial {best.number}, validation loss {best.value:.4f}. Next: nexa pretrain {flags}")

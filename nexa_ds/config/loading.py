@@ -1,7 +1,8 @@
 """Load and validate a config from a built-in name or a file, with `--set` overrides."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,15 +15,19 @@ from nexa_ds.errors import InputError, did_you_mean
 
 _PACKAGE = Path(__file__).parent.parent
 _SHIPPED = _PACKAGE / "ds_configs" if (_PACKAGE / "ds_configs").is_dir() else _PACKAGE.parent / "ds_configs"
+_NEWEST = 2  # the version of the recipes in tiny.json and the like
 _BY_DOMAIN = ("nexa.data.mixture.", "nexa.routing.experts.")
 
 
-def load_config(source: str, overrides: Sequence[str] = (), base: dict[str, Any] | None = None) -> RunConfig:
+def load_config(
+    source: str, overrides: Sequence[str] = (), base: dict[str, Any] | None = None, recipe_version: int | None = None
+) -> RunConfig:
     """Load a built-in config or a file, follow its `extends` chain, and apply KEY=VALUE overrides.
 
-    `base` overrides the built-in config at the root of the chain, and is overridden by the user's files.
+    `base` overrides the built-in config at the root of the chain, and is overridden by the user's files. With
+    `recipe_version`, a name such as `tiny` means that version of it, as a run that began with it needs.
     """
-    settings = _read(source, Path(), (), base or {})
+    settings = _read(source, Path(), (), base or {}, recipe_version)
     return parse_config(settings, overrides, source)
 
 
@@ -50,19 +55,39 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _read(source: str, folder: Path, seen: tuple[Path, ...], base: dict[str, Any]) -> dict[str, Any]:
+def _recipe_version_in(files: Iterable[Path]) -> int | None:
+    """Read the recipe's version from the first sound one of these saved configs and manifests, if any."""
+    for path in files:
+        with suppress(OSError, ValueError, KeyError, AttributeError):  # a damaged file is reported where it matters
+            saved = json.loads(path.read_bytes())
+            return saved.get("config", saved)["nexa"].get("recipe_version", 1)
+    return None
+
+
+def _read(
+    source: str, folder: Path, seen: tuple[Path, ...], base: dict[str, Any], version: int | None
+) -> dict[str, Any]:
     shipped = {path.stem: path for path in _SHIPPED.glob("*.json")}
+    shipped |= {f"{name}-v{_NEWEST}": path for name, path in shipped.items() if "-" not in name}
     path = shipped.get(source) or folder / Path(source).expanduser()
     if not path.is_file():
         raise InputError(f"Config {source} is neither a file nor a built-in name. {did_you_mean(source, shipped)}")
     if path.resolve() in seen:
         raise InputError(f"{path} extends itself. Make `extends` name another config.")
-    settings = _parse_file(path)
+    settings, earlier = _parse_file(path), path.with_stem(f"{path.stem}-v{version}")
+    if path.stem in shipped and not source.endswith(f"-v{_NEWEST}") and _is_shipped(earlier):  # by name or by path
+        settings = _parse_file(earlier)
     if source in shipped:
         return merge(settings, base)
     parent = settings.pop("extends", None)
-    inherited = base if parent is None else _read(str(parent), path.parent, (*seen, path.resolve()), base)
+    inherited = base if parent is None else _read(str(parent), path.parent, (*seen, path.resolve()), base, version)
     return merge(inherited, settings)
+
+
+def _is_shipped(path: Path) -> bool:
+    """Whether `path` is a shipped config, or a clone's copy of one."""
+    own = _SHIPPED / path.name
+    return path.is_file() and own.is_file() and _parse_file(path) == _parse_file(own)
 
 
 def _parse_file(path: Path) -> dict[str, Any]:

@@ -123,21 +123,41 @@ class Batch(Section):
         return self
 
 
+class Roles(Section):
+    """A multiplier for each role that a parameter can have. `model/roles.py` says which has which."""
+
+    embedding: Weight = 1.0
+    head: Weight = 1.0
+    hidden: Weight = 1.0
+    output: Weight = 1.0
+    router: Weight = 1.0
+    gain: Weight = 1.0
+
+
 class Optimizer(Section):
     """The optimizer and its peak learning rate."""
 
-    name: Literal["adam", "adamw", "azure_sky"] = "adamw"
+    name: Literal["adam", "adamw", "muon", "azure_sky"] = "adamw"
+    base: Literal["adamw", "muon"] = "adamw"  # of azure_sky
     lr: Positive = 1e-3
+    rates: Roles = Roles()
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     eps: Positive = 1e-8
     weight_decay: Weight | Auto = "auto"
+    momentum: Beta = 0.95
+    muon_scale: Positive = 0.2
     temperature: Weight = 0.3
+    noise: Literal["weights", "router", "update"] = "weights"
     explore_steps: Count | Auto = "auto"
     external: str = ""  # written by Trainer, when it is given an optimizer
 
     @property
     def _label(self) -> str:
         return self.external.partition("(")[0] or self.name
+
+    @property
+    def _uses_muon(self) -> bool:
+        return not self.external and (self.base if self.name == "azure_sky" else self.name) == "muon"
 
     @property
     def decay(self) -> float:
@@ -151,7 +171,7 @@ class Optimizer(Section):
 class Schedule(Section):
     """The learning-rate schedule."""
 
-    name: Literal["cosine", "wsd"] = "cosine"
+    name: Literal["cosine", "linear", "wsd"] = "cosine"
     warmup_steps: Whole | Auto = "auto"
     min_lr_ratio: Fraction = 0.1
     decay_fraction: Fraction = 0.2
@@ -194,8 +214,12 @@ class Guard(Section):
 
     loss_spike: Weight = 1.5
     grad_spike: Weight = 10
+    grad_spike_after: Whole = 0  # from a zero start the gradient rises tenfold by itself, and skipping cannot undo that
     max_skips: Count = 20
     hang_seconds: Positive = 900
+
+    def _at(self, step: int) -> "Guard":
+        return self if step > self.grad_spike_after else self.model_copy(update={"grad_spike": 0})
 
     @property
     def _collective_timeout_seconds(self) -> float:
@@ -216,7 +240,10 @@ class Nexa(Section):
 
     steps: Count = 300
     seed: Whole = 0
+    recipe_version: Literal[1, 2] = 1  # of the shipped config that this one comes from
     model: Model = Model()
+    init: Roles = Roles()
+    reference_width: Count | None = None
     data: Data = Data()
     batch: Batch = Batch()
     optimizer: Optimizer = Optimizer()

@@ -14,6 +14,8 @@ _RECIPE = (
     "nexa.steps",
     "nexa.seed",
     "nexa.model",
+    "nexa.init",
+    "nexa.reference_width",
     "nexa.data.mixture",
     "nexa.batch.tokens",
     "nexa.batch.seq_len",

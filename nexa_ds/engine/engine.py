@@ -1,7 +1,6 @@
 """The model and optimizer inside DeepSpeed's engine."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, Protocol
@@ -31,8 +30,9 @@ from nexa_ds.model.build import empty_model, stock_config
 from nexa_ds.model.objective import Objective, TokenOutputs, TokenSums
 from nexa_ds.model.routing import TERMS
 from nexa_ds.optim.azure_sky import AzureSky
-from nexa_ds.optim.build import build_optimizer
+from nexa_ds.optim.build import _parameter_groups, build_optimizer
 from nexa_ds.optim.external import _ExternalOptimizer
+from nexa_ds.optim.matrix_shards import _ShardedMatrices
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -96,7 +96,7 @@ class Engine:
         self.shapes = ranges.whole_shapes(self.deepspeed)
         self._ranges = ranges.owned_ranges(self.deepspeed)
         self._optimizer = self.deepspeed.basic_optimizer
-        self._take_over_optimizer()
+        self._take_over_optimizer(torch.bfloat16 if precision == "bf16" else torch.float32)
         if device.type == "cpu":
             take_norms_in_cache(self.deepspeed.optimizer)
         if config.zero_optimization.stage < 3 and config.zero_optimization.offload_optimizer.device != "cpu":
@@ -123,7 +123,7 @@ class Engine:
     def update(self, number: int, lr: float, approve: Callable[[float], bool]) -> float:
         """Reduce, clip and, if `approve` accepts the gradient's norm, apply update `number`. Returns the norm."""
         for group in self._optimizer.param_groups:
-            group.update(lr=lr, update=number)
+            group.update(lr=lr * group["rate"], update=number)
         scale = self.loss_scale
         self._approve, self._approved = approve, None
         with self.clock.phase("optimizer"):
@@ -156,8 +156,9 @@ class Engine:
         """Yield (kind, parameter, start, values) for this rank's shard of the weights and optimizer state, as views."""
         for kind in ("weight", *self._state_names) if kinds is None else kinds:
             for name, start, length, partition, offset in self._ranges:
-                flat = partition.data if kind == "weight" else self._optimizer.state[partition][kind]
-                yield kind, name, start, flat[offset : offset + length]
+                flat = partition.data if kind == "weight" else self._optimizer.state[partition].get(kind)
+                if flat is not None:  # Muon keeps no second moment
+                    yield kind, name, start, flat[offset : offset + length]
 
     def load(self, sources: dict[str, Source], updates: int) -> None:
         """Fill each kind of state from its source. Optimizer state stays 0 where none is given."""
@@ -195,28 +196,26 @@ class Engine:
         return norm if norm >= 0 else math.inf  # DeepSpeed writes -1 for a norm that is not finite
 
     def _build_optimizer(self, _: Any) -> torch.optim.Optimizer:
-        named = list(self.objective.named_parameters())
         settings, external = self._config.nexa.optimizer, self._external
         decay = external.weight_decay if external and settings.weight_decay == "auto" else settings.decay
-        groups = [
-            {"name": "matrices", "weight_decay": decay, "params": [p for name, p in named if "norm" not in name]},
-            {"name": "norms", "weight_decay": 0.0, "params": [p for name, p in named if "norm" in name]},
-        ]
+        groups = _parameter_groups(self.objective.named_parameters(), self._config.nexa, decay)
         groups = split_params_into_different_moe_groups_for_optimizer(groups, GROUP_ELEMENTS[self.device.type])
         groups = [group for group in groups if group["params"]]
         return external.build(groups, lr=settings.lr) if external else build_optimizer(groups, self._config.nexa)
 
-    def _take_over_optimizer(self) -> None:
+    def _take_over_optimizer(self, muon_dtype: torch.dtype) -> None:
         """Create the optimizer's state for ZeRO's partitions, and make its step wait for `update`'s approval."""
         self.deepspeed.optimizer.optimizer = self._optimizer  # ZeRO replaces an Adagrad with a copy
-        for partition in ranges.partitions(self.deepspeed):
-            moments = {kind: torch.zeros_like(partition) for kind in self._state_names}
+        for partition, group in ranges._with_groups(self.deepspeed):
+            spans, is_muon = [span for span in self._ranges if span.partition is partition], group.get("base") == "muon"
+            moments = {kind: torch.zeros_like(partition) for kind in (MOMENTS[:1] if is_muon else self._state_names)}
             self._optimizer.state[partition] = {"step": torch.zeros((), device=partition.device), **moments}
-        if isinstance(self._optimizer, AzureSky):
-            spans = defaultdict(list)
-            for owned in self._ranges:
-                spans[owned.partition].append(owned)
-            self._optimizer.spans = {partition: spans[partition] for partition in ranges.partitions(self.deepspeed)}
+            if isinstance(self._optimizer, AzureSky):
+                self._optimizer.spans[partition] = spans
+            if is_muon:
+                held = ranges._on_every_rank(spans)
+                matrices = _ShardedMatrices(held, self.shapes, dist.get_rank(), self.device, muon_dtype)
+                self._optimizer._matrices[partition] = matrices
         self.deepspeed.optimizer.loss_scaler.raise_error_at_min_scale = False  # the guard stops the job instead
         apply = self._optimizer.step
 

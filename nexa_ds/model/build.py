@@ -1,14 +1,16 @@
 """Build the `transformers` model, and initialise its weights independently of the parallel layout."""
 
+from collections.abc import Mapping
 from types import MethodType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
-from nexa_ds.config.nexa_section import Model
+from nexa_ds.config.nexa_section import Model, Nexa
 from nexa_ds.keys import blocks, key64
+from nexa_ds.model.roles import _initial_scales, _role
 
 _INIT_BLOCK = 2**18
 
@@ -48,14 +50,22 @@ def _rotation(rope: Any, x: torch.Tensor, position_ids: torch.Tensor) -> tuple[t
 class InitialWeights:
     """Random initial weights. Each depends only on seed, tensor name and index, so a rank draws just its own shard."""
 
-    def __init__(self, seed: int, deviation: float) -> None:
-        self._seed, self._deviation = seed, deviation
+    def __init__(
+        self, seed: int, deviation: float, scales: Mapping[str, float] | None = None, tied: bool = True
+    ) -> None:
+        self._seed, self._deviation, self._scales, self._tied = seed, deviation, scales or {}, tied
+
+    @classmethod
+    def _of(cls, nexa: Nexa) -> Self:
+        return cls(nexa.seed, nexa.model.initializer_range, _initial_scales(nexa), nexa.model.tie_word_embeddings)
 
     def read_into(self, name: str, start: int, out: torch.Tensor) -> None:
-        if name.endswith("norm.weight"):
-            out.fill_(1.0)
+        scale = self._scales.get(_role(name, self._tied), 1.0)
+        if name.endswith("norm.weight") or not scale:
+            out.fill_(scale)
             return
+        deviation = np.float32(self._deviation * scale)
         for block, within, done, count in blocks(start, len(out), _INIT_BLOCK):
             generator = np.random.Generator(np.random.PCG64(key64(self._seed, name, block)))
-            values = generator.standard_normal(within + count, np.float32)[within:] * np.float32(self._deviation)
+            values = generator.standard_normal(within + count, np.float32)[within:] * deviation
             out[done : done + count] = torch.from_numpy(values)

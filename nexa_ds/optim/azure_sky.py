@@ -1,4 +1,4 @@
-"""Azure Sky: AdamW plus annealed parameter noise."""
+"""Azure Sky: AdamW, or in V2 Muon, plus annealed parameter noise."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +10,7 @@ import torch
 from torch.optim.adamw import adamw
 
 from nexa_ds.keys import blocks, key64
+from nexa_ds.optim.muon import _muon_step, _orthogonalised
 
 _BLOCK, _TABLE = 2**20, 2**22
 _STEEPNESS = 12.0
@@ -37,11 +38,14 @@ def exploration(step: int, explore_steps: int) -> float:
 
 
 class AzureSky(torch.optim.Optimizer):
-    """AdamW with annealed Gaussian noise on the parameters.
+    """AdamW or Muon, with annealed Gaussian noise on the parameters.
 
-    After AdamW's update at step t, it adds `lr * temperature * exploration(t)` times standard normal noise. The noise
-    is a function of seed, step, parameter and element, with no RNG state, so it is the same on any device, under any
-    partitioning and after a resume.
+    After the update at step t, it adds `lr * temperature * exploration(t)` times standard normal noise. With
+    `noise="update"`, each element's own update takes the place of `lr`. The noise is a function of seed, step,
+    parameter and element, with no RNG state, so no device, partitioning or resume changes it.
+
+    With `base="muon"`, Muon updates each matrix, and each of a stack of them, by about `lr * muon_scale` an element.
+    Vectors keep AdamW. So should embeddings, heads and routers: put them in a group with `"base": "adamw"`.
     """
 
     def __init__(
@@ -56,6 +60,10 @@ class AzureSky(torch.optim.Optimizer):
         seed: int = 0,
         *,
         fused: bool | None = None,
+        base: str = "adamw",
+        momentum: float = 0.95,
+        muon_scale: float = 0.2,
+        noise: str = "weights",
     ) -> None:
         settings = {
             "lr": lr,
@@ -63,19 +71,34 @@ class AzureSky(torch.optim.Optimizer):
             "weight_decay": weight_decay,
             "temperature": temperature,
             "explore_steps": explore_steps,
+            "muon_scale": muon_scale,
         }
         for name, value in settings.items():
             if not value >= 0:
                 raise ValueError(f"{name} must be 0 or more, not {value}")
         if not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas must be at least 0 and below 1, not {betas}")
-        super().__init__(params, {**settings, "betas": betas, "seed": seed, "fused": fused})
+        if not 0 <= momentum < 1:
+            raise ValueError(f"momentum must be at least 0 and below 1, not {momentum}")
+        more = {"betas": betas, "seed": seed, "fused": fused, "base": base, "momentum": momentum, "noise": noise}
+        super().__init__(params, settings | more)
         # ZeRO hands over flat partitions. The trainer records here which parameters they hold.
         self.spans: dict[torch.Tensor, Sequence[Span]] = {}
+        self._matrices: dict[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]] = {}  # orthogonalises a partition
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        for name, known in (("base", ("adamw", "muon")), ("noise", ("weights", "update"))):
+            if (value := (self.defaults | param_group)[name]) not in known:
+                raise ValueError(f"{name} must be {' or '.join(known)}, not {value!r}")
+        super().add_param_group(param_group)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.__dict__.setdefault("spans", {})
+        self.__dict__.setdefault("_matrices", {})
+        for group in (self.defaults, *self.param_groups):  # a saved state may be older than these settings
+            group.setdefault("base", "adamw")
+            group.setdefault("noise", "weights")
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -90,12 +113,26 @@ class AzureSky(torch.optim.Optimizer):
             moving = {
                 param: str(name) for name, param in zip(names, group["params"], strict=True) if param.grad is not None
             }
+            before = {param: param.clone() for param in moving if group["noise"] == "update" and group["temperature"]}
             self._descend(group, list(moving))
             for param, name in moving.items():
-                self._explore(group, param, name)
+                self._explore(group, param, name, before.get(param))
         return loss
 
     def _descend(self, group: dict[str, Any], params: list[Any]) -> None:
+        others = []
+        for param in params:
+            if group["base"] == "muon" and (param.ndim > 1 or param in self._matrices):
+                state = self.state[param]
+                if not state:
+                    state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(param))
+                state["step"] += 1
+                _muon_step(param, state["exp_avg"], group, self._matrices.get(param, _orthogonalised))
+            else:
+                others.append(param)
+        self._adamw_step(group, others)
+
+    def _adamw_step(self, group: dict[str, Any], params: list[Any]) -> None:
         for param in params:
             if not self.state[param]:
                 step = torch.zeros((), device=param.device if group["fused"] else "cpu")
@@ -121,15 +158,17 @@ class AzureSky(torch.optim.Optimizer):
             maximize=False,
         )
 
-    def _explore(self, group: dict[str, Any], param: torch.Tensor, name: str) -> None:
+    def _explore(self, group: dict[str, Any], param: torch.Tensor, name: str, before: torch.Tensor | None) -> None:
         step = group.get("update") or int(self.state[param]["step"])  # the trainer's count avoids a host sync
-        size = float(group["lr"]) * group["temperature"] * exploration(step, group["explore_steps"])
+        rate = float(group["lr"]) if before is None else 1.0
+        size = rate * group["temperature"] * exploration(step, group["explore_steps"])
         if not size:
             return
         spans = [(name, 0, param.numel(), 0)]
         if param in self.spans:
             spans = [(span.name, span.start, span.length, span.offset) for span in self.spans[param]]
-        table, flat = _normal_table(param.device), param.reshape(-1)
+        table = _normal_table(param.device)
+        flat = param.reshape(-1) if before is None else param.new_zeros(param.numel())
         targets, noise = [], []
         for key, start, length, offset in spans:
             for block, within, done, count in blocks(start, length, _BLOCK):
@@ -138,7 +177,9 @@ class AzureSky(torch.optim.Optimizer):
                 noise.append(table[at : at + count])
         if targets:
             torch._foreach_add_(targets, noise, alpha=size)
-        if flat.data_ptr() != param.data_ptr():  # a strided parameter was copied by reshape
+        if before is not None:
+            param.addcmul_(flat.view(param.shape), param - before)
+        elif flat.data_ptr() != param.data_ptr():  # a strided parameter was copied by reshape
             param.copy_(flat.view(param.shape))
 
 

@@ -6,7 +6,7 @@ from nexa_ds.config.nexa_section import Nexa
 
 
 def learning_rate(nexa: Nexa, step: int) -> float:
-    """Return the rate at `step` (1 to `nexa.steps`): linear warm-up, then cosine, or constant with linear decay."""
+    """Return the rate at `step` (1 to `nexa.steps`): linear warm-up, then the decay that the schedule names."""
     schedule, peak = nexa.schedule, nexa.optimizer.lr
     warmup = min(2000, nexa.steps // 10) if schedule.warmup_steps == "auto" else schedule.warmup_steps
     if step <= warmup:
@@ -14,6 +14,7 @@ def learning_rate(nexa: Nexa, step: int) -> float:
     if schedule.name == "cosine":
         height = (1 + math.cos(math.pi * (step - warmup) / (nexa.steps - warmup))) / 2
     else:
-        decay = min(nexa.steps - warmup, round(schedule.decay_fraction * nexa.steps))
+        fraction = 1.0 if schedule.name == "linear" else schedule.decay_fraction
+        decay = min(nexa.steps - warmup, round(fraction * nexa.steps))
         height = min(1.0, (nexa.steps - step) / decay) if decay else 1.0
     return peak * (schedule.min_lr_ratio + (1 - schedule.min_lr_ratio) * height)

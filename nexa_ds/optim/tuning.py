@@ -21,6 +21,7 @@ from nexa_ds.cluster.launcher import child_environment
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.errors import EXIT_INTERRUPTED, InputError, Interrupted, NexaError
 from nexa_ds.files import exclusive, write_json
+from nexa_ds.model.roles import _proxy_settings
 from nexa_ds.telemetry.logs import read_log
 
 _FINISHED = (TrialState.COMPLETE, TrialState.PRUNED)
@@ -29,7 +30,10 @@ _EVALUATIONS = 4
 
 @dataclass(frozen=True)
 class Search:
-    """A hyperparameter search's inputs. `config` is the full-length run, which trials shorten to `steps`."""
+    """A hyperparameter search's inputs. `config` is the full-length run, which trials shorten to `steps`.
+
+    With `width`, they also narrow its model to that hidden size, and the width rule carries their rates back.
+    """
 
     out: Path
     config: RunConfig
@@ -37,6 +41,7 @@ class Search:
     corpus_fingerprint: str
     steps: int
     ranks: int | None = None
+    width: int | None = None
 
 
 def scaled_settings(params: dict[str, float], steps: int) -> list[str]:
@@ -91,6 +96,7 @@ def tune(
 
 def _check_same_search(study: optuna.Study, search: Search) -> None:
     wanted = search.config.recipe() | {"corpus": search.corpus_fingerprint, "--steps": search.steps}
+    wanted["--width"] = search.width
     if "search" not in study.user_attrs:
         study.set_user_attr("search", wanted)
         optimizer = search.config.nexa.optimizer
@@ -99,6 +105,8 @@ def _check_same_search(study: optuna.Study, search: Search) -> None:
             "weight_decay": optimizer.decay,
             "temperature": optimizer.temperature,
             "explore_fraction": 0.25,
+            "rates.embedding": optimizer.rates.embedding,
+            "muon_scale": optimizer.muon_scale,
         }
         ranges = _ranges(search.config)
         study.enqueue_trial({key: min(high, max(low, own[key])) for key, (low, high) in ranges.items()})
@@ -115,6 +123,10 @@ def _ranges(config: RunConfig) -> dict[str, tuple[float, float]]:
         "lr": (optimizer.lr / 4, optimizer.lr * 4),
         "weight_decay": (1e-9, 1e-4) if optimizer.name == "adam" else (0.003, 1.0),
     }
+    if optimizer.rates.embedding not in (0, 1):
+        ranges["rates.embedding"] = (optimizer.rates.embedding / 3, optimizer.rates.embedding * 3)
+    if optimizer._uses_muon:
+        ranges["muon_scale"] = (optimizer.muon_scale / 2, optimizer.muon_scale * 2)
     return ranges | (
         {"temperature": (0.03, 3.0), "explore_fraction": (0.05, 0.8)} if optimizer.name == "azure_sky" else {}
     )
@@ -154,6 +166,8 @@ def _run(trial: optuna.Trial, search: Search, stopping: Callable[[], bool]) -> t
     run, log = folder / "run", folder.with_suffix(".log")
     settings = [*scaled_settings(trial.params, search.steps), f"nexa.steps={search.steps}", "nexa.checkpoint.keep=1"]
     settings.append(f"nexa.eval.every={math.ceil(search.steps / _EVALUATIONS)}")
+    if search.width:
+        settings += _proxy_settings(nexa, search.width)
     if nexa.schedule.warmup_steps != "auto":
         settings.append(f"nexa.schedule.warmup_steps={nexa.schedule.warmup_steps * search.steps // nexa.steps}")
     for name in ("tokens_warmup", "seq_len_warmup"):

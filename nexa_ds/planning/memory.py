@@ -16,7 +16,7 @@ class Memory:
 
     runtime: float
     weights: float
-    optimizer: float  # fp32 weights and Adam's moments
+    optimizer: float  # fp32 weights and the optimizer's moments
     offloaded: float  # the same, in host memory
     gradients: float
     buffers: float  # of the loss and of communication
@@ -57,7 +57,10 @@ def estimate_memory(config: RunConfig, ranks: int, device: str, width: int) -> M
     buffers = (4 + width) * head + 2 * width * logits + 2 * width * bucket
     if zero.stage == 3:
         buffers += width * min(held, head + 4 * bucket)
-    state = (16 if offload else 12) * owned
+    state, update = (16 if offload else 12) * owned, (4 + width) * largest_group
+    if config.nexa.optimizer._uses_muon:  # matrices keep one moment, and a group's update is built beside its gradient
+        state -= 4 * (sizes.total - head * (1 if model.tie_word_embeddings else 2)) / ranks
+        update += (4 + width) * min(owned, GROUP_ELEMENTS[device])
     on_host = offload and device == "cuda"
     return Memory(
         runtime=_RUNTIME_BYTES[device],
@@ -67,8 +70,7 @@ def estimate_memory(config: RunConfig, ranks: int, device: str, width: int) -> M
         gradients=gradients,
         buffers=buffers,
         per_token=slack * _activation_bytes(config, device, width) / config.nexa.sequence_parallel,
-        update=(width * owned if zero.stage == 1 and ranks > 1 else 0)
-        + (0 if on_host else (4 + width) * largest_group),
+        update=(width * owned if zero.stage == 1 and ranks > 1 else 0) + (0 if on_host else update),
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.checkpoint.restore import check_architecture, check_resume, newest_usable, state_readers
+from nexa_ds.checkpoint.restore import _resumed_state, check_architecture, check_resume, newest_usable
 from nexa_ds.checkpoint.store import clear_unfinished, read_manifest
 from nexa_ds.checkpoint.stored import open_model
 from nexa_ds.cluster.ranks import Team
@@ -106,7 +106,7 @@ def find_starting_point(
     shares = mixture_shares(corpus.domains, corpus.split("train", nexa.batch.seq_len).tokens, nexa.data.mixture)
     experts = assign_experts(corpus.domains, shares, model.num_experts, nexa.routing)
     progress = Progress.start(len(corpus.domains), model.num_hidden_layers, model.num_experts)
-    sources: dict[str, Any] = {"weight": InitialWeights(nexa.seed, model.initializer_range)}
+    sources: dict[str, Any] = {"weight": InitialWeights._of(nexa)}
     if parent:
         check_architecture(parent.model, model, request.init_from)
         sources = {"weight": parent.weights}
@@ -117,7 +117,7 @@ def find_starting_point(
             raise InputError(f"{run} holds a run that did not start from {request.init_from}. Choose another --out.")
         init_from = manifest["init_from"]
         changes = check_resume(manifest, config, _describe(corpus, shares), run, request.allow_changes)
-        progress, sources = Progress.from_json(manifest["progress"]), state_readers(checkpoint, manifest)
+        progress, sources = Progress.from_json(manifest["progress"]), _resumed_state(checkpoint, manifest)
         recorder.step = progress.step
         if changes:
             progress = _after_changes(progress, manifest, config, corpus, shares)

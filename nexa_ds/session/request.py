@@ -9,6 +9,7 @@ from typing import Any
 from nexa_ds.arguments import _check_number, _path, _paths
 from nexa_ds.checkpoint.store import checkpoints_of, stored_architecture
 from nexa_ds.config import RunConfig, load_config, parse_config
+from nexa_ds.config.loading import _recipe_version_in
 from nexa_ds.errors import InputError, require
 
 
@@ -25,14 +26,18 @@ class Request:
     allow_changes: bool = False
 
     def load_config(self) -> RunConfig:
-        """Load the config. With `init_from`, the model's shape defaults to that model's."""
+        """Load the config. With `init_from`, the model's shape defaults to that model's.
+
+        A run that has begun keeps the version of the shipped recipe that it began with.
+        """
+        manifests = [directory / "manifest.json" for directory in reversed(checkpoints_of(self.out).values())]
+        version = _recipe_version_in([*manifests, self.out / "config.json"])
         if self.init_from is None:
-            return _with_monitors(load_config(self.config, self.overrides))
+            return _with_monitors(load_config(self.config, self.overrides, recipe_version=version))
         model = self._inherited_model(self.init_from)
         unset = 2**31 - 1
-        config = load_config(
-            self.config, self.overrides, {"nexa": {"model": model | {"max_position_embeddings": unset}}}
-        )
+        base = {"nexa": {"model": model | {"max_position_embeddings": unset}}}
+        config = load_config(self.config, self.overrides, base, version)
         if config.nexa.model.max_position_embeddings == unset:
             context = max(model["max_position_embeddings"], config.nexa.batch.seq_len)
             config = parse_config(config.model_dump(), [f"nexa.model.max_position_embeddings={context}"])

@@ -3,6 +3,7 @@
 import torch
 
 from nexa_ds.cluster.ranks import World
+from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.engine.engine import Engine
 from nexa_ds.model.sizes import model_sizes
 from nexa_ds.planning.hardware import _datasheet_flops
@@ -36,9 +37,7 @@ def run_summary(origin: StartingPoint, world: World, engine: Engine, precision: 
         f"{nexa.model.num_experts_per_tok} of {nexa.model.num_experts} experts",
         "corpus": f"{corpus.tokens:,} tokens in {len(corpus.domains)} domain(s); "
         f"{nexa.steps * nexa.batch.tokens / corpus.tokens:,.1f} epochs planned",
-        "recipe": (
-            f"{nexa.steps:,} steps of {nexa.batch.tokens:,} tokens, {nexa.optimizer._label} at {nexa.optimizer.lr:g}"
-        ),
+        "recipe": _recipe(nexa),
         "layout": f"{world.team.size} rank(s) on {device}; {', '.join(layout)}",
         "attention": f"{engine.attention.name}: {engine.attention.reason}",
         "experts": _EXPERT_KERNELS[engine.kernels.experts],
@@ -55,3 +54,14 @@ def run_summary(origin: StartingPoint, world: World, engine: Engine, precision: 
                 f"groups of {group} ranks cross nodes of {world.local_size}, which is slow; see `nexa plan`"
             )
     return "\n".join(f"{name:<10}{text}" for name, text in lines.items())
+
+
+def _recipe(nexa: Nexa) -> str:
+    optimizer, width = nexa.optimizer, nexa.reference_width
+    name = optimizer._label + " V2" * (optimizer.name == "azure_sky" and optimizer._uses_muon)
+    text = f"{nexa.steps:,} steps of {nexa.batch.tokens:,} tokens, {name} at {optimizer.lr:g}"
+    if width and width != nexa.model.hidden_size:
+        text += f" for width {width}, scaled to {nexa.model.hidden_size}"
+    if nexa.recipe_version == 1:
+        return f"{text}; recipe v1"
+    return f"{text}; the new recipe v2 (tiny-v1, mini-v1 and so on have the old)"
