@@ -23,9 +23,8 @@ from nexa_ds.telemetry.logs import read_log
 
 HERE = Path(__file__).parent
 NEXA = [sys.executable, "-m", "nexa_ds"]
-MINI = {"nexa.batch.tokens": 8192, "nexa.batch.seq_len": 512, "nexa.model.vocab_size": 32_768}
 ADAMW = {"nexa.optimizer.name": "adamw"}  # as the stock recipe has, and steps this short would overstate Muon's cost
-MINI |= ADAMW
+MINI = {"nexa.batch.tokens": 8192, "nexa.batch.seq_len": 512, "nexa.model.vocab_size": 32_768, **ADAMW}
 Rows = list[dict[str, Any]]
 
 

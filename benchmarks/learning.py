@@ -44,7 +44,10 @@ TABLES: dict[str, dict[str, Variant]] = {
         "V2, 900 steps": ("tiny", V2 | {"steps": 900}),
     },
     "noise": {"none": ("tiny", {})}
-    | {noise: ("tiny", V2 | {"optimizer.noise": noise}) for noise in ("weights", "router", "update")},
+    | {
+        f"{noise}, {temperature}": ("tiny", V2 | {"optimizer.noise": noise, "optimizer.temperature": temperature})
+        for noise, temperature in {"weights": 0.3, "router": 3.0, "update": 1.0}.items()
+    },
     "width": {
         f"width {width}, lr {TINY.optimizer.lr * factor:g}": _at_width(width, TINY.optimizer.lr * factor)
         for width in (128, 512)
@@ -65,8 +68,8 @@ def _step_times(variants: dict[str, Variant], corpus: Path, scratch: Path) -> No
         settings = {f"nexa.{key}": value for key, value in (own | {"compile": True, "batch.adaptive": False}).items()}
         contenders[name] = nexa_contender(config, corpus, scratch / str(index), settings, warm_up=10)
     rows = race(contenders, 40)
-    for name, own in rows.items():
-        print(f"{name:<36}step time {ratio(next(iter(rows.values())), own):.3f}", flush=True)
+    for name in rows:
+        print(f"{name:<36}step time {ratio(next(iter(rows.values())), rows[name]):.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from nexa_ds.dispatch.order import Step
 from nexa_ds.errors import InputError, Interrupted
 from nexa_ds.model.objective import TokenOutputs, TokenSums
 from nexa_ds.model.routing import TERMS
-from nexa_ds.optim.guard import reason_to_skip, remember
+from nexa_ds.optim.guard import _guard_at, reason_to_skip, remember
 from nexa_ds.optim.schedule import learning_rate
 from nexa_ds.session.extensions import Scorer, _Extensions
 from nexa_ds.session.origin import StartingPoint
@@ -209,7 +209,7 @@ def _update_unless_spike(engine: "Engine", nexa: Nexa, state: Progress, sums: To
     """Step the optimizer, unless the loss or the gradient norm spikes or is not finite."""
 
     def skip_because(grad_norm: float) -> str:
-        return reason_to_skip(state.history, nexa.guard._at(state.step + 1), sums.mean_loss, grad_norm)
+        return reason_to_skip(state.history, _guard_at(nexa, state.step + 1), sums.mean_loss, grad_norm)
 
     grad_norm = engine.update(state.updates + 1, lr, approve=lambda norm: not skip_because(norm))
     skipped = skip_because(grad_norm)

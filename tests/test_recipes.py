@@ -9,9 +9,10 @@ from helpers import ROOT, events, log, nexa, state
 
 from nexa_ds import Trainer
 from nexa_ds.config import load_config, parse_config
+from nexa_ds.errors import InputError
 from nexa_ds.model.build import InitialWeights
 from nexa_ds.model.roles import _initial_scales, _muon_scale, _proxy_settings, _rate_multiples
-from nexa_ds.optim.guard import reason_to_skip
+from nexa_ds.optim.guard import _guard_at, reason_to_skip
 from nexa_ds.optim.schedule import learning_rate
 from nexa_ds.session.request import Request
 
@@ -104,8 +105,44 @@ def test_a_gradient_that_grows_in_the_warm_up_is_not_a_spike(corpus, tmp_path, m
     monkeypatch.setattr("nexa_ds.trainer.reason_to_skip", with_a_large_gradient_from_step_9)
     Trainer("tiny", corpus, tmp_path, 11, SHORT | {"nexa.guard.grad_spike_after": 10}).train()
     assert [row["step"] for row in log(tmp_path) if "skipped" in row] == [11]
-    for settings in (load_config(name).nexa for name in NAMES):
-        assert learning_rate(settings, settings.guard.grad_spike_after) == settings.optimizer.lr
+    for settings in (load_config(name, ["nexa.steps=5000"]).nexa for name in NAMES):
+        assert [_guard_at(settings, step).grad_spike for step in (564, 565)] == [0, 10]
+
+
+@pytest.mark.parametrize("name", ["muon", "adamw"])
+def test_a_run_of_a_few_steps_warms_up_slowly_and_learns(corpus, tmp_path, name):
+    last = Trainer("tiny", corpus, tmp_path, 12, SHORT | {"nexa.optimizer.name": name}).train()
+    assert log(tmp_path)[2]["lr"] == pytest.approx(0.004 * 3 / 30) and last["val_loss"] < log(tmp_path)[0]["loss"] - 0.3
+    assert learning_rate(load_config("tiny", ["nexa.schedule.warmup_steps=2"]).nexa, 2) == 0.004
+
+
+def test_a_run_from_trained_weights_takes_the_gentler_recipe_unless_told(corpus, tmp_path):
+    Trainer("tiny", corpus, tmp_path / "source", 2, SHORT).train()
+    for name, optimizer in (("tiny", "adamw"), ("tiny-v2", "muon")):
+        request = Request(tmp_path / "new", name, init_from=tmp_path / "source")
+        assert request.load_config().nexa.optimizer.name == optimizer
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("nexa.recipe_version: 1", "such as tiny-v1"),
+        ("nexa.init.hidden: 0", "no layer could learn"),
+        ("nexa.optimizer.rates.output: 0", "no layer could learn"),
+        ("nexa.init: 0.02", "Set its keys: embedding, head"),
+    ],
+)
+def test_settings_that_would_mislead_are_refused(tmp_path, setting, message):
+    (tmp_path / "own.yaml").write_text(f"extends: tiny\n{setting}")
+    for arguments in ([str(tmp_path / "own.yaml")], ["tiny", [setting.replace(": ", "=")]]):
+        with pytest.raises(InputError, match=message):
+            load_config(*arguments)
+
+
+def test_an_edited_copy_of_a_shipped_config_means_what_it_says(tmp_path):
+    edited = shutil.copytree(ROOT / "ds_configs", tmp_path / "clone") / "tiny.json"
+    edited.write_text((ROOT / "ds_configs/tiny-v1.json").read_text().replace("0.003", "0.0001"))
+    assert load_config(str(edited), recipe_version=1).nexa.optimizer.lr == 1e-4
 
 
 @pytest.mark.slow

@@ -13,13 +13,16 @@ def model_card(stored: StoredModel) -> str:
     model, manifest = stored.model, stored.manifest
     nexa, progress, corpus = manifest["config"]["nexa"], manifest["progress"], manifest["corpus"]
     sizes, optimizer = model_sizes(model, model.vocab_size or 0), nexa["optimizer"]
+    name, width = optimizer.get("external") or optimizer["name"], nexa.get("reference_width")
+    name += " V2 (on Muon)" * (name == "azure_sky" and optimizer.get("base") == "muon")
+    scaled = f" at width {width}" if width not in (None, model.hidden_size) else ""
     facts = {
         "Parameters": f"{sizes.total:,}, of which {sizes.active:,} are active for a token",
         "Layers": model.num_hidden_layers,
         "Experts": f"{model.num_experts} a layer, {model.num_experts_per_tok} used",
         "Context": f"{model.max_position_embeddings:,} tokens; trained on chunks of up to {nexa['batch']['seq_len']:,}",
         "Training": f"step {manifest['step']:,} of {nexa['steps']:,}, {progress['tokens']:,} predicted tokens",
-        "Optimizer": f"{optimizer.get('external') or optimizer['name']}, peak learning rate {optimizer['lr']}",
+        "Optimizer": f"{name}, peak learning rate {optimizer['lr']}{scaled}",
         "Validation loss": "not measured at this step"
         if progress["val_loss"] is None
         else f"{progress['val_loss']:.4f}",

@@ -28,7 +28,9 @@ def load_config(
     `recipe_version`, a name such as `tiny` means that version of it, as a run that began with it needs.
     """
     settings = _read(source, Path(), (), base or {}, recipe_version)
-    return parse_config(settings, overrides, source)
+    config = parse_config(settings, overrides, source)
+    _check_same_version(settings, {"nexa": {"recipe_version": config.nexa.recipe_version}})
+    return config
 
 
 def parse_config(settings: dict[str, Any], overrides: Sequence[str] = (), source: str = "config") -> RunConfig:
@@ -75,17 +77,25 @@ def _read(
     if path.resolve() in seen:
         raise InputError(f"{path} extends itself. Make `extends` name another config.")
     settings, earlier = _parse_file(path), path.with_stem(f"{path.stem}-v{version}")
-    if path.stem in shipped and not source.endswith(f"-v{_NEWEST}") and _is_shipped(earlier):  # by name or by path
+    if path.stem in shipped and not source.endswith(f"-v{_NEWEST}") and _is_shipped(earlier) and _is_shipped(path):
         settings = _parse_file(earlier)
     if source in shipped:
         return merge(settings, base)
     parent = settings.pop("extends", None)
     inherited = base if parent is None else _read(str(parent), path.parent, (*seen, path.resolve()), base, version)
+    if parent is not None:
+        _check_same_version(inherited, settings)
     return merge(inherited, settings)
 
 
+def _check_same_version(settings: dict[str, Any], changes: dict[str, Any]) -> None:
+    with suppress(KeyError, TypeError, AttributeError):  # not set, or malformed, which the schema reports
+        if changes["nexa"]["recipe_version"] != settings.get("nexa", {}).get("recipe_version", 1):
+            raise InputError("nexa.recipe_version cannot be set. Name the version in the config, such as tiny-v1.")
+
+
 def _is_shipped(path: Path) -> bool:
-    """Whether `path` is a shipped config, or a clone's copy of one."""
+    """Whether `path` is a shipped config, or a clone's unedited copy of one."""
     own = _SHIPPED / path.name
     return path.is_file() and own.is_file() and _parse_file(path) == _parse_file(own)
 
@@ -158,4 +168,9 @@ def _explain(problem: dict[str, Any]) -> tuple[str, str]:
         return key, f"{key}{': ' if key else ''}{problem['ctx']['error']}."
     if problem["type"] == "missing":
         return key, f"{key} is missing. Add it."
+    if problem["type"] == "model_type":
+        return (
+            key,
+            f"{key} is {problem['input']!r}, but it is a section. Set its keys: {', '.join(section.model_fields)}.",
+        )
     return key, f"{key} is {problem['input']!r}. {problem['msg']}."

@@ -173,6 +173,7 @@ class Schedule(Section):
 
     name: Literal["cosine", "linear", "wsd"] = "cosine"
     warmup_steps: Whole | Auto = "auto"
+    min_warmup_steps: Whole = 0  # of "auto"
     min_lr_ratio: Fraction = 0.1
     decay_fraction: Fraction = 0.2
 
@@ -214,12 +215,9 @@ class Guard(Section):
 
     loss_spike: Weight = 1.5
     grad_spike: Weight = 10
-    grad_spike_after: Whole = 0  # from a zero start the gradient rises tenfold by itself, and skipping cannot undo that
+    grad_spike_after: Whole | Auto = 0
     max_skips: Count = 20
     hang_seconds: Positive = 900
-
-    def _at(self, step: int) -> "Guard":
-        return self if step > self.grad_spike_after else self.model_copy(update={"grad_spike": 0})
 
     @property
     def _collective_timeout_seconds(self) -> float:
@@ -277,6 +275,11 @@ class Nexa(Section):
             raise ValueError(f"sequence_parallel must divide model.num_key_value_heads ({model.num_key_value_heads})")
         if routing.general_experts != "auto" and routing.general_experts >= model.num_experts:
             raise ValueError(f"routing.general_experts must be below model.num_experts ({model.num_experts})")
+        if not self.init.output and not (self.init.hidden and self.optimizer.rates.output):
+            raise ValueError(
+                "no layer could learn: with init.output at 0, init.hidden and optimizer.rates.output must be above 0; "
+                "raise those, or set nexa.init.output=1"
+            )
         for domain, experts in routing.experts.items():
             if not experts or experts[-1] >= model.num_experts:
                 raise ValueError(f"routing.experts.{domain} must list experts from 0 to {model.num_experts - 1}")

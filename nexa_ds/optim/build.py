@@ -19,7 +19,7 @@ def _parameter_groups(named: Iterable[tuple[str, Any]], nexa: Nexa, decay: float
     """
     settings, rates = nexa.optimizer, _rate_multiples(nexa)
     decoupled = settings.name != "adam" and not settings.external
-    hidden_rate = rates["hidden"] * (_muon_scale(nexa) / _ADAM_UPDATE if settings._uses_muon else 1)
+    hidden_rate = (rates["hidden"] or 1) * (_muon_scale(nexa) / _ADAM_UPDATE if settings._uses_muon else 1)
     groups: dict[str, dict[str, Any]] = {}
     for name, param in named:
         role = _role(name, nexa.model.tie_word_embeddings)

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from statistics import median
 
-from nexa_ds.config.nexa_section import Guard
+from nexa_ds.config.nexa_section import Guard, Nexa
+from nexa_ds.optim.schedule import _warmup_steps
 
 _WINDOW, _ENOUGH = 64, 8
 
@@ -16,6 +17,14 @@ class History:
     losses: tuple[float, ...] = ()
     grad_norms: tuple[float, ...] = ()
     skips: tuple[str, ...] = ()
+
+
+def _guard_at(nexa: Nexa, step: int) -> Guard:
+    """From a zero start the gradient can grow tenfold in the warm-up. Skipping steps would never undo that."""
+    after = nexa.guard.grad_spike_after
+    if step > (_warmup_steps(nexa) + _WINDOW if after == "auto" else after):
+        return nexa.guard
+    return nexa.guard.model_copy(update={"grad_spike": 0})
 
 
 def reason_to_skip(history: History, guard: Guard, loss: float, grad_norm: float) -> str:

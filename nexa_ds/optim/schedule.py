@@ -7,8 +7,18 @@ from nexa_ds.config.nexa_section import Nexa
 
 def learning_rate(nexa: Nexa, step: int) -> float:
     """Return the rate at `step` (1 to `nexa.steps`): linear warm-up, then the decay that the schedule names."""
-    schedule, peak = nexa.schedule, nexa.optimizer.lr
-    warmup = min(2000, nexa.steps // 10) if schedule.warmup_steps == "auto" else schedule.warmup_steps
+    rate, slowest = _scheduled_rate(nexa, step), nexa.schedule.min_warmup_steps
+    if nexa.schedule.warmup_steps == "auto" and _warmup_steps(nexa) < slowest:
+        return min(rate, nexa.optimizer.lr * step / slowest)  # a very short run never reaches the peak
+    return rate
+
+
+def _warmup_steps(nexa: Nexa) -> int:
+    return min(2000, nexa.steps // 10) if nexa.schedule.warmup_steps == "auto" else nexa.schedule.warmup_steps
+
+
+def _scheduled_rate(nexa: Nexa, step: int) -> float:
+    schedule, peak, warmup = nexa.schedule, nexa.optimizer.lr, _warmup_steps(nexa)
     if step <= warmup:
         return peak * step / warmup
     if schedule.name == "cosine":

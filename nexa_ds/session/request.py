@@ -28,7 +28,8 @@ class Request:
     def load_config(self) -> RunConfig:
         """Load the config. With `init_from`, the model's shape defaults to that model's.
 
-        A run that has begun keeps the version of the shipped recipe that it began with.
+        A run that has begun keeps the version of the shipped recipe that it began with. A new one from
+        trained weights takes v1: v2's rates are for its own starting sizes, and would erase what those weights know.
         """
         manifests = [directory / "manifest.json" for directory in reversed(checkpoints_of(self.out).values())]
         version = _recipe_version_in([*manifests, self.out / "config.json"])
@@ -37,7 +38,7 @@ class Request:
         model = self._inherited_model(self.init_from)
         unset = 2**31 - 1
         base = {"nexa": {"model": model | {"max_position_embeddings": unset}}}
-        config = load_config(self.config, self.overrides, base, version)
+        config = load_config(self.config, self.overrides, base, version or 1)
         if config.nexa.model.max_position_embeddings == unset:
             context = max(model["max_position_embeddings"], config.nexa.batch.seq_len)
             config = parse_config(config.model_dump(), [f"nexa.model.max_position_embeddings={context}"])
