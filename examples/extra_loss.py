@@ -13,7 +13,8 @@ def router_entropy(outputs):
 
 if __name__ == "__main__":
     losses = {"entropy_loss": router_entropy}
-    with Trainer("tiny", sys.argv[1], sys.argv[2], 12, {"nexa.batch.tokens": 1024}, extra_losses=losses) as trainer:
+    short = {"nexa.batch.tokens": 1024, "nexa.schedule.warmup_steps": 1}
+    with Trainer("tiny", sys.argv[1], sys.argv[2], 12, short, extra_losses=losses) as trainer:
         while not trainer.done:
             metrics = trainer.train_step()
             print(metrics["step"], metrics["entropy_loss"])

@@ -135,7 +135,8 @@ def test_a_run_can_leave_muon_and_return_without_a_jolt(recipe, corpus, tmp_path
         overrides = {"nexa.optimizer.name": name, "nexa.reference_width": 32}
         Trainer(recipe, corpus, tmp_path, overrides=overrides, stop_after=stop, allow_changes=True).train()
     before, after = (state(tmp_path, step)["weight/model.layers.0.mlp.experts.w1"] for step in (8, 9))
-    assert 0.02 < abs(after - before).mean() / log(tmp_path)[8]["lr"] < abs(after - before).max() / 3e-3 < 1.5
+    moved = abs(after - before) / log(tmp_path)[8]["lr"]
+    assert 0.02 < moved.mean() < moved.max() < 1.5
     assert len(events(tmp_path, "change")) == 2 and len(log(tmp_path)) == 10
 
 
