@@ -48,6 +48,7 @@ def test_a_signal_to_one_rank_saves_all_and_a_second_job_is_refused(job, tmp_pat
     assert newest(tmp_path) == len(log(tmp_path)) and state(tmp_path, newest(tmp_path))
 
 
+@pytest.mark.slow
 def test_a_time_limit_saves_in_time_and_minutes_trigger_saves(job, tmp_path):
     flags = sets(nexa__checkpoint__every=0, nexa__checkpoint__minutes=0.005)
     assert "time limit" in nexa("pretrain", *job, tmp_path, *LONG, "--time-limit", 0.3, *flags, status=75).stdout
@@ -106,6 +107,7 @@ def test_fp16_overflows_are_logged_and_the_loss_scale_survives_a_resume(job, tmp
     assert_identical(state(tmp_path / "whole", 12), state(tmp_path / "parts", 12))
 
 
+@pytest.mark.slow
 def test_a_hung_rank_is_named(job, tmp_path):
     ranks = start_ranks(2, *INJECT, *job, tmp_path, *sets(nexa__guard__hang_seconds=6), env={"FAULT": "hang 7"})
     statuses, outputs = finish(ranks, timeout=120)

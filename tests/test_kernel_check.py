@@ -42,6 +42,7 @@ def small(config, *settings):
     return load_config(str(config), ["nexa.model.vocab_size=400", *settings])
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_correctly_without_a_wrong_kernel(flash_attn, reference, job, tmp_path):
     flash_attn(FAULTS["attends across chunks"][0])
     done = nexa("pretrain", *job, tmp_path / "run", "--ranks", 2, *layout(kernels__attention="flash2"))

@@ -20,7 +20,8 @@ from helpers import (
 INJECT = [sys.executable, ROOT / "tests/inject.py"]
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_running_out_of_memory_shrinks_the_micro_batch_and_loses_no_step(reference, job, tmp_path, ranks):
     flags = layout(2, ranks, batch__adaptive=True, batch__micro_tokens=512, checkpoint__every=0)
     statuses, outputs = finish(start_ranks(ranks, *INJECT, *job, tmp_path, *flags, env={"FAULT": "memory 4 200"}))

@@ -52,6 +52,7 @@ def test_deepspeed_launcher_with_zero3_and_recomputation_agrees(reference, job, 
     assert_same_run(reference, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_torchrun_prepares_raw_files_once_and_matches_plain_pytorch(config, tmp_path):
     raw, out = write_jsonl(tmp_path / "raw.jsonl", sample_records()), tmp_path / "run"
     launcher = ["torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
@@ -91,6 +92,7 @@ def test_torchrun_prepares_raw_files_once_and_matches_plain_pytorch(config, tmp_
     )
 
 
+@pytest.mark.slow
 def test_adaptation_unloads_a_slow_rank_and_changes_no_loss(reference, job, tmp_path):
     from helpers import finish, start_ranks
 

@@ -96,6 +96,7 @@ def test_with_nothing_usable_it_stops_and_keeps_everything(reference, job, tmp_p
     assert len(log(out)) == 20 and (out / "checkpoints/step-00000005").is_dir()
 
 
+@pytest.mark.slow
 def test_a_changed_recipe_or_corpus_needs_asking(reference, config, tmp_path):
     out, other = copy_up_to(reference, tmp_path / "run", 20), tmp_path / "other"
     nexa("prepare", write_jsonl(tmp_path / "other.jsonl", sample_records(seed=1)), "--out", other, "--tokenizer", out)

@@ -98,6 +98,7 @@ def test_equivalence_is_not_spelling():
     assert valid and fit > 0.99 and not same
 
 
+@pytest.mark.slow
 def test_a_user_s_task_from_data_to_plot(tmp_path):
     nexa("task", "make", "reasoning", "--out", tmp_path / "sums", "--count", 30)
     nexa("task", "make", OWN_TASK, "--out", tmp_path / "task", "--count", 200)
