@@ -36,9 +36,9 @@ def pretrain(
     """Train on this rank until done or stopped, and return the exit status."""
     with ExitStack() as stack:
         session = Session(request, config, world, stop, stack, fail)
-        reached, reason = session.first_step - 1, Stop.NONE
-        if reached < session.last_step:
+        state, reason = session._opened.start.progress, Stop.NONE
+        if state.step < session.last_step:
             reason = train(session)
-            reached = session.learner.progress.step
-        _announce_end(session._opened, reached, reason)
-        return EXIT_INTERRUPTED if reached < session.last_step else 0
+            state = session.learner.progress
+        _announce_end(session._opened, state, reason)
+        return EXIT_INTERRUPTED if state.step < session.last_step else 0

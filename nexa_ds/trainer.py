@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 
-from nexa_ds.cluster.process import _Process
+from nexa_ds.cluster.process import _place, _Process
 from nexa_ds.cluster.stopping import Stop
 from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.dispatch.order import Step
 from nexa_ds.errors import InputError, Interrupted
 from nexa_ds.model.objective import TokenOutputs, TokenSums
 from nexa_ds.model.routing import TERMS
-from nexa_ds.optim.guard import _guard_at, reason_to_skip, remember
-from nexa_ds.optim.schedule import learning_rate
+from nexa_ds.optim.guard import History, _guard_at, reason_to_skip, remember
 from nexa_ds.session.extensions import Scorer, _Extensions
 from nexa_ds.session.origin import StartingPoint
 from nexa_ds.session.progress import Progress
-from nexa_ds.session.registry import _open_trainers
+from nexa_ds.session.registry import _bring_up_to_date, _open_trainers
 from nexa_ds.session.request import _request
+from nexa_ds.session.saved import _parse_branch
 from nexa_ds.session.startup import _announce_end, _latest_metrics, _open_run, _OpenRun
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Trainer:
 
     def __init__(
         self,
-        config: str | os.PathLike[str] = "tiny",
+        config: str | os.PathLike[str] | None = None,
         data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
         out: str | os.PathLike[str] | None = None,
         steps: int | None = None,
@@ -48,6 +48,8 @@ class Trainer:
         *,
         stop_after: int | None = None,
         init_from: str | os.PathLike[str] | None = None,
+        branch_from: str | os.PathLike[str] | None = None,
+        anneal: int | None = None,
         allow_changes: bool = False,
         time_limit: float | None = None,
         optimizer: Callable[..., torch.optim.Optimizer] | None = None,
@@ -55,14 +57,18 @@ class Trainer:
         evaluations: Mapping[str, Callable[[Scorer], float]] | None = None,
         _process: _Process | None = None,
     ) -> None:
-        request = _request(config, data, out, steps, overrides, stop_after, init_from, allow_changes, time_limit)
+        request = _request(
+            config, data, out, steps, overrides, stop_after, init_from, allow_changes, time_limit, branch_from, anneal
+        )
         self._process = _process or _Process.of_caller()  # the command passes its own, which Nexa may end or restart
         if not self._process.is_ours:  # the caller may change its directory between steps
             request = replace(request, out=request.out.absolute())
         self.out, self._key, self._in_call = request.out, request.out.resolve(), False
         with self._process.borrowed(), torch.random.fork_rng(devices=[]), ExitStack() as resources:
+            if request.branch_from:
+                _bring_up_to_date(_parse_branch(request.branch_from)[0])
             extensions = _Extensions(optimizer, extra_losses or {}, evaluations or {})
-            settings = extensions.recorded_in(request.load_config())
+            settings = extensions.recorded_in(request.load_config(_place().size))
             if earlier := _open_trainers.get(self._key):  # as when a notebook's cell runs again
                 earlier.close()
             world = self._process.join(settings, resources)
@@ -72,7 +78,7 @@ class Trainer:
             self._run: _Run | None = None  # while closed
             if self.done:
                 self._latest = _latest_metrics(opened)
-                _announce_end(opened, self.step)
+                _announce_end(opened, opened.start.progress)
                 return
             from nexa_ds.session import run  # it imports DeepSpeed, which must find the device chosen
 
@@ -95,6 +101,7 @@ class Trainer:
             # 1. Data: the global batch, which no layout changes, and then this rank's micro-batches of it.
             batch = next(run.dataloader)
             micro_batches = run.shaper.micro_batches(batch.chunks)
+            run.state = _entering(run.state, run.start, batch.number)
             with run.profiled(batch.number):
                 # 2. Gradient accumulation. The load-balancing loss uses the experts' load in the previous step.
                 expert_load, loss_weights = torch.tensor(run.state.router_load), _loss_weights(run.start, batch)
@@ -102,11 +109,16 @@ class Trainer:
                     sums = run.engine.accumulate(run.packed(micro_batches), expert_load, loss_weights)
                 # 3. The update: reduce, clip, step the optimizer, and advance the state that checkpoints hold.
                 run.saver.hold()  # a background save may still be reading the weights
-                lr = learning_rate(self.config.nexa, batch.number)
+                lr = run.state._rate(self.config.nexa, batch.number)
                 update = _update_unless_spike(run.engine, self.config.nexa, run.state, sums, lr)
-            run.state = _state_after(run.state, batch, sums, update)
-            # 4. Log the step and tune the micro-batches. The ranks agree on whether to stop or save.
-            metrics, stop, save_is_due = run.log_and_agree(batch, _metrics(self.config.nexa, batch, sums, update))
+            run.state = _state_after(run.state, run.start, batch, sums, update)
+            # 4. Log the step and tune the micro-batches. The ranks agree on whether to stop, save or roll back.
+            metrics = _metrics(run.start, batch, sums, update)
+            metrics, stop, save_is_due, healthy = run.log_and_agree(batch, metrics, may_roll_back=True)
+            if healthy:
+                run.roll_back(healthy)
+                self.step, self._latest = run.state.step, metrics
+                return metrics
             # 5. Evaluate.
             if run.evaluation_is_due(batch.number, stop):
                 metrics |= run.evaluate(batch.number)
@@ -116,7 +128,7 @@ class Trainer:
                 run.save(wait=ends)
             self.step, self._latest = batch.number, metrics
         if ends:
-            self._end(run.opened, stop)
+            self._end(run.opened, run.state, stop)
         return metrics
 
     @property
@@ -170,9 +182,9 @@ class Trainer:
         finally:
             self._in_call = False
 
-    def _end(self, opened: _OpenRun, stop: Stop) -> None:
+    def _end(self, opened: _OpenRun, state: Progress, stop: Stop) -> None:
         """Say why training has ended. A signal that came too late to stop the run must still stop the caller."""
-        message = _announce_end(opened, self.step, stop)
+        message = _announce_end(opened, state, stop)
         if self.done:
             self.close()
         was_signalled = self._process.stop._take_signal()
@@ -218,7 +230,14 @@ def _update_unless_spike(engine: "Engine", nexa: Nexa, state: Progress, sums: To
     return _Update(lr, grad_norm, skipped, engine.loss_scale)
 
 
-def _state_after(state: Progress, batch: Step, sums: TokenSums, update: _Update) -> Progress:
+def _entering(state: Progress, start: StartingPoint, step: int) -> Progress:
+    """Where a phase brings another mixture, earlier losses are no measure of the next."""
+    if not start._mixtures.changes_at(step):
+        return state
+    return replace(state, history=History(), health=state.health.on_new_data())
+
+
+def _state_after(state: Progress, start: StartingPoint, batch: Step, sums: TokenSums, update: _Update) -> Progress:
     """Advance all that a checkpoint holds besides tensors. A skipped step still uses up its data."""
     choices = sums.choices.sum(0)
     return replace(
@@ -229,14 +248,18 @@ def _state_after(state: Progress, batch: Step, sums: TokenSums, update: _Update)
         tokens=state.tokens + int(sums.predicted.sum()),
         router_load=state.router_load if update.skipped else (choices / choices.sum(1, keepdim=True)).tolist(),
         history=remember(state.history, sums.mean_loss, update.grad_norm, update.skipped),
+        health=state.health.after(batch.number, sums.mean_loss, start.config.nexa.guard, start.corpus.tokenizer.size),
         loss_scale=update.loss_scale,
         val_loss=None,
     )
 
 
-def _metrics(nexa: Nexa, batch: Step, sums: TokenSums, update: _Update) -> dict[str, Any]:
+def _metrics(start: StartingPoint, batch: Step, sums: TokenSums, update: _Update) -> dict[str, Any]:
     """The step's line in metrics.jsonl, before its timings."""
     metrics = {"step": batch.number, "loss": sums.mean_loss, "grad_norm": update.grad_norm, "lr": update.lr}
     metrics["tokens"] = int(sums.predicted.sum())
-    metrics |= dict(zip((*TERMS, *nexa.extra_losses), (sums.router / batch.tokens).tolist(), strict=True))
+    terms = (*TERMS, *start.config.nexa.extra_losses)
+    metrics |= dict(zip(terms, (sums.router / batch.tokens).tolist(), strict=True))
+    if start.reading.phases:
+        metrics["phase"] = start._mixtures.phase_at(batch.number)
     return metrics | ({"skipped": update.skipped} if update.skipped else {})

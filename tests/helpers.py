@@ -1,5 +1,6 @@
 """Run Nexa as a user does, and read what it wrote without its help."""
 
+import hashlib
 import json
 import os
 import random
@@ -199,3 +200,34 @@ def assert_same_run(reference, other):
     assert log(other, "evals")[-1]["val_loss_by_domain"] == pytest.approx(
         log(reference, "evals")[-1]["val_loss_by_domain"], abs=1e-3
     )
+
+
+def manifest(run_directory, step=None):
+    step = newest(run_directory) if step is None else step
+    return json.loads((run_directory / f"checkpoints/step-{step:08d}/manifest.json").read_text())
+
+
+def kept_steps(run_directory):
+    return sorted(int(path.name[-8:]) for path in (run_directory / "checkpoints").glob("step-*"))
+
+
+def column(run_directory, name="loss"):
+    return [row[name] for row in log(run_directory)]
+
+
+def chunks_of(batch, domains):
+    """Each chunk of a step, as its domain's name and a hash of its tokens."""
+    return [
+        (domains[chunk.domain], hashlib.md5(np.asarray(chunk.tokens, np.int64).tobytes()).hexdigest())
+        for chunk in batch.chunks
+    ]
+
+
+def distinct_records(names, count, seed):
+    """Documents of one short chunk each, no two alike."""
+    rng, words = random.Random(seed), " ".join(WORDS.values()).split()
+    return [
+        {"text": " ".join(rng.choices(words, k=rng.randint(7, 12))), "domain": name}
+        for name in names
+        for _ in range(count)
+    ]

@@ -87,7 +87,8 @@ def test_an_old_run_goes_on_by_the_old_name_and_changes_only_when_asked(corpus, 
     Trainer("tiny-v2", corpus, tmp_path, 4, SHORT, stop_after=3, allow_changes=True).train()
     Trainer("tiny", corpus, tmp_path, 4, SHORT).train()
     assert ["new recipe v2" in summary for summary in events(tmp_path, "start")] == [False, False, True, True]
-    assert len(events(tmp_path, "change")) == 1
+    recipe, guard = events(tmp_path, "change")
+    assert "nexa.schedule.name: was cosine, is wsd" in recipe and "grad_spike_after: was 0, is auto" in guard
 
 
 def test_a_rate_of_0_freezes_a_role(corpus, tmp_path):

@@ -9,7 +9,24 @@ from pathlib import Path
 
 import pytest
 import zstandard
-from helpers import NEXA, ROOT, SMALL, assert_same_run, events, log, nexa, run, sample_records, sets, write_jsonl
+from helpers import (
+    NEXA,
+    ROOT,
+    SMALL,
+    assert_same_run,
+    column,
+    distinct_records,
+    events,
+    log,
+    manifest,
+    nexa,
+    run,
+    sample_records,
+    sets,
+    write_jsonl,
+)
+
+from nexa_ds import Trainer
 
 pytestmark = pytest.mark.slow
 RELEASES = ["abcf490"]
@@ -117,6 +134,25 @@ def test_a_paused_run_resumes_to_the_releases_own_losses(release, project, tmp_p
     assert_same_run(tmp_path / "whole", tmp_path / "paused")
     losses = [[row["loss"] for row in log(tmp_path / name)] for name in ("whole", "paused")]
     assert losses[1] == pytest.approx(losses[0], abs=1e-5)
+
+
+def test_a_released_run_branches_takes_another_corpus_and_passes_on_its_experts(release, project, tmp_path):
+    old, out = [*release, "-m", "nexa_ds"], tmp_path / "run"
+    run(*old, "pretrain", "--config", "own.yaml", "--data", "raw", "--out", out, cwd=project)
+    run(*old, "export", out, "--out", tmp_path / "model")
+    Trainer(out=tmp_path / "branch", branch_from=f"{out}@5").train()
+    assert column(tmp_path / "branch") == pytest.approx(column(out), abs=1e-5)
+    before, more = manifest(out), write_jsonl(tmp_path / "more.jsonl", distinct_records(["art"], 400, 0))
+    Trainer(None, [project / "raw", more], out.rename(tmp_path / "moved"), 9, allow_changes=True).train()
+    after = manifest(tmp_path / "moved")
+    assert after["corpus"]["domains"] == ["art", *before["corpus"]["domains"]]
+    assert all(
+        now[:2] >= was[:2]
+        for was, now in zip(before["progress"]["cursor"], after["progress"]["cursor"][1:], strict=True)
+    )
+    assert [order["groups"][0][0] for order in after["corpus"]["order"].values()] == [0, 1, 2, 3, "art"]
+    Trainer(project / "own.yaml", more, tmp_path / "tuned", 1, init_from=tmp_path / "model").train()
+    assert manifest(tmp_path / "tuned")["experts"] == after["experts"] == before["experts"] != {}
 
 
 def test_a_study_goes_on(release, project, tmp_path):

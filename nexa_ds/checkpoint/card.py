@@ -1,17 +1,29 @@
 """The model card of an export."""
 
 import html
+from collections.abc import Mapping
+from typing import Any
 
+from nexa_ds.checkpoint.lineage import _lineage_of
+from nexa_ds.checkpoint.store import _has_diverged
 from nexa_ds.checkpoint.stored import StoredModel
 from nexa_ds.model.sizes import model_sizes
 
 CARD_MARK = "Pretrained with Nexa"
+_TUNED_MARK = "Fine-tuned with Nexa"
+_KINDS = {
+    "unrecorded": "Starting model",
+    "pretrain": "Pretraining",
+    "change": "Continued with changes",
+    "branch": "Branch",
+    "init": "Fine-tuning",
+}
 
 
 def model_card(stored: StoredModel) -> str:
     """Render an export's README.md from the checkpoint's manifest."""
     model, manifest = stored.model, stored.manifest
-    nexa, progress, corpus = manifest["config"]["nexa"], manifest["progress"], manifest["corpus"]
+    nexa, progress = manifest["config"]["nexa"], manifest["progress"]
     sizes, optimizer = model_sizes(model, model.vocab_size or 0), nexa["optimizer"]
     name, width = optimizer.get("external") or optimizer["name"], nexa.get("reference_width")
     name += " V2 (on Muon)" * (name == "azure_sky" and optimizer.get("base") == "muon")
@@ -27,7 +39,16 @@ def model_card(stored: StoredModel) -> str:
         if progress["val_loss"] is None
         else f"{progress['val_loss']:.4f}",
     }
-    mixture = {name: f"{share:.1%}" for name, share in zip(corpus["domains"], corpus["shares"], strict=True)}
+    lineage = _lineage_of(stored)
+    if len(lineage) > 1:
+        facts["All stages" if all("tokens" in stage for stage in lineage) else "Recorded stages"] = (
+            f"{sum(stage.get('tokens', 0) for stage in lineage):,} predicted tokens"
+        )
+    mark = _TUNED_MARK if any(stage["kind"] == "init" for stage in lineage) else CARD_MARK
+    warning = "\n**Training had diverged at this step, so the model is likely to be useless.**" * _has_diverged(
+        stored.path
+    )
+    stages = "\n\n".join(_stage(number, stage) for number, stage in enumerate(lineage, 1))
     experts = {
         str(expert): ", ".join(name for name, own in manifest["experts"].items() if expert in own) or "general"
         for expert in range(model.num_experts)
@@ -40,24 +61,48 @@ tags: [moe, nexa]
 
 # Nexa Mixture-of-Experts model
 
-{CARD_MARK}. It is a stock Qwen3-MoE: load it with `AutoModelForCausalLM` and `AutoTokenizer`.
-It has had no safety training, and what it writes may be false.
+{mark}. It is a stock Qwen3-MoE: load it with `AutoModelForCausalLM` and `AutoTokenizer`.
+It has had no safety training, and what it writes may be false.{warning}
 
 {_table("Property", "Value", facts)}
 
-## Training mixture
+## Training
 
-{_table("Domain", "Share of tokens", mixture)}
+{stages}
 
 ## Experts
 
-Training drew each domain's tokens to these experts, in every layer. At inference the router reads the text alone.
+Training drew each domain's tokens to these experts, in every layer. Any other domain had none of its own.
+At inference the router reads the text alone.
 
 {_table("Expert", "Domain", experts)}
 """
 
 
-def _table(left: str, right: str, rows: dict[str, object] | dict[str, str]) -> str:
+def _stage(number: int, stage: dict[str, Any]) -> str:
+    """Describe one stage of the lineage: its steps, data, recipe changes and mixtures."""
+    title = f"### {number}. {_KINDS[stage['kind']]}: {html.escape(stage['run'])}"
+    if stage["kind"] == "unrecorded":
+        return f"{title}\n\nHow this model was trained is not recorded."
+    first, last = stage["first_step"], stage["last_step"]
+    facts = {
+        "Steps": f"{first:,} to {last:,}, {stage['tokens']:,} predicted tokens" if last >= first else "none",
+        "Data": ", ".join(stage["data"]),
+        "Optimizer": f"{stage['optimizer']}, peak learning rate {stage['lr']}",
+    }
+    if stage["changes"]:
+        facts["Changes"] = "; ".join(stage["changes"])
+    if stage.get("lowered_lr"):
+        facts["Rollbacks"] = f"{stage['rollbacks']} so far, which lowered the peak rate to {stage['lowered_lr']}"
+    ends = [*(begins - 1 for begins, _ in stage["mixtures"][1:]), last]
+    for (begins, shares), end in zip(stage["mixtures"], ends, strict=True):
+        if max(begins, first) <= min(end, last):
+            text = ", ".join(f"{name} {share:.1%}" for name, share in shares.items() if share)
+            facts["Mixture" if begins <= first else f"Mixture from step {begins:,}"] = text
+    return f"{title}\n\n{_table('Property', 'Value', facts)}"
+
+
+def _table(left: str, right: str, rows: Mapping[str, object]) -> str:
     cells = [(left, right), ("---", "---"), *rows.items()]
     return "\n".join(
         "| " + " | ".join(html.escape(str(cell)).replace("|", "\\|") for cell in row) + " |" for row in cells

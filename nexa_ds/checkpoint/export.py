@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig
 
-from nexa_ds.checkpoint.card import CARD_MARK, model_card
+from nexa_ds.checkpoint.card import _TUNED_MARK, CARD_MARK, model_card
 from nexa_ds.checkpoint.export_check import check_export
+from nexa_ds.checkpoint.lineage import _lineage_of
 from nexa_ds.checkpoint.stored import EXPERT_NAMES, StoredModel, open_model
 from nexa_ds.checkpoint.tensors import write_tensors
 from nexa_ds.errors import InputError
@@ -53,7 +54,7 @@ def _is_only_an_export(out: Path) -> bool:
     return (
         out.is_dir()
         and {path.name for path in out.iterdir()} == _EXPORT_FILES
-        and CARD_MARK in (out / "README.md").read_text()
+        and any(mark in (out / "README.md").read_text("utf-8") for mark in (CARD_MARK, _TUNED_MARK))
     )
 
 
@@ -65,7 +66,8 @@ def _write(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
     end_id = stored.tokenizer.end_id
     config = stock_config(stored.model, end_id)
     config.architectures, config.dtype = ["Qwen3MoeForCausalLM"], dtype
-    config.nexa_seq_len = stored.seq_len
+    config.nexa_seq_len, config.nexa_experts = stored.seq_len, stored.manifest["experts"]
+    config.nexa_lineage = _lineage_of(stored)
     # Servers look for num_experts, and transformers saves it under another name.
     write_json(out / "config.json", json.loads(config.to_json_string()) | {"num_experts": stored.model.num_experts})
     GenerationConfig(eos_token_id=end_id, pad_token_id=end_id).save_pretrained(out)

@@ -1,7 +1,7 @@
 """Find the checkpoint to resume from, and check that it belongs to this run."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,18 +70,30 @@ def check_resume(
             f"{run} holds the state of {was._label}, which {now._label} cannot use. Resume with the same optimizer, "
             f"given to Trainer if it is not Nexa's, or start a new run with --init-from {run}."
         )
-    old, new = stored.recipe(), config.recipe()
-    changes = [
-        f"{key}: was {old.get(key)}, is {new.get(key)}" for key in sorted(old | new) if old.get(key) != new.get(key)
-    ]
-    if corpus["fingerprint"] != manifest["corpus"]["fingerprint"]:
-        changes.append(f"corpus: was {manifest['corpus']['paths']}, and {corpus['paths']} holds other text")
+    changes = _recipe_changes(manifest, config, corpus["fingerprint"], corpus["paths"])
     if changes and not allow:
         same = "the same settings" if stored.nexa.recipe_version == config.nexa.recipe_version else f"{run}/config.json"
         raise InputError(
             f"{run} was started with another recipe:\n  " + "\n  ".join(changes) + "\n"
             f"Use {same}, choose another --out, or pass --allow-changes to go on with the new ones."
         )
+    return changes
+
+
+def _recipe_changes(
+    manifest: dict[str, Any], config: RunConfig, fingerprint: str, paths: Sequence[object] = ()
+) -> list[str]:
+    """List how a recipe and corpus differ from the checkpoint's. Without `paths`, no place is named."""
+    old, new = parse_config(manifest["config"]).recipe(), config.recipe()
+    changes = [
+        f"{key}: was {old.get(key, 'unset')}, is {new.get(key, 'unset')}"
+        for key in sorted(old | new)
+        if old.get(key) != new.get(key)
+    ]
+    if fingerprint != manifest["corpus"]["fingerprint"]:
+        was, now = (", ".join(map(str, own)) for own in (manifest["corpus"]["paths"], paths))
+        places = f"was {was}, is {now if now != was else 'other text in the same place'}"
+        changes.append(f"corpus: {places if paths else 'changed'}")
     return changes
 
 

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 from nexa_ds.checkpoint.direct_file import file_digest
-from nexa_ds.checkpoint.store import prune, step_directory, write_manifest
+from nexa_ds.checkpoint.store import _mark_diverged, prune, step_directory, write_manifest
 from nexa_ds.checkpoint.tensors import write_tensors
 from nexa_ds.cluster.ranks import Team
 from nexa_ds.config.nexa_section import Checkpoint as Policy
 from nexa_ds.corpus.tokenizer import Tokenizer
 from nexa_ds.errors import NexaError
 from nexa_ds.files import publish, sync
+from nexa_ds.optim.divergence import _Health
 
 _SLOW_DISK_BYTES_PER_SECOND = 100e6
 
@@ -135,6 +136,8 @@ class Saver:
         for log in self._run.glob("*.jsonl"):  # a resume must find every step that the checkpoint has
             sync(log)
         publish(draft, target)
+        if (health := _Health(*progress.get("health", ()))).has_diverged:
+            _mark_diverged(self._run, health.healthy_step)
         prune(self._run, self._policy)
 
 

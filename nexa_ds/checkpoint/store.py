@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import math
 import re
 import shutil
 from collections.abc import Mapping
@@ -10,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.checkpoint.direct_file import file_digest
+from nexa_ds.checkpoint.retention import _indispensable
 from nexa_ds.config.nexa_section import Checkpoint as Policy
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
-from nexa_ds.files import write_json
+from nexa_ds.files import write_json, write_text
 
 FORMAT_VERSION = 1
+_MARK = "diverged"
 
 
 class Damaged(InputError):
@@ -67,6 +70,10 @@ def candidates(path: Path) -> list[Path]:
 
 def no_model(path: Path) -> InputError:
     """Build the error for a path that holds nothing to load."""
+    if "@" in path.name and not path.exists():
+        return InputError(
+            f"{path}: @STEP is for --branch-from. Here, name the folder, as in RUN/checkpoints/step-00000100."
+        )
     return InputError(
         f"{path} holds no usable checkpoint and no exported model. Give the --out of `nexa pretrain` or `nexa export`."
     )
@@ -111,6 +118,26 @@ def find_damage(directory: Path, part: int = 0, parts: int = 1) -> list[str]:
     return problems
 
 
+def _has_diverged(directory: Path) -> bool:
+    """Whether later steps showed these weights to be spoilt, or, in a run that kept no such record, its own did."""
+    with contextlib.suppress(Damaged):
+        manifest = read_manifest(directory)
+        if "health" not in manifest["progress"] and (losses := manifest["progress"]["history"]["losses"][-3:]):
+            return (
+                min(losses) > math.log(manifest["config"]["nexa"]["model"]["vocab_size"]) + 1
+                or (directory / _MARK).exists()
+            )
+    return (directory / _MARK).exists()
+
+
+def _mark_diverged(run: Path, healthy_step: int) -> None:
+    for step, directory in checkpoints_of(run).items():
+        if step > healthy_step:
+            write_text(
+                directory / _MARK, f"The run diverged. Its weights were last found healthy at step {healthy_step}.\n"
+            )
+
+
 def set_aside(directory: Path) -> Path:
     """Rename a damaged checkpoint to damaged-step-N, and return its new path."""
     names = (directory.with_name(f"damaged-{directory.name}" + f".{copy}" * (copy > 0)) for copy in range(10**6))
@@ -129,15 +156,19 @@ def steps_to_keep(val_losses: Mapping[int, float | None], policy: Policy) -> set
 
 def prune(run: Path, policy: Policy) -> None:
     """Delete the checkpoints that the policy does not keep, and set aside any with a corrupt manifest."""
-    val_losses = {}
+    manifests = {}
     for step, directory in checkpoints_of(run).items():
         try:
-            val_losses[step] = read_manifest(directory)["progress"]["val_loss"]
+            manifests[step] = read_manifest(directory)
         except Damaged:
             set_aside(directory)
-    for step in val_losses.keys() - steps_to_keep(val_losses, policy):
-        directory = step_directory(run, step)
-        shutil.rmtree(directory.rename(directory.with_name(f".{directory.name}.pruned")))  # atomic, even if killed
+    val_losses = {step: manifest["progress"]["val_loss"] for step, manifest in manifests.items()}
+    for step in manifests.keys() - steps_to_keep(val_losses, policy) - _indispensable(manifests) if manifests else ():
+        _delete(step_directory(run, step))
+
+
+def _delete(directory: Path) -> None:
+    shutil.rmtree(directory.rename(directory.with_name(f".{directory.name}.pruned")))  # atomic, even if killed
 
 
 def clear_unfinished(run: Path) -> None:

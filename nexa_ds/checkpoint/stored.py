@@ -11,10 +11,18 @@ from typing import Any
 import torch
 
 from nexa_ds.checkpoint.restore import state_readers
-from nexa_ds.checkpoint.store import candidates, find_damage, is_export, no_model, read_manifest, stored_architecture
+from nexa_ds.checkpoint.store import (
+    _has_diverged,
+    candidates,
+    find_damage,
+    is_export,
+    no_model,
+    read_manifest,
+    stored_architecture,
+)
 from nexa_ds.checkpoint.tensors import Piece, RangeReader, tensor_shapes
 from nexa_ds.config.nexa_section import Model
-from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
+from nexa_ds.corpus.tokenizer import Tokenizer, _saved_tokenizer
 from nexa_ds.model.build import empty_model, stock_config
 from nexa_ds.model.sizes import model_sizes
 
@@ -42,6 +50,10 @@ class StoredModel:
         )
 
     @property
+    def _is_nexas(self) -> bool:
+        return bool(self.manifest) or "nexa_seq_len" in json.loads((self.path / "config.json").read_bytes())
+
+    @property
     def parameters(self) -> int:
         return model_sizes(self.model, self.model.vocab_size or 0).total
 
@@ -50,14 +62,16 @@ def open_model(path: Path, notify: Callable[[str], None] = print) -> StoredModel
     """Open an export, a checkpoint or a run's newest intact checkpoint. Read-only, so safe during training."""
     if is_export(path):
         pieces = [piece for file in sorted(path.glob("model*.safetensors")) for piece in _pieces(file)]
-        return StoredModel(path, stored_architecture(path), load_tokenizer(path), RangeReader(pieces), {})
+        return StoredModel(path, stored_architecture(path), _saved_tokenizer(path), RangeReader(pieces), {})
     for directory in candidates(path):
         if problems := find_damage(directory):
             notify(f"{directory} is damaged ({'; '.join(problems)}), and is skipped.")
             continue
+        if _has_diverged(directory):
+            notify(f"Warning: {directory} had diverged. `nexa verify` lists a run's healthy checkpoints.")
         manifest = read_manifest(directory)
         weights = state_readers(directory, manifest)["weight"]
-        return StoredModel(directory, stored_architecture(directory), load_tokenizer(directory), weights, manifest)
+        return StoredModel(directory, stored_architecture(directory), _saved_tokenizer(directory), weights, manifest)
     raise no_model(path)
 
 

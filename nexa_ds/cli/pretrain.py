@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 from typer import Exit, Option
 
-from nexa_ds.cli.options import Config, Data, MoreData, Overrides, all_data
+from nexa_ds.cli.options import Data, MoreData, Overrides, all_data
 from nexa_ds.errors import InputError, Interrupted, NexaError, from_os_error
 
 if TYPE_CHECKING:
@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 
 def command(
-    config: Config = "tiny",
+    config: Annotated[
+        str | None,
+        Option(metavar="NAME_OR_FILE", help="tiny, mini, cot, ultramax, or a file.  [default: the run's own, or tiny]"),
+    ] = None,
     data: Data = None,
     out: Annotated[Path | None, Option(metavar="RUN", help="The run directory.  [default: runs/CONFIG]")] = None,
     steps: Annotated[int | None, Option(min=1, help="The length of the schedule.")] = None,
@@ -29,8 +32,14 @@ def command(
     allow_changes: Annotated[bool, Option("--allow-changes", help="Resume with a changed recipe or corpus.")] = False,
     local_rank: Annotated[int | None, Option("--local_rank", "--local-rank", hidden=True)] = None,
     more_data: MoreData = None,
+    branch_from: Annotated[
+        str | None, Option(metavar="RUN[@STEP]", help="Go on from this run's checkpoint, as a new run in --out.")
+    ] = None,
+    anneal: Annotated[
+        int | None, Option(min=1, metavar="STEPS", help="With --branch-from, decay the rate to 0 in so many steps.")
+    ] = None,
 ) -> None:
-    """Train a model. The same command again resumes it.
+    """Train a model. The same command again resumes it, and so does --out RUN alone.
 
     Example: nexa pretrain --config mini --data corpora/papers --set nexa.optimizer.lr=1e-3
     """
@@ -47,13 +56,15 @@ def command(
 
     quiet_libraries()
     paths = all_data(data, more_data) or None
-    request = _request(config, paths, out, steps, overrides, stop_after, init_from, allow_changes, time_limit)
+    request = _request(
+        config, paths, out, steps, overrides, stop_after, init_from, allow_changes, time_limit, branch_from, anneal
+    )
     place = placement()
     if place is None:
-        checked = request.load_config()
+        request.load_config()  # a mistake is reported before the slow search for GPUs
         gpus = _gpus()  # also with --ranks, so that unusable GPUs are reported once
         ranks = ranks or gpus or 1
-        checked.check_ranks(ranks)
+        request.load_config(ranks).check_ranks(ranks)
         if ranks > 1 or max_restarts:
             arguments = sys.argv[1:] if sys.argv[1:2] == ["pretrain"] else ["pretrain", *sys.argv[1:]]
             raise Exit(supervise(arguments, ranks, max_restarts, stopping=bool(stop.reason())))

@@ -57,9 +57,7 @@ class _Process:
         """Choose a device and join the launcher's other ranks. In a caller's process `resources` undoes what it can."""
         _set_library_defaults()
         restore_granted_devices()  # before any library starts CUDA, which reads the variable once
-        place = placement() or Placement()
-        if dist.is_initialized():
-            place = Placement(dist.get_rank(), dist.get_world_size(), place.local_rank)
+        place = _place()
         config.check_ranks(place.size)
         if not self.is_ours:
             resources.callback(_free_memory)
@@ -115,3 +113,9 @@ def _free_memory() -> None:
     release_freed_pages()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+
+
+def _place() -> Placement:
+    """This process's place among the ranks, by the caller's process group or the launcher's variables."""
+    place = placement() or Placement()
+    return Placement(dist.get_rank(), dist.get_world_size(), place.local_rank) if dist.is_initialized() else place

@@ -150,6 +150,8 @@ def _explain(problem: dict[str, Any]) -> tuple[str, str]:
     path: list[str] = []
     for part in map(str, problem["loc"]):
         path.append(part)
+        if part.isdigit():  # an item of a list
+            continue
         if part not in section.model_fields:
             break
         kind = section.model_fields[part].annotation
@@ -158,6 +160,8 @@ def _explain(problem: dict[str, Any]) -> tuple[str, str]:
             break
         section = inner[0]
     key = ".".join(path)
+    if f"{key}." in _BY_DOMAIN and problem["type"] != "value_error":
+        key = ".".join(map(str, problem["loc"][:4]))
     if problem["type"] == "extra_forbidden":
         if key in REFUSED:
             return key, f"{key} cannot be set. {REFUSED[key]}"

@@ -80,16 +80,46 @@ class Model(Section):
         return self
 
 
+class Phase(Section):
+    """The mixture from a step on, or once a fraction of the run is done."""
+
+    from_step: Count | None = None
+    from_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
+    mixture: dict[str, Weight]
+
+    @field_validator("mixture")
+    @classmethod
+    def _one_spelling(cls, mixture: dict[str, float]) -> dict[str, float]:
+        return {domain_name(name): weight for name, weight in mixture.items()}
+
+    @model_validator(mode="after")
+    def _has_one_start(self) -> Self:
+        if (self.from_step is None) == (self.from_fraction is None):
+            raise ValueError("a phase needs either from_step or from_fraction")
+        return self
+
+    def _first_step(self, steps: int) -> int:
+        return self.from_step or round((self.from_fraction or 0) * steps) + 1
+
+
 class Data(Section):
-    """The mixture of domains, and the vocabulary size for raw files."""
+    """The mixture of domains, its later phases, and the vocabulary size for raw files."""
 
     mixture: dict[str, Weight] = {}
+    phases: list[Phase] = []
     vocab_size: Annotated[int, Field(ge=257)] = 32_768
 
     @field_validator("mixture")
     @classmethod
     def _one_spelling(cls, mixture: dict[str, float]) -> dict[str, float]:
         return {domain_name(name): weight for name, weight in mixture.items()}
+
+    @field_validator("phases")
+    @classmethod
+    def _start_apart(cls, phases: list[Phase]) -> list[Phase]:
+        if len({(phase.from_step, phase.from_fraction) for phase in phases}) < len(phases):
+            raise ValueError("two phases start at the same point; merge them")
+        return phases
 
 
 class Ramp(Section):
@@ -176,6 +206,13 @@ class Schedule(Section):
     min_warmup_steps: Whole = 0  # of "auto"
     min_lr_ratio: Fraction = 0.1
     decay_fraction: Fraction = 0.2
+    decay_steps: Count | None = None  # in place of decay_fraction
+
+    @model_validator(mode="after")
+    def _decay_steps_go_with_wsd(self) -> Self:
+        if self.decay_steps and self.name != "wsd":
+            raise ValueError(f"decay_steps is for wsd, not {self.name}; set name to wsd, or decay_steps to null")
+        return self
 
 
 class Routing(Section):
@@ -217,6 +254,7 @@ class Guard(Section):
     grad_spike: Weight = 10
     grad_spike_after: Whole | Auto = 0
     max_skips: Count = 20
+    max_rollbacks: Whole = 0
     hang_seconds: Positive = 900
 
     @property
@@ -275,6 +313,8 @@ class Nexa(Section):
             raise ValueError(f"sequence_parallel must divide model.num_key_value_heads ({model.num_key_value_heads})")
         if routing.general_experts != "auto" and routing.general_experts >= model.num_experts:
             raise ValueError(f"routing.general_experts must be below model.num_experts ({model.num_experts})")
+        if self.guard.max_rollbacks and not self.checkpoint.every:
+            raise ValueError("guard.max_rollbacks needs checkpoints at fixed steps; set nexa.checkpoint.every")
         if not self.init.output and not (self.init.hidden and self.optimizer.rates.output):
             raise ValueError(
                 "no layer could learn: with init.output at 0, init.hidden and optimizer.rates.output must be above 0; "

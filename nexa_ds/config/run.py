@@ -17,6 +17,7 @@ _RECIPE = (
     "nexa.init",
     "nexa.reference_width",
     "nexa.data.mixture",
+    "nexa.data.phases",
     "nexa.batch.tokens",
     "nexa.batch.seq_len",
     "nexa.optimizer",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nexa_ds.corpus.builtin import builtin_file
 from nexa_ds.corpus.prepare import Options, describe_job, prepare
-from nexa_ds.corpus.sources import find_sources
+from nexa_ds.corpus.sources import Source, find_sources
 from nexa_ds.corpus.store import corpus_parts, is_corpus
 from nexa_ds.errors import InputError
 from nexa_ds.files import exclusive
@@ -26,9 +26,23 @@ def locate_corpus(
     if any(prepared):
         raise InputError("--data mixes prepared corpora with raw files. Run `nexa prepare` on the raw files first.")
     inputs = list(data) or [str(builtin_file())]
-    out = home / describe_job(find_sources(inputs, lambda message: None), options)[:16]
+    sources, name = find_sources(inputs, lambda message: None), "" if data else "the built-in corpus"
+    return [_prepared_in(home, inputs, sources, options, notify, progress, name)]
+
+
+def _prepared_in(
+    home: Path,
+    inputs: Sequence[str],
+    sources: Sequence[Source],
+    options: Options,
+    notify: Callable[[str], None],
+    progress: Callable[[int, int], None],
+    name: str = "",
+) -> Path:
+    """Prepare `sources`, which are some or all of the files of `inputs`, unless `home` has them already."""
+    out = home / describe_job(sources, options)[:16]
     with exclusive(home, patience_seconds=math.inf):
         if not is_corpus(out):
-            notify(f"Preparing {', '.join(data) or 'the built-in corpus'} into {out}")
-            prepare(inputs, out, options, notify=notify, progress=progress)
-    return [out]
+            notify(f"Preparing {name or ', '.join(inputs)} into {out}")
+            prepare(inputs, out, options, notify=notify, progress=progress, _only={one.path for one in sources})
+    return out

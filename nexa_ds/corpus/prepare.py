@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -69,13 +69,14 @@ def prepare(
     notify: Notify = print,
     progress: Callable[[int, int], None] = lambda done, total: None,
     readers: Mapping[str, _Reader] | None = None,
+    _only: Collection[Path] | None = None,
 ) -> dict[str, Any]:
     """Write a corpus to `out` and return its manifest. Work goes on in `out.partial` until it is whole."""
     out = out.resolve()
     if not is_vacant(out) and not (overwrite and is_corpus(out)):
         remedy = "Pass --overwrite to replace it, or choose" if is_corpus(out) else "It is not a corpus, so choose"
         raise InputError(f"{out} already exists. {remedy} another --out.")
-    sources = find_sources(inputs, notify, readers)
+    sources = [one for one in find_sources(inputs, notify, readers) if _only is None or one.path in _only]
     draft = out.with_name(out.name + ".partial")
     with exclusive(draft, patience_seconds=1):
         tokenizer = _begin(draft, sources, options, notify)

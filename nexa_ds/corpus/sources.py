@@ -77,8 +77,7 @@ def _expand(given: str, formats: dict[str, str], notify: Callable[[str], None]) 
         if _plain(path).suffix not in formats:
             raise InputError(f"{path}: the name does not tell its format. {known} Rename or convert it.")
         return [path]
-    matches = [path] if path.is_dir() else [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
-    if not matches:
+    if not (matches := _matches(path)):
         raise InputError(f"{given}: no such file or folder, and no file matches it as a pattern. Check the path.")
     found = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
     usable = [file for file in found if _plain(file).suffix in formats and not _NOT_DATA.fullmatch(file.name)]
@@ -87,6 +86,17 @@ def _expand(given: str, formats: dict[str, str], notify: Callable[[str], None]) 
     if ignored := sorted(set(found) - set(usable)):
         notify(f"Left out {len(ignored)} file(s) in {given} that are not corpus data, such as {ignored[0].name}.")
     return usable
+
+
+def _matches(path: Path) -> list[Path]:
+    return [path] if path.exists() else [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
+
+
+def _all_files(inputs: Sequence[str]) -> set[Path]:
+    """Every file that the inputs name, whether or not a reader takes it."""
+    matches = [match for given in inputs for match in _matches(Path(given).expanduser())]
+    files = (file for match in matches for file in (_walk(match) if match.is_dir() else [match]))
+    return {file.resolve() for file in files if file.is_file()}
 
 
 def _walk(root: Path) -> list[Path]:

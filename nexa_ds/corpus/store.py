@@ -4,6 +4,7 @@ import hashlib
 import json
 import resource
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -13,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from nexa_ds.corpus.chunks import Chunk, chunks_starting_in, make_chunk
-from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
+from nexa_ds.corpus.tokenizer import Tokenizer, _saved_tokenizer
 from nexa_ds.errors import InputError
 
 FORMAT_VERSION = 1
+_SAMPLE_BYTES = 2**15
 _BLOCK_TOKENS = 64  # many ranges are read as whole blocks, since copying rows is faster than picking elements
 
 
@@ -65,6 +67,17 @@ class Shard:
         """Tokens, marks, and the offset at which each document ends."""
         return [np.asarray(np.memmap(path, kind, "r")) for path, kind, _ in self._files]
 
+    @cached_property
+    def _identity(self) -> str:
+        """A name for the text, the same in any corpus: a hash of its sizes, and of its first and last tokens."""
+        digest = hashlib.sha256(str(self.length).encode())
+        for path, _, count in self._files:
+            with open(path, "rb") as file:
+                digest.update(f"{count}".encode() + file.read(_SAMPLE_BYTES))
+                file.seek(max(0, file.seek(0, 2) - _SAMPLE_BYTES))
+                digest.update(file.read())
+        return digest.hexdigest()[:16]
+
     def read_slot(self, domain: int, slot: int, seq_len: int) -> list[Chunk]:
         """Read the chunks that start in the `slot`-th window of `seq_len` tokens."""
         tokens, marks, ends = self.arrays
@@ -103,6 +116,18 @@ class Split:
         self.tokens = [sum(shard.length for shard in own) for own in shards]
         self.shards = [shard for own in shards for shard in own]
         self._first_shards = [0, *accumulate(map(len, shards))]
+
+    @property
+    def _identities(self) -> list[dict[str, int]]:
+        """For each domain, its shards' lengths by their identity. Copies of one shard are numbered."""
+        domains: list[dict[str, int]] = []
+        for own in self._shards:
+            copies: Counter[str] = Counter()
+            domains.append({})
+            for shard in own:
+                domains[-1][shard._identity + "+" * copies[shard._identity]] = shard.length
+                copies[shard._identity] += 1
+        return domains
 
     def find_slots(self, domain: int, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each of a domain's slots, its shard's index in `shards`, and its number within that shard."""
@@ -149,7 +174,7 @@ class Corpus:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        tokenizer = load_tokenizer(self.paths[0])
+        tokenizer = _saved_tokenizer(self.paths[0])
         if tokenizer.fingerprint != self.tokenizer_fingerprint:
             raise InputError(f"{self.paths[0]}/tokenizer.json is not the one the corpus was made with. Restore it.")
         return tokenizer

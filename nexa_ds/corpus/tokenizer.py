@@ -3,9 +3,10 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 from tokenizers import Tokenizer as Backend
@@ -24,6 +25,12 @@ class Tokenizer:
 
     definition: str
     end_token: str
+    templates: str = field(default="", compare=False)  # for chat, as JSON, if not those of `corpus/chat.py`
+
+    @property
+    def _template(self) -> dict[str, Any]:
+        today = {"chat_template": CHAT_TEMPLATE, "response_template": response_template(self.end_token)}
+        return json.loads(self.templates) if self.templates else today
 
     @cached_property
     def backend(self) -> Backend:
@@ -59,8 +66,7 @@ class Tokenizer:
             "pad_token": self.end_token,
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
-            "chat_template": CHAT_TEMPLATE,
-            "response_template": response_template(self.end_token),
+            **self._template,
         }
         write_text(directory / "tokenizer.json", self.definition)
         write_json(directory / "tokenizer_config.json", settings | ({"model_max_length": context} if context else {}))
@@ -108,3 +114,17 @@ def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
     if definition["model"].get("dropout"):
         definition["model"]["dropout"] = None
     return Tokenizer(Backend.from_str(json.dumps(definition)).to_str(), end)
+
+
+def _saved_tokenizer(folder: Path) -> Tokenizer:
+    """Load the tokenizer of a corpus, checkpoint or export, with the chat template that was saved there."""
+    tokenizer, settings, jinja = (
+        load_tokenizer(folder),
+        folder / "tokenizer_config.json",
+        folder / "chat_template.jinja",
+    )
+    saved = json.loads(settings.read_bytes()) if settings.is_file() else {}
+    if jinja.is_file():  # where transformers saves it
+        saved["chat_template"] = jinja.read_text("utf-8")
+    templates = {key: saved[key] for key in ("chat_template", "response_template") if key in saved}
+    return replace(tokenizer, templates=json.dumps(templates)) if templates else tokenizer

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from nexa_ds.corpus.chunks import Chunk
+from nexa_ds.dispatch.mixture import _Mixtures, _on_new_shares
 from nexa_ds.dispatch.order import Position, ReadSlot, Step, _Shuffled, plan_step
 from nexa_ds.dispatch.planner import _plan_from_lengths
 from nexa_ds.dispatch.spans import _Spans, _stable_order
@@ -38,9 +39,9 @@ class _Queued:
 class Feed:
     """The dataloader: prefetches global batches on background threads, and yields them in order from `cursor`.
 
-    `shares` is the domain mixture, and `sizes` maps a step to its batch size and sequence length in tokens. With a
-    `read` from `shuffled`, batches are planned from chunk lengths alone, and only the tokens that `select` names are
-    prefetched. Any other `read` is called once for each slot (see `corpus.store.Split`).
+    `shares` is the domain mixture, which `phases` replace from their steps on. `sizes` maps a step to its batch size
+    and sequence length in tokens. With a `read` from `shuffled`, batches are planned from chunk lengths alone, and only
+    the tokens that `select` names are prefetched. Any other `read` is called once a slot (see `corpus.store.Split`).
     """
 
     def __init__(
@@ -50,8 +51,10 @@ class Feed:
         sizes: Callable[[int], tuple[int, int]],
         cursor: Sequence[Position],
         steps: range,
+        phases: Mapping[int, Sequence[float]] | None = None,
     ) -> None:
         self._read, self._shares, self._sizes, self._steps = read, shares, sizes, steps
+        self._mixtures = _Mixtures(shares, phases or {})
         self.plan = IoPlan()
         self.wait_seconds = 0.0  # for the latest step
         self._pool, self._pool_size = ThreadPoolExecutor(self.plan.workers, "nexa-read"), self.plan.workers
@@ -60,7 +63,8 @@ class Feed:
         self._group_slots = [1] * len(shares)
         if isinstance(read, _Shuffled) and steps:
             step_slots = sizes(steps[-1])[0] / read.split.seq_len
-            self._group_slots = [_group_slots(step_slots, share) for share in shares]
+            every = zip(shares, *self._mixtures.phases.values(), strict=True)
+            self._group_slots = [_group_slots(step_slots, max(own)) for own in every]
         self._selection: _Selection = lambda lengths: np.arange(len(lengths))
         self._latencies: deque[float] = deque(maxlen=100_000)
         self._window: list[tuple[float, float]] = []
@@ -120,7 +124,8 @@ class Feed:
     def _produce(self, cursor: Sequence[Position]) -> None:
         try:
             for number in self._steps:
-                step = self._plan(number, cursor)
+                self._shares = self._mixtures.at(number)
+                step = self._plan(number, _on_new_shares(cursor) if self._mixtures.changes_at(number) else cursor)
                 cursor, queued = step.cursor, _Queued(step, np.zeros(len(step.chunks), bool))
                 self._request_tokens(queued)
                 self._move_to(cursor)

@@ -3,18 +3,16 @@
 import heapq
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from nexa_ds.corpus.chunks import IGNORED, Chunk, next_cut
 from nexa_ds.corpus.store import Split
-from nexa_ds.dispatch.permutation import _Permutation, permute
+from nexa_ds.dispatch.domain_order import _ABSENT, _DomainHistory, _DomainOrder
 from nexa_ds.dispatch.spans import _locate, _Spans
 from nexa_ds.dispatch.stored import _chunk_lengths, _StoredChunks
 from nexa_ds.errors import InputError, did_you_mean
-from nexa_ds.keys import blocks, key64
 
 ReadSlot = Callable[[int, int], list[Chunk]]  # (domain, slots read so far) -> the next slot's chunks
 
@@ -68,21 +66,30 @@ def mixture_shares(domains: Sequence[str], tokens: Sequence[int], mixture: Mappi
 class _Shuffled:
     """A split's slots in training order. Called as a `ReadSlot`, it reads one. `locate` finds the chunks of many."""
 
-    def __init__(self, split: Split, seed: int) -> None:
-        self.split, self._seed = split, seed
-        self._permutations = [lru_cache(2)(partial(_Permutation, slots)) for slots in split.slots]
+    def __init__(
+        self, split: Split, seed: int, histories: Sequence[_DomainHistory] = (), keys: Sequence[int | str] = ()
+    ) -> None:
+        """Without `histories`, each domain has one shuffle, which its entry in `keys` or else its index seeds."""
+        self.split = split
+        if histories:
+            shards = split._identities
+        else:  # one nameless run of slots, so that no file is read
+            shards = [{"": slots * split.seq_len} for slots in split.slots]
+            histories = list(map(_DomainHistory.start, keys or range(len(shards)), shards))
+        self._orders = [_DomainOrder(*both, split.seq_len, seed) for both in zip(histories, shards, strict=True)]
 
     def __call__(self, domain: int, nth: int) -> list[Chunk]:
-        epoch, index = divmod(nth, self.split.slots[domain])
-        return self.split.read_slot(domain, permute(index, self.split.slots[domain], key64(self._seed, domain, epoch)))
+        slot = self._orders[domain].slot(nth)
+        return [] if slot == _ABSENT else self.split.read_slot(domain, slot)
 
     def locate(self, domain: int, first: int, count: int) -> _Spans:
         """The chunks of the `count` slots that follow a domain's `first`, over the end of an epoch if need be."""
-        slots = [
-            self._permutations[domain](key64(self._seed, domain, epoch)).between(index, index + taken)
-            for epoch, index, _, taken in blocks(first, count, self.split.slots[domain])
-        ]
-        return _locate(self.split, domain, np.concatenate(slots), first)
+        slots = self._orders[domain].slots(first, count)
+        if not len(present := np.flatnonzero(slots != _ABSENT)):
+            return _Spans.zeros(0)
+        spans = _locate(self.split, domain, slots[present], 0)
+        spans.slot = first + present[spans.slot]
+        return spans
 
 
 def shuffled(split: Split, seed: int) -> _Shuffled:
@@ -129,9 +136,12 @@ def _chunk_at(chunks: list[Chunk], offset: int, seq_len: int) -> Chunk | None:
     return None
 
 
-def validation_chunks(split: Split, tokens_per_domain: int | None) -> list[Chunk]:
-    """Sample the validation set, independently of the run's seed, from every domain that has validation text."""
-    read, chunks = shuffled(split, seed=0), []
+def validation_chunks(split: Split, tokens_per_domain: int | None, keys: Sequence[int | str] = ()) -> list[Chunk]:
+    """Sample the validation set, independently of the run's seed, from every domain that has validation text.
+
+    `keys` seed each domain's sample in place of its index, so that a new domain does not change the others'.
+    """
+    read, chunks = _Shuffled(split, 0, keys=keys), []
     for domain, slots in enumerate(split.slots):
         taken = 0
         for nth in range(slots):

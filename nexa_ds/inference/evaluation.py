@@ -9,6 +9,8 @@ import torch
 
 from nexa_ds.batching.packing import pack
 from nexa_ds.batching.split import split_step
+from nexa_ds.checkpoint.lineage import _run_of
+from nexa_ds.corpus.kept import _saved_corpus
 from nexa_ds.corpus.locate import locate_corpus
 from nexa_ds.corpus.prepare import Options
 from nexa_ds.corpus.store import Corpus
@@ -40,7 +42,7 @@ def evaluate(
     if not data and not stored.manifest:
         raise InputError(f"{path} does not record its corpus. Pass --data CORPUS.")
     with tempfile.TemporaryDirectory() as scratch:
-        inputs = data or stored.manifest["corpus"]["paths"]
+        inputs = data or list(map(str, _saved_corpus(stored.manifest["corpus"], _run_of(stored.path))))
         corpus = Corpus(locate_corpus(inputs, Path(scratch), Options(tokenizer=str(stored.path)), say))
         chunks = validation_chunks(corpus.split("validation", seq_len), tokens_per_domain)
     if corpus.tokenizer_fingerprint != stored.tokenizer.fingerprint:

@@ -1,6 +1,6 @@
 """Which experts belong to which domain."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from nexa_ds.config.nexa_section import UNLABELLED, Routing
 from nexa_ds.errors import InputError, did_you_mean
@@ -13,11 +13,7 @@ def assign_experts(
 
     Domains take consecutive intervals of the specialist experts, so small domains share one.
     """
-    for name in routing.experts:
-        if name not in domains:
-            raise InputError(
-                f"nexa.routing.experts.{name} is not a domain of the corpus. {did_you_mean(name, domains)}"
-            )
+    _check_names(routing, domains)
     present = {name: share for name, share in zip(domains, shares, strict=True) if share}
     if not routing.domain_weight or len(present) < 2 or experts < 2:
         return {}
@@ -34,6 +30,24 @@ def assign_experts(
             assigned[name] = sorted(free[round(start) : round(end)] or [free[middle]])
         start = end
     return dict(sorted(assigned.items()))
+
+
+def _inherited_experts(
+    domains: Sequence[str], shares: Sequence[float], experts: int, routing: Routing, trained: Mapping[str, list[int]]
+) -> dict[str, list[int]]:
+    """As `assign_experts`, unless experts have been `trained` for domains. Then only `routing.experts` changes any."""
+    if not trained:
+        return assign_experts(domains, shares, experts, routing)
+    _check_names(routing, [*domains, *trained])
+    return dict(sorted({**trained, **routing.experts}.items()))
+
+
+def _check_names(routing: Routing, domains: Sequence[str]) -> None:
+    for name in routing.experts:
+        if name not in domains:
+            raise InputError(
+                f"nexa.routing.experts.{name} is not a domain of the corpus. {did_you_mean(name, set(domains))}"
+            )
 
 
 def _spread(experts: int) -> list[int]:

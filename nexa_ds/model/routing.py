@@ -13,9 +13,11 @@ TERMS = ("balance_loss", "z_loss", "domain_loss")
 def ownership(domains: Sequence[str], assigned: Mapping[str, list[int]], experts: int) -> Tensor:
     """Build the mask [domains + 1, experts] of each domain's experts.
 
-    Padding (the last row) and domains without experts own all of them, which makes their domain loss 0.
+    Domains without experts own all of them, which makes their domain loss 0. The last row is for padding, which has no
+    loss. It holds the experts of domains that have left the corpus, so that they still count as specialists.
     """
-    rows = [assigned.get(name, range(experts)) for name in domains] + [range(experts)]
+    absent = [expert for name, own in assigned.items() if name not in domains for expert in own]
+    rows = [assigned.get(name, range(experts)) for name in domains] + [absent or range(experts)]
     return torch.tensor([[expert in own for expert in range(experts)] for own in rows])
 
 

@@ -64,8 +64,8 @@ def diagnosis(history: History, step: int) -> str:
     )
     return (
         f"Stopped: steps {step - len(history.skips) + 1} to {step} were all skipped, the last because of this: "
-        f"{history.skips[-1]}. None of them changed the model, and its checkpoints are intact. "
-        f"{remedy} nexa.optimizer.lr and resume with --allow-changes."
+        f"{history.skips[-1]}. None of them changed the model. "
+        f"{remedy} nexa.optimizer.lr."
     )
 
 

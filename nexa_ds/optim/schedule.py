@@ -1,30 +1,80 @@
-"""The learning rate, as a function of the step. There is no scheduler state to save."""
+"""The learning rate, as a function of the step. There is no scheduler object to save."""
 
 import math
+from typing import NamedTuple
 
 from nexa_ds.config.nexa_section import Nexa
+
+_SHORTEST_BRIDGE = 10
+
+
+class _Bridge(NamedTuple):
+    """The rate that a run had at the step where its schedule changed. It moves from there to the new schedule."""
+
+    step: int
+    rate: float
 
 
 def learning_rate(nexa: Nexa, step: int) -> float:
     """Return the rate at `step` (1 to `nexa.steps`): linear warm-up, then the decay that the schedule names."""
-    rate, slowest = _scheduled_rate(nexa, step), nexa.schedule.min_warmup_steps
-    if nexa.schedule.warmup_steps == "auto" and _warmup_steps(nexa) < slowest:
-        return min(rate, nexa.optimizer.lr * step / slowest)  # a very short run never reaches the peak
+    warmup, peak, slowest = _warmup_steps(nexa), nexa.optimizer.lr, nexa.schedule.min_warmup_steps
+    rate = peak * step / max(1, warmup) if step <= warmup else _warm_rate(nexa, step)
+    if nexa.schedule.warmup_steps == "auto" and warmup < slowest:
+        return min(rate, peak * step / slowest)  # a very short run never reaches the peak
     return rate
 
 
+def _bridged_rate(nexa: Nexa, step: int, bridge: _Bridge | None) -> float:
+    """The rate of a run whose schedule has changed. It takes a warm-up's length to join the new one."""
+    if bridge is None:
+        return learning_rate(nexa, step)
+    if step <= bridge.step:
+        return bridge.rate
+    left, last = max(1, nexa.steps - bridge.step), _warm_rate(nexa, nexa.steps)
+    if _anneals_from(nexa, bridge.step):  # straight down, from wherever the rate was
+        return last + (bridge.rate - last) * (nexa.steps - step) / left
+    length = max(_warmup_steps(nexa), nexa.schedule.min_warmup_steps, _SHORTEST_BRIDGE)
+    share = (step - bridge.step) / (min(length, left) if bridge.rate > last else length)
+    target = _warm_rate(nexa, step)
+    return target if share >= 1 else bridge.rate + (target - bridge.rate) * share
+
+
+def _bridge_between(old: Nexa, bridge: _Bridge | None, new: Nexa, step: int) -> _Bridge | None:
+    """The bridge for a run that changes its recipe after `step`. A lower peak holds at once, and nothing else does."""
+    if not step or (old.steps, old.schedule, old.optimizer.lr) == (new.steps, new.schedule, new.optimizer.lr):
+        return bridge
+    rate, ratio = _bridged_rate(old, step, bridge), new.optimizer.lr / old.optimizer.lr
+    if ratio < 1:
+        rate = min(rate, ratio * (_warm_rate(old, step) if bridge else rate))
+    is_on_schedule = step < new.steps and math.isclose(rate, learning_rate(new, step))
+    return None if is_on_schedule and not _anneals_from(new, step) else _Bridge(step, rate)
+
+
+def _anneals_from(nexa: Nexa, step: int) -> bool:
+    return bool(nexa.schedule.decay_steps) and step == _decay_start(nexa)
+
+
 def _warmup_steps(nexa: Nexa) -> int:
-    return min(2000, nexa.steps // 10) if nexa.schedule.warmup_steps == "auto" else nexa.schedule.warmup_steps
+    warmup = min(2000, nexa.steps // 10) if nexa.schedule.warmup_steps == "auto" else nexa.schedule.warmup_steps
+    decay = nexa.schedule.decay_steps
+    return min(warmup, max(0, nexa.steps - decay)) if decay else warmup
 
 
-def _scheduled_rate(nexa: Nexa, step: int) -> float:
-    schedule, peak, warmup = nexa.schedule, nexa.optimizer.lr, _warmup_steps(nexa)
-    if step <= warmup:
-        return peak * step / warmup
-    if schedule.name == "cosine":
+def _decay_steps(nexa: Nexa) -> int:
+    fraction = 1.0 if nexa.schedule.name == "linear" else nexa.schedule.decay_fraction
+    return min(nexa.steps - _warmup_steps(nexa), nexa.schedule.decay_steps or round(fraction * nexa.steps))
+
+
+def _decay_start(nexa: Nexa) -> int | None:
+    """Under warm-up-stable-decay, the last step before the decay."""
+    return nexa.steps - max(0, _decay_steps(nexa)) if nexa.schedule.name == "wsd" else None
+
+
+def _warm_rate(nexa: Nexa, step: int) -> float:
+    """The rate without its warm-up."""
+    schedule, warmup, height = nexa.schedule, _warmup_steps(nexa), 1.0
+    if step > warmup and schedule.name == "cosine":
         height = (1 + math.cos(math.pi * (step - warmup) / (nexa.steps - warmup))) / 2
-    else:
-        fraction = 1.0 if schedule.name == "linear" else schedule.decay_fraction
-        decay = min(nexa.steps - warmup, round(fraction * nexa.steps))
-        height = min(1.0, (nexa.steps - step) / decay) if decay else 1.0
-    return peak * (schedule.min_lr_ratio + (1 - schedule.min_lr_ratio) * height)
+    elif step > warmup and (decay := _decay_steps(nexa)):
+        height = min(1.0, (nexa.steps - step) / decay)
+    return nexa.optimizer.lr * (schedule.min_lr_ratio + (1 - schedule.min_lr_ratio) * height)

@@ -9,10 +9,9 @@ from nexa_ds.corpus.chunks import Chunk
 from nexa_ds.dispatch.order import Step
 from nexa_ds.engine.engine import Engine
 from nexa_ds.model.objective import TokenSums
-from nexa_ds.optim.schedule import learning_rate
 from nexa_ds.session.origin import StartingPoint
 from nexa_ds.session.run import _load_state, _packed, _with_val_loss
-from nexa_ds.trainer import _loss_weights, _metrics, _state_after, _update_unless_spike
+from nexa_ds.trainer import _entering, _loss_weights, _metrics, _state_after, _update_unless_spike
 
 Cut = Sequence[Sequence[Chunk]]
 
@@ -30,13 +29,14 @@ class Learner:
         return self._engine.accumulate(_packed(cut, *self._packing, training=True), load, weights)
 
     def update(self, step: Step, tally: TokenSums) -> dict[str, Any]:
-        lr = learning_rate(self._nexa, step.number)
+        self.progress = _entering(self.progress, self._start, step.number)
+        lr = self.progress._rate(self._nexa, step.number)
         update = _update_unless_spike(self._engine, self._nexa, self.progress, tally, lr)
-        self.progress = _state_after(self.progress, step, tally, update)
-        return _metrics(self._nexa, step, tally, update)
+        self.progress = _state_after(self.progress, self._start, step, tally, update)
+        return _metrics(self._start, step, tally, update)
 
     def evaluate(self, cut: Cut) -> dict[str, Any]:
         sums = self._engine.evaluate(_packed(cut, *self._packing, training=False))
         evaluation = sums.evaluation(self._start.corpus.domains)
-        self.progress = _with_val_loss(self.progress, evaluation["val_loss"])
+        self.progress = _with_val_loss(self.progress, self._start, evaluation["val_loss"])
         return evaluation

@@ -1,4 +1,4 @@
-"""Where a run starts from: its directory, its corpus, and a checkpoint, another model or nothing."""
+"""Where a run starts from: its own checkpoint, its parent's, another model or nothing."""
 
 import shutil
 from collections.abc import Callable
@@ -6,55 +6,35 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.checkpoint.restore import _resumed_state, check_architecture, check_resume, newest_usable
-from nexa_ds.checkpoint.store import clear_unfinished, read_manifest
+from nexa_ds.checkpoint.lineage import _begun, _experts_of, _lineage_of
+from nexa_ds.checkpoint.restore import _recipe_changes, _resumed_state, check_architecture, check_resume, newest_usable
+from nexa_ds.checkpoint.store import _has_diverged, clear_unfinished, read_manifest, step_directory
 from nexa_ds.checkpoint.stored import open_model
 from nexa_ds.cluster.ranks import Team
 from nexa_ds.cluster.watchdog import Watchdog
 from nexa_ds.config import RunConfig, parse_config
-from nexa_ds.corpus.locate import locate_corpus
-from nexa_ds.corpus.prepare import Options
+from nexa_ds.config.run import flatten
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.order import Position, mixture_shares
+from nexa_ds.corpus.tokenizer import Tokenizer, _saved_tokenizer
 from nexa_ds.errors import InputError, Interrupted
-from nexa_ds.files import write_json
-from nexa_ds.model.assignment import assign_experts
-from nexa_ds.model.build import InitialWeights
-from nexa_ds.optim.guard import History
-from nexa_ds.session.progress import Progress
+from nexa_ds.files import publish, write_json
+from nexa_ds.session import branch
+from nexa_ds.session.continuation import _continued, _fresh_start, _Notice, _with_its_stage
+from nexa_ds.session.corpora import _check_tokenizer, _data_names, _first_corpus, _next_corpus, _take_parents_corpus
+from nexa_ds.session.recovery import _last_healthy, _supersede
 from nexa_ds.session.request import Request
+from nexa_ds.session.saved import _RECORD, _parse_branch, _record_of
+from nexa_ds.session.starting_point import StartingPoint
 from nexa_ds.telemetry import logs
 from nexa_ds.telemetry.recorder import Recorder
 
 NOTES = ".notes"
 
 
-@dataclass(frozen=True)
-class StartingPoint:
-    """All that decides a run's next step: its config, corpus, mixture, experts' domains, position and weights."""
-
-    config: RunConfig  # with the vocabulary's size filled in
-    corpus: Corpus
-    shares: list[float]
-    experts: dict[str, list[int]]
-    progress: Progress
-    sources: dict[str, Any]  # readers of the weights and, on a resume, the optimizer's state
-    init_from: list[str]  # as it was typed, and resolved
-
-    def description(self) -> dict[str, Any]:
-        """What a checkpoint's manifest says of the run."""
-        return {
-            "config": self.config.model_dump(mode="json"),
-            "corpus": _describe(self.corpus, self.shares),
-            "experts": self.experts,
-            "init_from": self.init_from,
-        }
-
-
 def check_run_directory(run: Path) -> None:
     """Raise if `run` holds files of the same names as a run's that Nexa did not write."""
     ours = (run / ".lock").exists() or any(run.glob("checkpoints/step-*/rank-*.safetensors"))
-    in_the_way = ("*.jsonl", "*config.json", "tokenizer.json", "checkpoints")
+    in_the_way = ("*.jsonl", "*config.json", _RECORD, "tokenizer.json", "checkpoints")
     if run.is_file() or (not ours and any(path for pattern in in_the_way for path in run.glob(pattern))):
         raise InputError(f"{run} holds files that a run would overwrite. Choose another --out.")
 
@@ -73,69 +53,190 @@ def find_starting_point(
     stopping: Callable[[], bool],
     watchdog: Watchdog,
 ) -> StartingPoint:
-    """Prepare the corpus if need be, and choose between resuming, `init_from` and fresh weights. All ranks call it."""
-    run = request.out
+    """Prepare the corpus if need be, and choose between resuming, branching, `init_from` and fresh weights.
+
+    All ranks call it. No checkpoint, log or setting of the run changes until every check has passed.
+    """
+    request, run = team.from_first(request._as_last_started), request.out
+    opening = _Opening(request, team, recorder, stopping)
     was_saved = team.from_first(lambda: any(event["kind"] == "checkpoint" for event in logs.read_log(run, "events")))
     checkpoint = newest_usable(run, team, was_saved, lambda message: recorder.event("damage", message))
-    parent = None
-    if request.init_from and not checkpoint:
-        source = request.init_from
-        parent = team.from_first(lambda: open_model(source, recorder.say))
+    with watchdog.paused():
+        if not checkpoint and (parent := request.branch_from):
+            anneals = bool(request.anneal)
+            checkpoint = team.from_first(lambda: branch._copy_branch_point(parent, run, config, anneals, recorder.say))
+        start, notices = opening.go_on(checkpoint, config) if checkpoint else opening.begin(config)
+        team.from_first(lambda: opening.take_directory(start, config))
+    recorder.step, recorder._steps = start.progress.step, start.config.nexa.steps
+    for kind, message in notices:
+        recorder.event(kind, message)
+    return start
 
-    def check_stop(done: int, total: int) -> None:
-        if stopping():
+
+@dataclass(frozen=True)
+class _Opening:
+    """The ways to start a run. Each returns the starting point, and what to tell the user about it."""
+
+    request: Request
+    team: Team
+    recorder: Recorder
+    stopping: Callable[[], bool]
+
+    def begin(self, config: RunConfig) -> tuple[StartingPoint, list[_Notice]]:
+        """Start at step 0, with fresh weights or those of `init_from`."""
+        request, run, say = self.request, self.request.out, self.recorder.say
+        parent = None
+        if source := request.init_from:
+            parent = self.team.from_first(lambda: open_model(source, say))
+            self.team.from_first(lambda: parent.tokenizer.save(run))
+        paths = self.team.from_first(lambda: _first_corpus(request, config.nexa.data.vocab_size, say, self._check_stop))
+        if parent:
+            _check_tokenizer(paths, parent.tokenizer.fingerprint, source)
+        corpus = Corpus(paths)
+        config = _with_vocabulary(config, corpus.tokenizer.size)
+        if parent:
+            check_architecture(parent.model, config.nexa.model, source)
+        start, notices = _fresh_start(config, corpus, _experts_of(parent) if parent else {})
+        start = replace(start, data_names=_data_names(request.data))
+        if parent and source:
+            origin, lineage = [str(source), str(source.resolve())], _lineage_of(parent)
+            start = replace(start, sources={"weight": parent.weights}, init_from=origin, lineage=lineage)
+            notices.insert(0, ("start", f"Starting from the model in {parent.path}."))
+            if parent._is_nexas:
+                notices += _keep_tokenizer(corpus, parent.tokenizer)
+            if corpus.fingerprint in (stage.get("corpus_fingerprint") for stage in lineage):
+                replay = (
+                    f"{source} was trained on this corpus, and --init-from reads it again from the start, with a new "
+                    "optimizer state. To go on where that run was, use --branch-from."
+                )
+                notices.append(("data", replay))
+        if request.allow_changes:
+            notices.append(("data", f"{run} holds no checkpoint to change, so this is a new run."))
+        stage = _begun("init" if parent else "pretrain", run, start.description(), 0, 0)
+        return replace(start, lineage=[*start.lineage, stage]), notices
+
+    def go_on(self, checkpoint: Path, config: RunConfig) -> tuple[StartingPoint, list[_Notice]]:
+        """Start from the run's newest checkpoint, or from an earlier one if that has diverged or decayed."""
+        request, run, team = self.request, self.request.out, self.team
+        manifest, is_new = read_manifest(checkpoint), checkpoint.name == branch._DRAFT
+        if (source := request.init_from) and not {str(source), str(source.resolve())} & set(manifest["init_from"]):
+            raise InputError(f"{run} holds a run that did not start from {source}. Choose another --out.")
+        if request.branch_from:
+            branch._check_is_branch(manifest, request.branch_from, run)
+        if request.anneal:
+            config = branch._annealed(config, manifest, request.anneal)
+        tokenizer = _saved_tokenizer(checkpoint)
+        accepted = team.from_first(lambda: self._accepted(manifest, tokenizer, is_new))
+        saved, vocab_size = [accepted["corpus"], manifest["corpus"]], config.nexa.data.vocab_size
+        paths = team.from_first(lambda: _next_corpus(request, saved, vocab_size, self.recorder.say, self._check_stop))
+        owner = _parse_branch(request.branch_from)[0] if is_new and request.branch_from else run
+        _check_tokenizer(paths, tokenizer.fingerprint, owner)
+        corpus = Corpus(paths)
+        config = _with_vocabulary(config, tokenizer.size)
+        was_accepted = (parse_config(accepted["config"]).recipe(), accepted["corpus"]["fingerprint"]) == (
+            config.recipe(),
+            corpus.fingerprint,
+        )
+        allowed = request.allow_changes or was_accepted or bool(request.branch_from and manifest.get("is_branch_point"))
+        described = {"paths": list(map(str, corpus.paths)), "fingerprint": corpus.fingerprint}
+        described["tokenizer_fingerprint"] = corpus.tokenizer_fingerprint
+
+        earlier, reason = team.from_first(lambda: _earlier_checkpoint(run, checkpoint, manifest, config))
+        if not _has_diverged(checkpoint) or not earlier:
+            check_resume(manifest, config, described, owner, allowed)
+            allowed = True
+        if earlier:
+            checkpoint, manifest = earlier, read_manifest(earlier)
+            check_resume(manifest, config, described, run, allowed)
+        _check_steps_are_left(manifest, config, corpus, owner)
+        start, notices = _continued(checkpoint, manifest, config, corpus, run)
+        if _has_diverged(checkpoint) and not is_new:
+            notices.append(("resume", f"Warning: {checkpoint.name} had diverged, and the run goes on from it."))
+        names = _data_names(request.data) if request.data else accepted["corpus"].get("names", [])
+        start = _with_its_stage(replace(start, data_names=names), manifest, run)
+        if earlier:
+            kept = team.from_first(lambda: _supersede(run, start.progress.step))
+            notices.insert(0, ("rewind", f"{reason} The later checkpoints and logs are now in {kept}."))
+        notices += _keep_tokenizer(corpus, tokenizer) + _other_changes(accepted["config"], config)
+        if is_new:
+            own = team.from_first(lambda: self._settle_branch(checkpoint, start, config))
+            start = replace(start, sources=_resumed_state(own, manifest))
+            return start, [("branch", f"Branching from {owner} at step {start.progress.step}."), *notices]
+        return start, [*notices, ("resume", f"Resuming from step {start.progress.step}.")]
+
+    def take_directory(self, start: StartingPoint, asked: RunConfig) -> None:
+        run = self.request.out
+        clear_unfinished(run)
+        logs.rewind(run, start.progress.step)
+        self._write_record(start, asked)
+        write_json(run / "config.json", start.config.model_dump(mode="json"))
+        start.corpus.tokenizer.save(run)
+
+    def _accepted(self, manifest: dict[str, Any], tokenizer: Tokenizer, is_new: bool) -> dict[str, Any]:
+        """The settings and corpus that need no --allow-changes. Also puts the tokenizer where raw files find it."""
+        run = self.request.out
+        tokenizer.save(run)
+        if not is_new:
+            return _record_of(run)
+        parent = Path(manifest["branch_from"]["run"])
+        return manifest | {"corpus": _take_parents_corpus(manifest["corpus"], parent, run, not self.request.data)}
+
+    def _settle_branch(self, draft: Path, start: StartingPoint, asked: RunConfig) -> Path:
+        """Make the copied checkpoint the run's own. Its settings come first, so that no kill leaves it without them."""
+        run, step = self.request.out, start.progress.step
+        self._write_record(start, asked)
+        branch._copy_logs(Path(read_manifest(draft)["branch_from"]["run"]), run, step)
+        publish(draft, step_directory(run, step))
+        return step_directory(run, step)
+
+    def _write_record(self, start: StartingPoint, asked: RunConfig) -> None:
+        run = self.request.out
+        write_json(run / _RECORD, start.description(run) | {"request": self.request._to_record(asked)})
+
+    def _check_stop(self, done: int, total: int) -> None:
+        if self.stopping():
             raise Interrupted("Interrupted while preparing the corpus. The same command goes on from here.")
 
-    # A fine-tuned run keeps a copy of its source's tokenizer, and reads raw files with that.
-    if parent:
-        team.from_first(lambda: parent.tokenizer.save(run))
-    options = Options(
-        vocab_size=config.nexa.data.vocab_size, tokenizer=str(run.resolve()) if request.init_from else None
-    )
-    with watchdog.paused():
-        paths = team.from_first(lambda: locate_corpus(request.data, run / "corpus", options, recorder.say, check_stop))
-    corpus = Corpus(paths)
-    init_from = [str(request.init_from), str(request.init_from.resolve())] if request.init_from else []
-    if parent and parent.tokenizer.fingerprint != corpus.tokenizer_fingerprint:
+
+def _earlier_checkpoint(
+    run: Path, newest: Path, manifest: dict[str, Any], config: RunConfig
+) -> tuple[Path | None, str]:
+    """An earlier checkpoint to go on from in place of `newest`, and why."""
+    if _has_diverged(newest):
+        healthy = _last_healthy(run, manifest["step"]) if config.nexa.guard.loss_spike else None
+        return healthy, f"{newest.name} had diverged, so the run goes on from the last healthy checkpoint."
+    is_longer = config.nexa.steps > manifest["config"]["nexa"]["steps"]
+    stable = branch._before_the_decay(run, manifest) if is_longer else None
+    return stable, f"The run had finished at step {manifest['step']}, so the longer one goes on from before the decay."
+
+
+def _check_steps_are_left(manifest: dict[str, Any], config: RunConfig, corpus: Corpus, run: Path) -> None:
+    """Refuse a change that no step would follow, since the model would not be what the settings say."""
+    step, steps = manifest["step"], config.nexa.steps
+    changes = [one for one in _recipe_changes(manifest, config, corpus.fingerprint) if not one.startswith("nexa.steps")]
+    if steps < step or (steps == step and changes):
         raise InputError(
-            f"The corpus has another tokenizer than {request.init_from}. "
-            f"Prepare it with --tokenizer {request.init_from}"
+            f"{run} is at step {step}, so with {steps} steps in all none is left to train with the changes. Raise "
+            f"--steps, which counts those already taken, or make a branch, with --anneal or from an earlier @STEP."
         )
-    config = _with_vocabulary(config, corpus.tokenizer.size)
-    nexa, model = config.nexa, config.nexa.model
-    shares = mixture_shares(corpus.domains, corpus.split("train", nexa.batch.seq_len).tokens, nexa.data.mixture)
-    experts = assign_experts(corpus.domains, shares, model.num_experts, nexa.routing)
-    progress = Progress.start(len(corpus.domains), model.num_hidden_layers, model.num_experts)
-    sources: dict[str, Any] = {"weight": InitialWeights._of(nexa)}
-    if parent:
-        check_architecture(parent.model, model, request.init_from)
-        sources = {"weight": parent.weights}
-        recorder.event("start", f"Starting from the model in {parent.path}.")
-    if checkpoint:
-        manifest = read_manifest(checkpoint)
-        if init_from and not set(init_from) & set(manifest["init_from"]):
-            raise InputError(f"{run} holds a run that did not start from {request.init_from}. Choose another --out.")
-        init_from = manifest["init_from"]
-        changes = check_resume(manifest, config, _describe(corpus, shares), run, request.allow_changes)
-        progress, sources = Progress.from_json(manifest["progress"]), _resumed_state(checkpoint, manifest)
-        recorder.step = progress.step
-        if changes:
-            progress = _after_changes(progress, manifest, config, corpus, shares)
-            recorder.event("change", f"Going on with changes: {'; '.join(changes)}")
-    team.from_first(lambda: _take_directory(run, config, corpus, progress.step))
-    if checkpoint:
-        recorder.event("resume", f"Resuming from step {progress.step}.")
-    return StartingPoint(config, corpus, shares, experts, progress, sources, init_from)
 
 
-def _describe(corpus: Corpus, shares: list[float]) -> dict[str, Any]:
-    return {
-        "paths": list(map(str, corpus.paths)),
-        "fingerprint": corpus.fingerprint,
-        "tokenizer_fingerprint": corpus.tokenizer_fingerprint,
-        "domains": corpus.domains,
-        "shares": shares,
-    }
+def _keep_tokenizer(corpus: Corpus, trained: Tokenizer) -> list[_Notice]:
+    """Have the run save the tokenizer and chat template that its weights know, in place of the corpus's."""
+    differs, corpus.tokenizer = corpus.tokenizer._template != trained._template, trained
+    message = "The corpus was prepared with another chat template than the model's. The model keeps its own."
+    return [("data", message)] * differs
+
+
+def _other_changes(saved: dict[str, Any], config: RunConfig) -> list[_Notice]:
+    """Report settings outside the recipe that still bear on what is learned."""
+    old, new = (flatten(one.model_dump(mode="json")) for one in (parse_config(saved), config))
+    guard = [key for key in new if key.startswith("nexa.guard.") and old[key] != new[key]]
+    changes = "; ".join(f"{key}: was {old[key]}, is {new[key]}" for key in guard)
+    notices = [("change", f"Going on with another guard: {changes}")] * bool(guard)
+    if old["nexa.data.vocab_size"] != new["nexa.data.vocab_size"]:
+        notices.append(("data", "nexa.data.vocab_size has no effect now: the run keeps its tokenizer."))
+    return notices
 
 
 def _with_vocabulary(config: RunConfig, tokens: int) -> RunConfig:
@@ -145,27 +246,6 @@ def _with_vocabulary(config: RunConfig, tokens: int) -> RunConfig:
             f"nexa.model.vocab_size is {size}, but the corpus's tokenizer has {tokens} tokens. Leave it unset."
         )
     return parse_config(config.model_dump(), [f"nexa.model.vocab_size={size}"])
-
-
-def _after_changes(
-    progress: Progress, manifest: dict[str, Any], config: RunConfig, corpus: Corpus, shares: list[float]
-) -> Progress:
-    """Adapt the state to a changed recipe: keep the data position where the corpus allows, and forget past losses."""
-    cursor = progress.cursor
-    if corpus.fingerprint != manifest["corpus"]["fingerprint"]:
-        cursor = (Position(),) * len(corpus.domains)
-    elif (seq_len := manifest["config"]["nexa"]["batch"]["seq_len"]) != config.nexa.batch.seq_len:
-        cursor = tuple(Position(one.slot * seq_len // config.nexa.batch.seq_len) for one in cursor)
-    elif shares != manifest["corpus"]["shares"]:
-        cursor = tuple(one._replace(clock=0.0) for one in cursor)
-    return replace(progress, cursor=cursor, history=History())
-
-
-def _take_directory(run: Path, config: RunConfig, corpus: Corpus, step: int) -> None:
-    clear_unfinished(run)
-    logs.rewind(run, step)
-    write_json(run / "config.json", config.model_dump(mode="json"))
-    corpus.tokenizer.save(run)
 
 
 Origin, find_origin = StartingPoint, find_starting_point  # their released names

@@ -3,8 +3,11 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.dispatch.order import Position
+from nexa_ds.optim.divergence import _Health
 from nexa_ds.optim.guard import History
+from nexa_ds.optim.schedule import _Bridge, _bridged_rate
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,10 @@ class Progress:
     history: History = History()
     loss_scale: dict[str, float] = field(default_factory=dict)
     val_loss: float | None = None  # if measured at this step
+    health: _Health = _Health()
+    bridge: _Bridge | None = None
+    rollbacks: int = 0
+    lowered_lr: float | None = None  # after a rollback, the peak rate in place of nexa.optimizer.lr
 
     @classmethod
     def start(cls, domains: int, layers: int, experts: int) -> "Progress":
@@ -28,4 +35,15 @@ class Progress:
     def from_json(cls, saved: dict[str, Any]) -> "Progress":
         cursor = tuple(Position(*position) for position in saved["cursor"])
         history = History(**{name: tuple(values) for name, values in saved["history"].items()})
-        return replace(cls(**saved), cursor=cursor, history=history)
+        health = _Health(*saved["health"]) if "health" in saved else _Health(healthy_step=saved["step"] - 1)
+        bridge = _Bridge(*saved["bridge"]) if saved.get("bridge") else None
+        return replace(cls(**saved), cursor=cursor, history=history, health=health, bridge=bridge)
+
+    def _in_effect(self, nexa: Nexa) -> Nexa:
+        """The settings, with the peak rate that a rollback chose."""
+        if self.lowered_lr is None:
+            return nexa
+        return nexa.model_copy(update={"optimizer": nexa.optimizer.model_copy(update={"lr": self.lowered_lr})})
+
+    def _rate(self, nexa: Nexa, step: int) -> float:
+        return _bridged_rate(self._in_effect(nexa), step, self.bridge)

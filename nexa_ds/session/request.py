@@ -1,8 +1,9 @@
 """The arguments of `nexa pretrain` and `Trainer`, and the config that they describe."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from nexa_ds.checkpoint.store import checkpoints_of, stored_architecture
 from nexa_ds.config import RunConfig, load_config, parse_config
 from nexa_ds.config.loading import _recipe_version_in
 from nexa_ds.errors import InputError, require
+from nexa_ds.session.saved import _branch_points, _inherited_config, _newest_manifest, _parse_branch, _record_of
 
 
 @dataclass(frozen=True)
@@ -18,31 +20,67 @@ class Request:
     """What to train, on what, and where. The fields are the flags of `nexa pretrain`."""
 
     out: Path
-    config: str = "tiny"
+    config: str | None = "tiny"  # None is the run's own settings, or its parent's, or else tiny
     overrides: tuple[str, ...] = ()
     data: tuple[str, ...] = ()
     stop_after: int | None = None
     init_from: Path | None = None
     allow_changes: bool = False
+    branch_from: str | None = None
+    anneal: int | None = None
 
-    def load_config(self) -> RunConfig:
-        """Load the config. With `init_from`, the model's shape defaults to that model's.
+    def load_config(self, ranks: int = 1) -> RunConfig:
+        """Load the config, for a job of `ranks`. With `init_from`, the model's shape defaults to that model's.
 
         A run that has begun keeps the version of the shipped recipe that it began with. A new one from
         trained weights takes v1: v2's rates are for its own starting sizes, and would erase what those weights know.
         """
-        manifests = [directory / "manifest.json" for directory in reversed(checkpoints_of(self.out).values())]
-        version = _recipe_version_in([*manifests, self.out / "config.json"])
-        if self.init_from is None:
-            return _with_monitors(load_config(self.config, self.overrides, recipe_version=version))
-        model = self._inherited_model(self.init_from)
+        own = list(checkpoints_of(self.out).values())[::-1]
+        if self.config is None and (saved := self._saved_settings(own)):
+            return _with_monitors(_inherited_config(saved, self.overrides, ranks))
+        points = _branch_points(self.branch_from) if self.branch_from and not own else own
+        version = _recipe_version_in([*(point / "manifest.json" for point in points), self.out / "config.json"])
+        name = self.config or "tiny"
+        was_fine_tuned = points and _newest_manifest(points[0]).get("init_from")
+        if self.init_from is None and not was_fine_tuned:
+            return _with_monitors(load_config(name, self.overrides, recipe_version=version))
+        model = self._inherited_model(self.init_from or points[0])
         unset = 2**31 - 1
         base = {"nexa": {"model": model | {"max_position_embeddings": unset}}}
-        config = load_config(self.config, self.overrides, base, version or 1)
+        config = load_config(name, self.overrides, base, version or 1)
         if config.nexa.model.max_position_embeddings == unset:
             context = max(model["max_position_embeddings"], config.nexa.batch.seq_len)
             config = parse_config(config.model_dump(), [f"nexa.model.max_position_embeddings={context}"])
         return _with_monitors(config)
+
+    def _saved_settings(self, own: list[Path]) -> dict[str, Any] | None:
+        if own:
+            return _record_of(self.out).get("config")
+        if self.branch_from:
+            return next(filter(None, map(_newest_manifest, _branch_points(self.branch_from))), {}).get("config")
+        return self._earlier_request().get("config")
+
+    def _earlier_request(self) -> dict[str, Any]:
+        """What a run was started with that has saved no checkpoint yet, if this request names nothing of its own."""
+        if self.config or self.data or self.init_from or self.branch_from or checkpoints_of(self.out):
+            return {}
+        return _record_of(self.out).get("request", {})
+
+    def _as_last_started(self) -> "Request":
+        if not (earlier := self._earlier_request()):
+            return self
+        source = Path(earlier["init_from"]) if earlier["init_from"] else None
+        data, branch_from, anneal = tuple(earlier["data"]), earlier["branch_from"], earlier["anneal"]
+        return replace(self, data=data, init_from=source, branch_from=branch_from, anneal=anneal)
+
+    def _to_record(self, config: RunConfig) -> dict[str, Any]:
+        return {
+            "config": config.model_dump(mode="json"),
+            "data": [os.path.abspath(given) for given in self.data],
+            "init_from": self.init_from and os.path.abspath(self.init_from),
+            "branch_from": self.branch_from and os.path.abspath(self.branch_from),
+            "anneal": self.anneal,
+        }
 
     def _inherited_model(self, source: Path) -> dict[str, Any]:
         # A resumed run has no further need of its source, which may have been pruned since.
@@ -61,6 +99,8 @@ def _request(
     init_from: object,
     allow_changes: bool,
     time_limit: float | None,
+    branch_from: object = None,
+    anneal: int | None = None,
 ) -> Request:
     """Check the arguments of `Trainer`, and put them in the command line's form."""
     _check_number("steps", steps, 1)
@@ -73,10 +113,30 @@ def _request(
         raise InputError(f'overrides is {overrides!r:.80}. Pass a dictionary, such as {{"nexa.seed": 1}}.')
     flags = {"nexa.steps": steps, "nexa.time_limit_minutes": time_limit}
     settings += [f"{key}={value}" for key, value in flags.items() if value is not None]
-    name = _path("config", config).stem
+    _check_branch(branch_from, anneal, init_from, out, settings)
+    name = "tiny" if config is None else _path("config", config).stem
     run = Path("runs", name) if out is None else _path("out", out)
     source = None if init_from is None else _path("init_from", init_from)
-    return Request(run, str(config), tuple(settings), _paths("data", data), stop_after, source, allow_changes)
+    parent = None if branch_from is None else str(_path("branch_from", branch_from))
+    named, paths = None if config is None else str(config), _paths("data", data)
+    return Request(run, named, tuple(settings), paths, stop_after, source, allow_changes, parent, anneal)
+
+
+def _check_branch(branch_from: object, anneal: int | None, init_from: object, out: object, settings: list[str]) -> None:
+    _check_number("anneal", anneal, 1)
+    if branch_from is None:
+        if anneal:
+            raise InputError("--anneal makes a branch. Pass --branch-from RUN, and a new --out.")
+        return
+    if init_from is not None:
+        raise InputError("--branch-from and --init-from exclude each other. Pass one.")
+    if out is None:
+        raise InputError("--branch-from needs --out, to name the new run.")
+    parent, run = _parse_branch(str(_path("branch_from", branch_from)))[0].resolve(), _path("out", out).resolve()
+    if parent == run:
+        raise InputError(f"--branch-from and --out both name {out}. A branch needs its own --out.")
+    if anneal and (clash := [one for one in settings if one.startswith(("nexa.steps", "nexa.schedule"))]):
+        raise InputError(f"--anneal sets the run's length and schedule, so {clash[0]} cannot hold. Leave one out.")
 
 
 def _with_monitors(config: RunConfig) -> RunConfig:

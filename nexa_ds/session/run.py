@@ -7,25 +7,30 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from nexa_ds.batching.packing import MicroBatch, pack
 from nexa_ds.batching.schedules import step_sizes
 from nexa_ds.checkpoint.saver import Saver
+from nexa_ds.checkpoint.store import _mark_diverged, read_manifest
 from nexa_ds.cluster.ranks import Team
 from nexa_ds.cluster.stopping import Stop
 from nexa_ds.corpus.chunks import Chunk
 from nexa_ds.dispatch.feed import Feed
-from nexa_ds.dispatch.order import Step, shuffled, validation_chunks
+from nexa_ds.dispatch.mixture import _shares_text
+from nexa_ds.dispatch.order import Step, _Shuffled, validation_chunks
 from nexa_ds.engine.engine import Engine
 from nexa_ds.engine.monitor import Monitors
 from nexa_ds.errors import NexaError
 from nexa_ds.model.routing import ownership
-from nexa_ds.optim.guard import diagnosis
+from nexa_ds.optim.schedule import _decay_start
+from nexa_ds.session.continuation import _continued, _with_its_stage
 from nexa_ds.session.extensions import _Extensions, _measure, _score
 from nexa_ds.session.origin import StartingPoint
 from nexa_ds.session.out_of_memory import _OutOfMemory
 from nexa_ds.session.progress import Progress
+from nexa_ds.session.recovery import _discard_after, _divergence_message, _rollback_point, _safer_rate
 from nexa_ds.session.startup import _check_kernels, _check_memory, _OpenRun
 from nexa_ds.session.steering import Steering
 from nexa_ds.session.summary import run_summary
@@ -38,6 +43,7 @@ class _Agreement(NamedTuple):
     metrics: dict[str, Any]
     stop: Stop
     save_is_due: bool
+    roll_back_to: Path | None = None
 
 
 class _Run:
@@ -53,12 +59,11 @@ class _Run:
             recorder.event("restart", f"Restart {restarts}, after a rank failed.")
         cluster = _check_memory(opened)
 
-        read = shuffled(corpus.split("train", nexa.batch.seq_len), nexa.seed)
-        steps = range(start.progress.step + 1, opened.last_step + 1)
-        self.feed = Feed(read, start.shares, partial(step_sizes, nexa.batch), start.progress.cursor, steps)
-        self.dataloader = iter(resources.enter_context(closing(self.feed)))
+        self._resources = resources
+        self._open_dataloader()
         validation = corpus.split("validation", nexa.batch.seq_len)
-        self._validation = validation_chunks(validation, nexa.eval.tokens_per_domain)
+        keys = [start.reading.histories[name].groups[0].key for name in corpus.domains]
+        self._validation = validation_chunks(validation, nexa.eval.tokens_per_domain, keys)
 
         owned, kernels = ownership(corpus.domains, start.experts, nexa.model.num_experts), _check_kernels(opened)
         added = extensions.optimizer, extensions.extra_losses
@@ -67,7 +72,7 @@ class _Run:
         self.state = _load_state(self.engine, start)
 
         recorder.monitor = resources.enter_context(closing(Monitors(config, opened.out))).write
-        saving, description = Team("saving"), start.description() | {"shapes": self.engine.shapes}
+        saving, description = Team("saving"), start.description(opened.out) | {"shapes": self.engine.shapes}
         self.saver = Saver(
             opened.out, nexa.checkpoint, saving, corpus.tokenizer, description, self.state.step, self._report_save
         )
@@ -82,6 +87,9 @@ class _Run:
             for team in (world.team, saving):
                 team._time_out_after(nexa.guard._collective_timeout_seconds)
             resources.callback(self._free, saving)
+        if nexa.guard.max_rollbacks and not self.state.step:  # so that there is always a step to go back to
+            self.saver.saved_step = -1
+            self.save(wait=True)
         self._pause_clocks()
 
     def packed(self, micro_batches: Sequence[Sequence[Chunk]], training: bool = True) -> Iterator[MicroBatch]:
@@ -99,8 +107,13 @@ class _Run:
         yield
         self._pause_clocks()
 
-    def log_and_agree(self, batch: Step, metrics: dict[str, Any]) -> _Agreement:
-        """Log a step, tune the next, and agree on whether to stop or save. Raises after too many skipped steps."""
+    def log_and_agree(self, batch: Step, metrics: dict[str, Any], may_roll_back: bool = False) -> _Agreement:
+        """Log a step, tune the next, and agree on whether to stop or save. Raises if the run has diverged."""
+        mixtures, nexa = self.start._mixtures, self._nexa
+        if batch.number in mixtures.phases:
+            shares = _shares_text(self.start.corpus.domains, mixtures.at(batch.number))
+            message = f"Phase {mixtures.phase_at(batch.number)} begins at step {batch.number}: {shares}."
+            self._recorder.event("phase", message, batch.number)
         needed = self.steering.step_seconds + self.saver.expected_seconds + self._evaluation_seconds
         flags = self.opened.process.stop.reason(needed), self.saver.is_overdue(), self.saver.has_failed()
         reports = self.steering.log_and_tune(batch, metrics, self.engine.clock, flags)
@@ -109,14 +122,40 @@ class _Run:
             self._recorder.event("skip", f"Step {batch.number} was skipped: {history.skips[-1]}.")
         if any(report.save_failed for report in reports):
             self.saver.finish()
-        if len(history.skips) >= self._nexa.guard.max_skips:
-            self.saver.finish()
-            self._recorder.event("diverged", diagnosis(history, batch.number))
-            raise NexaError(diagnosis(history, batch.number))
+        health, is_guarded = self.state.health, bool(nexa.guard.loss_spike)
+        is_lost = health.has_diverged and (health.bad_steps >= nexa.guard.max_skips or batch.number == nexa.steps)
+        if len(history.skips) >= nexa.guard.max_skips or (is_guarded and is_lost):
+            return _Agreement(metrics | self.steering._timings, Stop.NONE, False, self._way_back(may_roll_back))
+        is_failing = bool(history.skips or (is_guarded and health.bad_steps))
         due = self._save_is_owed or self.saver.is_due(batch.number) or any(report.save_overdue for report in reports)
-        self._save_is_owed = due and bool(history.skips)  # weights that make steps fail must not push a good save out
+        self._save_is_owed = due and is_failing  # weights that make steps fail must not push a good save out
+        is_stable = batch.number == _decay_start(nexa)  # a longer run or an anneal goes on from here
         stop = Stop(int(max(report.stop for report in reports)))
-        return _Agreement(metrics | self.steering._timings, stop, due and not history.skips)
+        return _Agreement(metrics | self.steering._timings, stop, (due and not is_failing) or is_stable)
+
+    def roll_back(self, checkpoint: Path) -> None:
+        """Go on from an earlier checkpoint, with a lower learning rate."""
+        run, start, state, manifest = self.opened.out, self.start, self.state, read_manifest(checkpoint)
+        rate = _safer_rate(start, state, manifest)
+        with self.opened.watchdog.paused():
+            self.opened.world.team.from_first(lambda: _discard_after(run, manifest["step"]))
+            earlier, _ = _continued(checkpoint, manifest, start.config, start.corpus, run, rate)
+            progress = replace(earlier.progress, rollbacks=state.rollbacks + 1)
+            self.start = _with_its_stage(
+                replace(earlier, progress=progress, data_names=start.data_names), manifest, run
+            )
+            self.state = _load_state(self.engine, self.start)
+        self.saver._description |= self.start.description(run)
+        self.saver.saved_step, self._recorder.step, self._save_is_owed = progress.step, progress.step, False
+        self.feed.close()
+        self._open_dataloader()
+        self.steering._use(self.feed)
+        self.steering.restart_clock()
+        self._recorder.event(
+            "rollback",
+            f"Diverged by step {state.step}. Rollback {progress.rollbacks} of {self._nexa.guard.max_rollbacks}: "
+            f"going on from step {progress.step}, with a peak learning rate of {rate:g}.",
+        )
 
     def evaluation_is_due(self, step: int, stop: Stop) -> bool:
         every = self._nexa.eval.every
@@ -127,7 +166,7 @@ class _Run:
         started = time.monotonic()
         sums = self.engine.evaluate(self.packed(self.shaper.micro_batches(self._validation), training=False))
         evaluation = sums.evaluation(self.start.corpus.domains)
-        self.state = _with_val_loss(self.state, evaluation["val_loss"])
+        self.state = _with_val_loss(self.state, self.start, evaluation["val_loss"])
         try:
             for name, own in self._evaluations.items():
                 evaluation.setdefault("custom", {})[name] = _measure(name, own, partial(_score, self))
@@ -150,6 +189,27 @@ class _Run:
     def resume_clocks(self) -> None:
         self.opened.watchdog.tick()
         self.steering._leave_out(time.perf_counter() - self._paused_at)
+
+    def _open_dataloader(self) -> None:
+        start, nexa = self.start, self._nexa
+        histories = [start.reading.histories[name] for name in start.corpus.domains]
+        read = _Shuffled(start.corpus.split("train", nexa.batch.seq_len), nexa.seed, histories)
+        steps, sizes = range(start.progress.step + 1, self.opened.last_step + 1), partial(step_sizes, nexa.batch)
+        self.feed = Feed(read, start.shares, sizes, start.progress.cursor, steps, start.reading.phases)
+        self.dataloader = iter(self._resources.enter_context(closing(self.feed)))
+
+    def _way_back(self, may_roll_back: bool) -> Path:
+        """The checkpoint that a diverged run rolls back to. If it may not, raises an error that says how to recover."""
+        run, team, health = self.opened.out, self.opened.world.team, self.state.health
+        self.saver.finish()
+        with self.opened.watchdog.paused():
+            if may_roll_back and (point := team.from_first(lambda: _rollback_point(run, self.start, self.state))):
+                return point
+            if health.has_diverged:
+                team.from_first(lambda: _mark_diverged(run, health.healthy_step))
+            message = team.from_first(lambda: _divergence_message(run, self.start, self.state))
+        self._recorder.event("diverged", message)
+        raise NexaError(message)
 
     def _pause_clocks(self) -> None:
         self.opened.watchdog._pause()
@@ -188,5 +248,8 @@ def _packed(
         yield pack(chunks, engine.device, rank % sequence_parallel, sequence_parallel, round_up)
 
 
-def _with_val_loss(state: Progress, loss: float | None) -> Progress:
-    return replace(state, val_loss=loss if loss is not None and math.isfinite(loss) else None)
+def _with_val_loss(state: Progress, start: StartingPoint, loss: float | None) -> Progress:
+    finite = loss if loss is not None and math.isfinite(loss) else None
+    return replace(
+        state, val_loss=finite, health=state.health.validated(state.step, finite, start.corpus.tokenizer.size)
+    )

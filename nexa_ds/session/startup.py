@@ -15,6 +15,7 @@ from nexa_ds.engine.precision import DTYPES, choose_precision, has_fast_bf16
 from nexa_ds.files import exclusive
 from nexa_ds.planning.layout import Cluster, advice, assess
 from nexa_ds.session.origin import NOTES, StartingPoint, check_run_directory, clear_notes, find_starting_point
+from nexa_ds.session.progress import Progress
 from nexa_ds.session.request import Request
 from nexa_ds.telemetry import logs
 from nexa_ds.telemetry.probes import device_bytes
@@ -56,7 +57,8 @@ def _open_run(request: Request, config: RunConfig, world: World, process: _Proce
     watchdog = Watchdog(world, out / NOTES, nexa.guard.hang_seconds, report_hang, may_exit=process.is_ours)
     resources.callback(watchdog.close)
     start = find_starting_point(request, config, team, recorder, lambda: bool(process.stop.reason()), watchdog)
-    last_step = min(nexa.steps, request.stop_after or nexa.steps)
+    steps = start.config.nexa.steps  # annealing sets it from the parent's checkpoint
+    last_step = min(steps, request.stop_after or steps)
     return _OpenRun(out, start, last_step, precision, world, process, recorder, watchdog)
 
 
@@ -85,15 +87,23 @@ def _check_memory(run: _OpenRun) -> Cluster:
     return cluster
 
 
-def _announce_end(run: _OpenRun, step: int, stop: Stop = Stop.NONE) -> str:
-    """Log and print why training has ended at `step`, and what to do next. Returns that message."""
-    steps = run.start.config.nexa.steps
+def _announce_end(run: _OpenRun, state: Progress, stop: Stop = Stop.NONE) -> str:
+    """Log and print why training has ended, and what to do next. Returns that message."""
+    step, nexa = state.step, run.start.config.nexa
+    steps, worse = nexa.steps, state.health.worse_than_it_began(state.val_loss, run.start.corpus.tokenizer.size)
     if step < run.last_step:
         kind, message = "stop", f"Stopped by {_REASONS[stop]} and saved at step {step}. The same command resumes."
     elif step < steps:
         kind, message = "pause", f"Paused and saved at step {step} of {steps}. Resume without --stop-after."
+    elif worse:
+        kind, message = "done", f"Finished at step {step}. Warning: the run ends worse than it began: {worse}. "
+        message += (
+            f"Try a lower nexa.optimizer.lr or fewer epochs, from a checkpoint that `nexa verify {run.out}` lists."
+        )
     else:
         kind, message = "done", f"Finished at step {step}. Next: nexa export {run.out} --out MODEL"
+    if state.health.has_diverged:
+        message += f" Warning: it has diverged, and was last healthy at step {state.health.healthy_step}."
     run.recorder.close()
     run.recorder.event(kind, message)
     return message

@@ -57,6 +57,10 @@ class Steering:
         self._timings: dict[str, float] = {}  # of the latest step
         self.restart_clock()
 
+    def _use(self, feed: Feed) -> None:
+        self._feed = feed
+        feed.select(self.shaper.own_share)
+
     def restart_clock(self) -> None:
         """Time the next step from now."""
         self._since = time.perf_counter()

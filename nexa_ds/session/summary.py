@@ -46,6 +46,11 @@ def run_summary(origin: StartingPoint, world: World, engine: Engine, precision: 
     if world.device.type == "cuda":
         peak = _datasheet_flops(device)
         lines["MFU"] = "against " + (f"the datasheet's {peak / 1e12:,.0f} TFLOP/s" if peak else "a measured matmul")
+    if phases := list(origin.reading.phases):
+        unreached = " (past the run's end)"
+        lines["phases"] = "from step " + ", ".join(f"{first:,}{unreached * (first > nexa.steps)}" for first in phases)
+    if origin.progress.lowered_lr:
+        lines["rollbacks"] = f"{origin.progress.rollbacks} so far; the peak rate is now {origin.progress.lowered_lr:g}"
     if unvalidated:
         lines["notice"] = f"too few documents to hold one out for validation in: {', '.join(unvalidated[:8])}"
     for group in (config.expert_parallel.autoep_size, nexa.sequence_parallel):

@@ -3,6 +3,7 @@
 import html
 import json
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,8 @@ def dashboard_content(run: Path) -> dict[str, Any]:
         _chart("Data wait", [_column("wait", shown, "data_wait_ms")], "step", "milliseconds"),
         *_expert_charts(evals),
     ]
+    for chart in charts[:2]:
+        chart["layout"]["shapes"] = _phase_marks(metrics)
     checks = [check._asdict() for check in health(ranks[-_RECENT_STEPS:])]
     return {
         "name": run.resolve().name,
@@ -53,6 +56,17 @@ def dashboard_content(run: Path) -> dict[str, Any]:
         "charts": charts,
         "events": events[::-1][:_EVENTS],
     }
+
+
+def _phase_marks(metrics: Rows) -> list[dict[str, Any]]:
+    """A labelled vertical line at the first step of each phase of the mixture."""
+    line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"width": 1, "dash": "dot", "color": "gray"}}
+    label = {"textposition": "end", "textangle": 0, "xanchor": "left", "yanchor": "top", "padding": 4}
+    return [
+        line | {"x0": row["step"], "x1": row["step"], "label": label | {"text": f"phase {row['phase']}"}}
+        for before, row in pairwise([{}, *metrics])
+        if row.get("phase") and row["phase"] != before.get("phase")
+    ]
 
 
 def _headline(run: Path, metrics: Rows, evals: Rows) -> list[tuple[str, str]]:

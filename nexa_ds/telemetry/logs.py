@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,13 @@ def read_log(run: Path, name: str) -> Iterator[dict[str, Any]]:
 
 def append(run: Path, name: str, row: dict[str, Any]) -> None:
     """Append a row to NAME.jsonl."""
+    _extend(run, name, [row])
+
+
+def _extend(run: Path, name: str, rows: Iterable[dict[str, Any]]) -> None:
     try:
         with open(run / f"{name}.jsonl", "a", encoding="utf-8") as file:
-            file.write(json.dumps(_finite(row)) + "\n")
+            file.writelines(json.dumps(_finite(row)) + "\n" for row in rows)
     except OSError as error:
         raise NexaError(
             f"Could not write {run}/{name}.jsonl ({error}). Make room, then run the same command to resume."

@@ -1,0 +1,109 @@
+"""Find the corpus that a run has trained on, wherever the run now is and whatever today's readers would do."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nexa_ds.checkpoint.direct_file import file_digest
+from nexa_ds.corpus.locate import _prepared_in
+from nexa_ds.corpus.prepare import Options, describe_job
+from nexa_ds.corpus.sources import _all_files, find_sources
+from nexa_ds.corpus.store import corpus_parts, is_corpus
+from nexa_ds.errors import InputError
+from nexa_ds.files import write_json
+
+_SOURCES = "sources.json"  # in a corpus that a run made: every file that it was given, also those left out
+
+
+def _saved_corpus(described: dict[str, Any], run: Path) -> list[Path]:
+    """Find the corpus of a manifest. It may have moved with the run: inside it, or in a folder that holds both."""
+    found = []
+    for path in map(Path, described["paths"]):
+        places = [run / "corpus" / path.name] * (path.parent.name == "corpus") + [path]
+        if "run" in described:
+            places.append(run / os.path.relpath(path, described["run"]))
+        if not (place := next(filter(is_corpus, places), None)):
+            raise InputError(f"The corpus of {run} is no longer at {path}. Pass its new place with --data.")
+        found.append(place)
+    return found
+
+
+def _note_sources(corpus: Path, inputs: Sequence[str], but: Iterable[Path] = ()) -> None:
+    """Record which files a run's own corpus was made from, unless that is known."""
+    if not (corpus / _SOURCES).exists():
+        files = sorted(_all_files(inputs) - set(but))
+        write_json(corpus / _SOURCES, [[str(file), *_stamp(file), file_digest(file)] for file in files])
+
+
+def _extended_corpus(
+    data: Sequence[str],
+    kept: Sequence[Path],
+    home: Path,
+    options: Options,
+    notify: Callable[[str], None],
+    progress: Callable[[int, int], None],
+) -> list[Path]:
+    """Resolve `--data` for a run that has begun. Of its `kept` corpora, one whose files are unchanged is used as it is.
+
+    Only the other raw files are prepared, into `home`, with the run's tokenizer, which `options` names.
+    """
+    paths = [Path(given) for given in data if corpus_parts(Path(given))]
+    raw = [given for given in data if not corpus_parts(Path(given))]
+    if not raw:
+        return paths
+    for given in raw:
+        if not _all_files([given]):
+            raise InputError(f"{given}: no such file or folder. Check the path, or leave out --data to keep the run's.")
+    unclaimed = _all_files(raw)
+    for corpus in kept:
+        for earlier in (raw, raw[:-1]):  # without a record, its name tells what it was made from
+            if earlier and not (corpus / _SOURCES).exists() and corpus.name in _job_names(earlier, options):
+                _note_sources(corpus, earlier)
+        if own := _unchanged_files(corpus, unclaimed):
+            paths.append(corpus)
+            unclaimed -= own
+    # Domains are named as if the inputs with new files had been given alone.
+    inputs = [given for given in raw if _all_files([given]) & unclaimed]
+    sources = find_sources(inputs, lambda message: None) if inputs else []
+    if sources := [source for source in sources if source.path.resolve() in unclaimed]:
+        paths.append(_prepared_in(home, inputs, sources, options, notify, progress))
+        _note_sources(paths[-1], inputs, but=_all_files(inputs) - unclaimed)
+    elif unclaimed:
+        notify(f"Left out {len(unclaimed)} new file(s) that are not corpus data, such as {min(unclaimed).name}.")
+    return paths
+
+
+def _job_names(inputs: Sequence[str], options: Options) -> list[str]:
+    """The folder names that a run would have given a corpus of these files: with its own tokenizer, or a source's."""
+    sources = find_sources(inputs, lambda message: None)
+    return [describe_job(sources, one)[:16] for one in (replace(options, tokenizer=None), options)]
+
+
+def _unchanged_files(corpus: Path, files: set[Path]) -> set[Path]:
+    """Those of `files` that the corpus was made from, if all are there. A file may have been moved or touched."""
+    with suppress(OSError, ValueError):
+        found, wanted = set(), []
+        for name, size, modified, digest in json.loads((corpus / _SOURCES).read_bytes()):
+            if Path(name) in files and _stamp(Path(name)) == [size, modified]:
+                found.add(Path(name))
+            else:
+                wanted.append((size, digest))
+        sizes = {size for size, _ in wanted}
+        by_content: dict[str, list[Path]] = {}
+        for file in sorted(files - found):
+            if file.stat().st_size in sizes:
+                by_content.setdefault(file_digest(file), []).append(file)
+        for _, digest in wanted:
+            if not by_content.get(digest):
+                return set()
+            found.add(by_content[digest].pop())
+        return found
+    return set()
+
+
+def _stamp(file: Path) -> list[int]:
+    return [file.stat().st_size, file.stat().st_mtime_ns]

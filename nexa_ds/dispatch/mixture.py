@@ -1,0 +1,51 @@
+"""The mixture of domains at each step of a run."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from nexa_ds.config.nexa_section import Nexa
+from nexa_ds.dispatch.order import Position, mixture_shares
+from nexa_ds.errors import InputError
+
+
+@dataclass(frozen=True)
+class _Mixtures:
+    """Each domain's share of the tokens: `base` at first, then each phase's from its first step on."""
+
+    base: Sequence[float]
+    phases: Mapping[int, Sequence[float]]
+
+    def phase_at(self, step: int) -> int:
+        """How many phases have begun by `step`."""
+        return sum(first <= step for first in self.phases)
+
+    def at(self, step: int) -> Sequence[float]:
+        return self.phases.get(max((first for first in self.phases if first <= step), default=0), self.base)
+
+    def changes_at(self, step: int) -> bool:
+        return step in self.phases and list(self.at(step - 1)) != list(self.at(step))
+
+
+def _mixtures(nexa: Nexa, domains: Sequence[str], tokens: Sequence[int], known: Collection[str] = ()) -> _Mixtures:
+    """Resolve the config's weights. Those of `known` domains, which the run once had, may outlive their corpus."""
+
+    def shares(mixture: Mapping[str, float]) -> list[float]:
+        own = {name: weight for name, weight in mixture.items() if name in domains or name not in known}
+        return mixture_shares(domains, tokens, own or dict.fromkeys(domains if mixture else (), 1.0))
+
+    phases = {}
+    for index, phase in enumerate(nexa.data.phases):
+        try:
+            phases[phase._first_step(nexa.steps)] = shares(phase.mixture)
+        except InputError as error:
+            raise InputError(str(error).replace("nexa.data.", f"nexa.data.phases.{index}.")) from None
+    return _Mixtures(shares(nexa.data.mixture), dict(sorted(phases.items())))
+
+
+def _on_new_shares(cursor: Sequence[Position]) -> tuple[Position, ...]:
+    """Keep each domain's place, and forget which was due next: a domain that was left out must not catch up."""
+    return tuple(position._replace(clock=0.0) for position in cursor)
+
+
+def _shares_text(domains: Sequence[str], shares: Sequence[float]) -> str:
+    return ", ".join(f"{name} {share:.1%}" for name, share in zip(domains, shares, strict=True) if share)

@@ -1,0 +1,78 @@
+"""The corpus of a run: what --data names, or what the run or its parent has kept."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from nexa_ds.corpus.kept import _extended_corpus, _note_sources, _saved_corpus
+from nexa_ds.corpus.locate import locate_corpus
+from nexa_ds.corpus.prepare import Options
+from nexa_ds.corpus.store import _read_manifest, corpus_parts, is_corpus
+from nexa_ds.errors import InputError
+from nexa_ds.session.branch import _link_folder
+from nexa_ds.session.request import Request
+
+_Notify = Callable[[str], None]
+_Progress = Callable[[int, int], None]
+_NAMES_SHOWN = 8
+
+
+def _first_corpus(request: Request, vocab_size: int, notify: _Notify, progress: _Progress) -> list[Path]:
+    """For a run without a checkpoint. With `init_from`, raw files are read with the tokenizer saved in the run."""
+    home = request.out / "corpus"
+    options = Options(vocab_size=vocab_size, tokenizer=str(request.out.resolve()) if request.init_from else None)
+    paths = locate_corpus(request.data, home, options, notify, progress)
+    if request.data and not corpus_parts(Path(request.data[0])):
+        _note_sources(paths[0], request.data)
+    return paths
+
+
+def _next_corpus(
+    request: Request, saved: list[dict[str, Any]], vocab_size: int, notify: _Notify, progress: _Progress
+) -> list[Path]:
+    """For a run that goes on. `saved` describes the corpus that it last accepted, and then its checkpoint's."""
+    run, tokenizer = request.out, saved[-1]["tokenizer_fingerprint"]
+    if not request.data:
+        return _saved_corpus(saved[0], run)
+    in_use = [run / "corpus" / Path(path).name for described in saved for path in described["paths"]]
+    kept = [
+        path
+        for path in dict.fromkeys([*in_use, *sorted((run / "corpus").glob("*"))])
+        if is_corpus(path) and path.suffix != ".partial" and _tokenizer_of(path) == tokenizer
+    ]
+    options = Options(vocab_size=vocab_size, tokenizer=str(run.resolve()))
+    return _extended_corpus(request.data, kept, run / "corpus", options, notify, progress)
+
+
+def _take_parents_corpus(described: dict[str, Any], parent: Path, run: Path, is_needed: bool) -> dict[str, Any]:
+    """Give a branch its own copy of what its parent prepared, and describe the corpus as the branch finds it."""
+    for name in (Path(path).name for path in described["paths"]):
+        if is_corpus(own := parent / "corpus" / name):
+            _link_folder(own, run / "corpus" / name)
+    paths = list(map(Path, described["paths"]))
+    with suppress(*([] if is_needed else [InputError])):
+        paths = _saved_corpus(described, parent)
+    own_paths = [run / "corpus" / path.name if path.parent == parent / "corpus" else path for path in paths]
+    return described | {"paths": [str(path.resolve()) for path in own_paths], "run": str(run.resolve())}
+
+
+def _check_tokenizer(paths: list[Path], fingerprint: str, owner: object) -> None:
+    for path in paths:
+        if any(_read_manifest(part)["tokenizer_fingerprint"] != fingerprint for part in corpus_parts(path)):
+            raise InputError(
+                f"The corpus {path} has another tokenizer than {owner}, and a model's tokenizer cannot change. "
+                f"Prepare it with --tokenizer {owner}"
+            )
+
+
+def _data_names(data: tuple[str, ...]) -> list[str]:
+    names = [Path(given).absolute().name for given in data] or ["the built-in corpus"]
+    return names if len(names) <= _NAMES_SHOWN else [*names[:_NAMES_SHOWN], f"{len(names) - _NAMES_SHOWN:,} more"]
+
+
+def _tokenizer_of(corpus: Path) -> str:
+    with suppress(ValueError, KeyError, TypeError):  # damage is reported if the corpus is used
+        return json.loads((corpus / "manifest.json").read_bytes())["tokenizer_fingerprint"]
+    return ""
