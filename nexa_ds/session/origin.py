@@ -133,27 +133,21 @@ class _Opening:
         _check_tokenizer(paths, tokenizer.fingerprint, owner)
         corpus = Corpus(paths)
         config = _with_vocabulary(config, tokenizer.size)
-        was_accepted = (parse_config(accepted["config"]).recipe(), accepted["corpus"]["fingerprint"]) == (
-            config.recipe(),
-            corpus.fingerprint,
-        )
-        allowed = request.allow_changes or was_accepted or bool(request.branch_from and manifest.get("is_branch_point"))
-        described = {"paths": list(map(str, corpus.paths)), "fingerprint": corpus.fingerprint}
-        described["tokenizer_fingerprint"] = corpus.tokenizer_fingerprint
-
         earlier, reason = team.from_first(lambda: _earlier_checkpoint(run, checkpoint, manifest, config))
-        if not _has_diverged(checkpoint) or not earlier:
-            check_resume(manifest, config, described, owner, allowed)
-            allowed = True
+        allowed = request.allow_changes or bool(request.branch_from and manifest.get("is_branch_point"))
+        allowed = allowed or not _recipe_changes(accepted, config, corpus.fingerprint)
+        # Changes are judged against the newest checkpoint, unless that has diverged and will be left.
+        compared = read_manifest(earlier) if earlier and _has_diverged(checkpoint) else manifest
+        check_resume(compared, config, _describe(corpus), owner, allowed)
         if earlier:
             checkpoint, manifest = earlier, read_manifest(earlier)
-            check_resume(manifest, config, described, run, allowed)
         _check_steps_are_left(manifest, config, corpus, owner)
         start, notices = _continued(checkpoint, manifest, config, corpus, run)
         if _has_diverged(checkpoint) and not is_new:
             notices.append(("resume", f"Warning: {checkpoint.name} had diverged, and the run goes on from it."))
         names = _data_names(request.data) if request.data else accepted["corpus"].get("names", [])
         start = _with_its_stage(replace(start, data_names=names), manifest, run)
+        team.gather(None)  # every rank has read the checkpoints before the first moves any
         if earlier:
             kept = team.from_first(lambda: _supersede(run, start.progress.step))
             notices.insert(0, ("rewind", f"{reason} The later checkpoints and logs are now in {kept}."))
@@ -208,6 +202,11 @@ def _earlier_checkpoint(
     is_longer = config.nexa.steps > manifest["config"]["nexa"]["steps"]
     stable = branch._before_the_decay(run, manifest) if is_longer else None
     return stable, f"The run had finished at step {manifest['step']}, so the longer one goes on from before the decay."
+
+
+def _describe(corpus: Corpus) -> dict[str, Any]:
+    fingerprints = {"fingerprint": corpus.fingerprint, "tokenizer_fingerprint": corpus.tokenizer_fingerprint}
+    return {"paths": corpus.paths, **fingerprints}
 
 
 def _check_steps_are_left(manifest: dict[str, Any], config: RunConfig, corpus: Corpus, run: Path) -> None:
