@@ -16,7 +16,6 @@ TINY = load_config("tiny").nexa
 ADAMW = {"optimizer.name": "adamw", "optimizer.lr": 0.003}  # the best of its own search
 V2 = {"optimizer.name": "azure_sky"}
 DENSE = {"model.num_experts": 1, "model.num_experts_per_tok": 1, "model.moe_intermediate_size": 256}
-FINE = {"model.num_experts": 32, "model.num_experts_per_tok": 4, "model.moe_intermediate_size": 64}
 
 
 def _at_width(width: int, rate: float) -> Variant:
@@ -55,8 +54,9 @@ TABLES: dict[str, dict[str, Variant]] = {
     },
     "routing": {"domain routing": ("tiny", {}), "domain_weight 0": ("tiny", {"routing.domain_weight": 0})},
     "dense": {
-        name: ("tiny", shape | {"steps": 3700})
-        for name, shape in {"dense": DENSE, "2 of 8 experts": {}, "4 of 32 experts": FINE}.items()
+        "dense": ("tiny", DENSE | {"steps": 3700}),
+        "2 of 8 experts": ("tiny", {"steps": 3700}),
+        "4 of 32 experts": ("tiny-fine", {"steps": 3700}),
     },
 }
 

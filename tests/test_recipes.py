@@ -157,3 +157,8 @@ def test_a_narrow_proxy_tunes_the_wide_model(corpus, tmp_path):
     assert f"nexa.optimizer.lr={best.optimizer.lr}" in said and "nexa.optimizer.rates.embedding=" in said
     assert "another --width" in nexa(*command, status=2).stderr
     assert "multiple of 8" in nexa(*command, "--width", 100, status=2).stderr
+
+
+def test_tiny_fine_differs_from_tiny_in_its_experts_alone():
+    shape = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
+    assert load_config("tiny-fine") == load_config("tiny", [f"nexa.model.{key}={size}" for key, size in shape.items()])
