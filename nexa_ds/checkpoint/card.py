@@ -7,6 +7,7 @@ from typing import Any
 from nexa_ds.checkpoint.lineage import _lineage_of
 from nexa_ds.checkpoint.store import _has_diverged
 from nexa_ds.checkpoint.stored import StoredModel
+from nexa_ds.dispatch.mixture import _shares_text
 from nexa_ds.model.sizes import model_sizes
 
 CARD_MARK = "Pretrained with Nexa"
@@ -97,7 +98,7 @@ def _stage(number: int, stage: dict[str, Any]) -> str:
     ends = [*(begins - 1 for begins, _ in stage["mixtures"][1:]), last]
     for (begins, shares), end in zip(stage["mixtures"], ends, strict=True):
         if max(begins, first) <= min(end, last):
-            text = ", ".join(f"{name} {share:.1%}" for name, share in shares.items() if share)
+            text = _shares_text(list(shares), list(shares.values()))
             facts["Mixture" if begins <= first else f"Mixture from step {begins:,}"] = text
     return f"{title}\n\n{_table('Property', 'Value', facts)}"
 

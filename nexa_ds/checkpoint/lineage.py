@@ -16,14 +16,14 @@ _Stage = dict[str, Any]
 
 
 def _begun(
-    kind: str, run: Path | str, description: dict[str, Any], step: int, tokens: int, changes: Sequence[str] = ()
+    kind: str, run: Path, description: dict[str, Any], step: int, tokens: int, changes: Sequence[str] = ()
 ) -> _Stage:
     """A stage of the run that `description` describes. `kind` is pretrain, init, branch or change."""
     corpus, nexa = description["corpus"], description["config"]["nexa"]
     mixtures = {1: corpus["shares"]} | dict(corpus.get("phases", ()))
     return {
         "kind": kind,
-        "run": run.resolve().name if isinstance(run, Path) else run,
+        "run": run.resolve().name,
         "first_step": step + 1,
         "last_step": step,
         "tokens_before": tokens,
@@ -38,7 +38,7 @@ def _begun(
     }
 
 
-def _lineage_in(manifest: dict[str, Any], run: Path | str) -> list[_Stage]:
+def _lineage_in(manifest: dict[str, Any], run: Path) -> list[_Stage]:
     """The lineage up to a checkpoint. One that recorded none gives a single stage, named after `run`."""
     *earlier, last = manifest.get("lineage") or [
         *(_outside(Path(source).name) for source in manifest["init_from"][1:]),

@@ -120,14 +120,13 @@ def find_damage(directory: Path, part: int = 0, parts: int = 1) -> list[str]:
 
 def _has_diverged(directory: Path) -> bool:
     """Whether later steps showed these weights to be spoilt, or, in a run that kept no such record, its own did."""
+    if (directory / _MARK).exists():
+        return True
     with contextlib.suppress(Damaged):
         manifest = read_manifest(directory)
         if "health" not in manifest["progress"] and (losses := manifest["progress"]["history"]["losses"][-3:]):
-            return (
-                min(losses) > math.log(manifest["config"]["nexa"]["model"]["vocab_size"]) + 1
-                or (directory / _MARK).exists()
-            )
-    return (directory / _MARK).exists()
+            return min(losses) > math.log(manifest["config"]["nexa"]["model"]["vocab_size"]) + 1
+    return False
 
 
 def _mark_diverged(run: Path, healthy_step: int) -> None:
@@ -162,8 +161,10 @@ def prune(run: Path, policy: Policy) -> None:
             manifests[step] = read_manifest(directory)
         except Damaged:
             set_aside(directory)
+    if not manifests:
+        return
     val_losses = {step: manifest["progress"]["val_loss"] for step, manifest in manifests.items()}
-    for step in manifests.keys() - steps_to_keep(val_losses, policy) - _indispensable(manifests) if manifests else ():
+    for step in manifests.keys() - steps_to_keep(val_losses, policy) - _indispensable(manifests):
         _delete(step_directory(run, step))
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 Count = Annotated[int, Field(gt=0)]
 Whole = Annotated[int, Field(ge=0)]
@@ -17,6 +17,11 @@ UNLABELLED = "unlabelled"  # the domain of records whose label is empty
 def domain_name(label: str) -> str:
     """Normalise a domain's name, so that letter case and spacing do not matter."""
     return " ".join(label.split()).lower()
+
+
+_Mixture = Annotated[
+    dict[str, Weight], AfterValidator(lambda mixture: {domain_name(name): weight for name, weight in mixture.items()})
+]
 
 
 class Section(BaseModel):
@@ -85,12 +90,7 @@ class Phase(Section):
 
     from_step: Count | None = None
     from_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
-    mixture: dict[str, Weight]
-
-    @field_validator("mixture")
-    @classmethod
-    def _one_spelling(cls, mixture: dict[str, float]) -> dict[str, float]:
-        return {domain_name(name): weight for name, weight in mixture.items()}
+    mixture: _Mixture
 
     @model_validator(mode="after")
     def _has_one_start(self) -> Self:
@@ -105,14 +105,9 @@ class Phase(Section):
 class Data(Section):
     """The mixture of domains, its later phases, and the vocabulary size for raw files."""
 
-    mixture: dict[str, Weight] = {}
+    mixture: _Mixture = {}
     phases: list[Phase] = []
     vocab_size: Annotated[int, Field(ge=257)] = 32_768
-
-    @field_validator("mixture")
-    @classmethod
-    def _one_spelling(cls, mixture: dict[str, float]) -> dict[str, float]:
-        return {domain_name(name): weight for name, weight in mixture.items()}
 
     @field_validator("phases")
     @classmethod

@@ -32,11 +32,10 @@ def _saved_corpus(described: dict[str, Any], run: Path) -> list[Path]:
     return found
 
 
-def _note_sources(corpus: Path, inputs: Sequence[str], but: Iterable[Path] = ()) -> None:
+def _note_sources(corpus: Path, files: Iterable[Path]) -> None:
     """Record which files a run's own corpus was made from, unless that is known."""
     if not (corpus / _SOURCES).exists():
-        files = sorted(_all_files(inputs) - set(but))
-        write_json(corpus / _SOURCES, [[str(file), *_stamp(file), file_digest(file)] for file in files])
+        write_json(corpus / _SOURCES, [[str(file), *_stamp(file), file_digest(file)] for file in sorted(files)])
 
 
 def _extended_corpus(
@@ -55,23 +54,24 @@ def _extended_corpus(
     raw = [given for given in data if not corpus_parts(Path(given))]
     if not raw:
         return paths
+    files = {given: _all_files([given]) for given in raw}
     for given in raw:
-        if not _all_files([given]):
+        if not files[given]:
             raise InputError(f"{given}: no such file or folder. Check the path, or leave out --data to keep the run's.")
-    unclaimed = _all_files(raw)
+    unclaimed = {file for own in files.values() for file in own}
     for corpus in kept:
         for earlier in (raw, raw[:-1]):  # without a record, its name tells what it was made from
             if earlier and not (corpus / _SOURCES).exists() and corpus.name in _job_names(earlier, options):
-                _note_sources(corpus, earlier)
+                _note_sources(corpus, _all_files(earlier))
         if own := _unchanged_files(corpus, unclaimed):
             paths.append(corpus)
             unclaimed -= own
     # Domains are named as if the inputs with new files had been given alone.
-    inputs = [given for given in raw if _all_files([given]) & unclaimed]
+    inputs = [given for given in raw if files[given] & unclaimed]
     sources = find_sources(inputs, lambda message: None) if inputs else []
     if sources := [source for source in sources if source.path.resolve() in unclaimed]:
         paths.append(_prepared_in(home, inputs, sources, options, notify, progress))
-        _note_sources(paths[-1], inputs, but=_all_files(inputs) - unclaimed)
+        _note_sources(paths[-1], unclaimed)
     elif unclaimed:
         notify(f"Left out {len(unclaimed)} new file(s) that are not corpus data, such as {min(unclaimed).name}.")
     return paths

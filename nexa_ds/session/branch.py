@@ -47,9 +47,9 @@ def _copy_branch_point(given: str, run: Path, config: RunConfig, anneal: bool, n
     draft, problems = run / "checkpoints" / _DRAFT, []
     for point in _branch_points(given):
         try:
-            manifest = read_manifest(point)
-            goes_further = anneal or config.nexa.steps > manifest["config"]["nexa"]["steps"]
-            stable = _before_the_decay(source, manifest) if goes_further and step is None else None
+            asked = read_manifest(point)
+            goes_further = anneal or config.nexa.steps > asked["config"]["nexa"]["steps"]
+            stable = _before_the_decay(source, asked) if goes_further and step is None else None
             _link_folder(stable or point, draft)
             found = find_damage(draft)
         except (Damaged, FileNotFoundError) as error:  # or pruned just now
@@ -67,11 +67,7 @@ def _copy_branch_point(given: str, run: Path, config: RunConfig, anneal: bool, n
         origin = {"sources": [str(source), str(source.resolve())], "step": manifest["step"], "run": str(parent)}
         origin["parents_steps"] = manifest["config"]["nexa"]["steps"]
         accepted = _record_of(parent).get("config")
-        if (
-            step is None
-            and accepted
-            and parse_config(accepted).recipe() != parse_config(read_manifest(point)["config"]).recipe()
-        ):
+        if step is None and accepted and parse_config(accepted).recipe() != parse_config(asked["config"]).recipe():
             notify(f"{source} has changed its recipe since {point.name}. The branch has that checkpoint's recipe.")
         write_manifest(
             draft, manifest | {"lineage": _lineage_in(manifest, parent), "branch_from": origin, "is_branch_point": True}

@@ -1,6 +1,5 @@
 """The corpus of a run: what --data names, or what the run or its parent has kept."""
 
-import json
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from nexa_ds.corpus.kept import _extended_corpus, _note_sources, _saved_corpus
 from nexa_ds.corpus.locate import locate_corpus
 from nexa_ds.corpus.prepare import Options
+from nexa_ds.corpus.sources import _all_files
 from nexa_ds.corpus.store import _read_manifest, corpus_parts, is_corpus
 from nexa_ds.errors import InputError
 from nexa_ds.session.branch import _link_folder
@@ -25,7 +25,7 @@ def _first_corpus(request: Request, vocab_size: int, notify: _Notify, progress: 
     options = Options(vocab_size=vocab_size, tokenizer=str(request.out.resolve()) if request.init_from else None)
     paths = locate_corpus(request.data, home, options, notify, progress)
     if request.data and not corpus_parts(Path(request.data[0])):
-        _note_sources(paths[0], request.data)
+        _note_sources(paths[0], _all_files(request.data))
     return paths
 
 
@@ -73,6 +73,6 @@ def _data_names(data: tuple[str, ...]) -> list[str]:
 
 
 def _tokenizer_of(corpus: Path) -> str:
-    with suppress(ValueError, KeyError, TypeError):  # damage is reported if the corpus is used
-        return json.loads((corpus / "manifest.json").read_bytes())["tokenizer_fingerprint"]
+    with suppress(InputError, KeyError):  # damage is reported if the corpus is used
+        return _read_manifest(corpus)["tokenizer_fingerprint"]
     return ""
