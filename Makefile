@@ -16,6 +16,13 @@ install: .venv/.installed
 	$(INSTALL) --editable ".[clients]"
 	touch $@
 
+# Two more readers of an export, for the slow tests.
+.venv/transformers4: | .venv/.installed
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ transformers==4.57.6 tokenizers==0.22.1 huggingface-hub==0.36.0
+
+.venv/llama.cpp: | .venv/.installed
+	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge 'llama.cpp=*=cpu*'
+
 demo: install
 	$(BIN)/nexa pretrain --steps 160 --out runs/demo
 	$(BIN)/nexa export runs/demo --out models/demo
@@ -24,7 +31,7 @@ demo: install
 test: install
 	$(BIN)/pytest -q
 
-test-slow: .venv/.clients
+test-slow: .venv/.clients .venv/transformers4
 	$(BIN)/pytest -q -m slow
 
 test-gpu: install

@@ -17,6 +17,8 @@ setup(
         "transformers>=5.17,<6",
         "tokenizers>=0.22",
         "backports.zstd>=1",
+        "gguf>=0.17",
+        "huggingface-hub>=1",
         "jinja2>=3.1",
         "mpmath",
         "networkx",

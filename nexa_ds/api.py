@@ -18,6 +18,7 @@ from nexa_ds.session.registry import _bring_up_to_date
 from nexa_ds.telemetry.terminal import ProgressBar, print_table, say
 
 _AnyPath = str | os.PathLike[str]
+_DTYPES = {"hf": ("float32", "bfloat16"), "gguf": ("float16", "bfloat16", "float32", "q8_0")}  # the default first
 
 
 def prepare(
@@ -97,7 +98,7 @@ def prepare(
             return whole
         job = corpus.describe_job(find_sources(files, lambda message: None, readers), options)
         stamps = _stamps(*(Path(given).expanduser() / name for name in ("", "tokenizer.json"))) if given else []
-        if not _write_once(target / "manifest.json", [job, stamps], write, overwrite):
+        if not _write_once(target, target / "manifest.json", [job, stamps], write, overwrite):
             doubt = " If code or files that a reader uses have changed, pass overwrite=True." * bool(readers)
             say(f"Keeping {target}, which was made from the same files and settings.{doubt}")
     return whole
@@ -127,42 +128,59 @@ def evaluate(
             return evaluation.evaluate(source, paths, str(dtype).removeprefix("torch."), seq_len, tokens_per_domain)
 
 
-def export(run: _AnyPath, out: _AnyPath, *, dtype: str = "float32") -> Path:
-    """Write a run's newest checkpoint as a Hugging Face model, check it in stock `transformers`, and return its path.
+def export(
+    run: _AnyPath,
+    out: _AnyPath,
+    *,
+    dtype: str | None = None,
+    format: str | None = None,
+    inexact_tokenizer: bool = False,
+) -> Path:
+    """Write a run's newest checkpoint as a Hugging Face model or a GGUF file, and return its path.
 
-    `dtype` is float32 or bfloat16.
+    `format` is hf or gguf, and by default follows from `out`. `dtype` is float32 (hf's default) or bfloat16, and for
+    gguf also float16 (its default) or q8_0.
     """
-    source, target, name = _path("run", run), _path("out", out), str(dtype).removeprefix("torch.")
-    if name not in (names := ("float32", "bfloat16")):
-        raise InputError(f"An export cannot have the dtype {name}. {did_you_mean(name, names)}")
+    source, target = _path("run", run), _path("out", out)
+    kind = format or ("gguf" if target.suffix == ".gguf" else "hf")
+    if kind not in _DTYPES:
+        raise InputError(f"An export cannot have the format {kind}. {did_you_mean(kind, _DTYPES)}")
+    if (name := str(dtype or _DTYPES[kind][0]).removeprefix("torch.").lower()) not in _DTYPES[kind]:
+        remedy = "That needs --format gguf." if name in _DTYPES["gguf"] else did_you_mean(name, _DTYPES[kind])
+        raise InputError(f"An export cannot have the dtype {name}. {remedy}")
     with _library_call():
         import torch
 
         from nexa_ds.checkpoint import export as checkpoint
+        from nexa_ds.checkpoint.gguf_export import _export_gguf
         from nexa_ds.checkpoint.store import candidates
         from nexa_ds.cluster.process import _torch_defaults
 
         def write() -> None:
             with _torch_defaults():
+                if kind == "gguf":
+                    _export_gguf(source, target, name, inexact_tokenizer, say)
+                    print(f"Wrote {target}, in {name}. Next: llama-cli --model {target}")
+                    return
                 difference = checkpoint.export(source, target, getattr(torch, name), say)
             print(f"Wrote {target}. In stock transformers its logits are within {difference:.1g} of the checkpoint's.")
 
         _bring_up_to_date(source)
         if _has_other_ranks():
-            stamps = _stamps(*(directory / "manifest.json" for directory in candidates(source)))
-            _write_once(target / "model.safetensors", [name, stamps], write, again=True)
+            job = [name, _stamps(*(directory / "manifest.json" for directory in candidates(source)))]
+            _write_once(target, target if kind == "gguf" else target / "model.safetensors", job, write, again=True)
         else:
             write()
     return target
 
 
-def _write_once(result: Path, job: list[Any], write: Callable[[], None], again: bool) -> bool:
-    """Call `write`, unless a note beside its folder shows that `job` wrote the file `result`. Returns whether it did.
+def _write_once(target: Path, result: Path, job: list[Any], write: Callable[[], None], again: bool) -> bool:
+    """Call `write`, unless a note beside `target` shows that `job` wrote the file `result`. Returns whether it did.
 
     A script's ranks take turns under a file lock, not a collective, so it works whether one rank calls it or all.
     `again` ignores the note, except among ranks, where a second writer would replace what the first is reading.
     """
-    folder, is_shared = result.parent.resolve(), _has_other_ranks()
+    folder, is_shared = target.resolve(), _has_other_ranks()
     note = folder.with_name(f".{folder.name}.made-from")
     with exclusive(folder.parent, math.inf, f".{folder.name}.turn") if is_shared else nullcontext():
         if (is_shared or not again) and note.exists() and json.loads(note.read_bytes()) == [job, _stamps(result)]:

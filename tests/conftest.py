@@ -1,12 +1,14 @@
 import os
 import shutil
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import SMALL, layout, nexa, sample_records, write_jsonl
 from hypothesis import settings
+from open_models import open_model, untrained_export
 from transformers import AutoModelForCausalLM
 
 from nexa_ds.corpus.prepare import Options, prepare
@@ -83,3 +85,21 @@ def lively(exported, home):
     for file in exported.glob("tokenizer*"):
         shutil.copy(file, home / "lively")
     return home / "lively"
+
+
+@pytest.fixture(scope="session")
+def raw(home, corpus):
+    return home / "sample.jsonl"
+
+
+@pytest.fixture(scope="session")
+def upcycled(home, raw):
+    """Returns the folder with a family's small open model as `source`, and its untrained `run` and `export`."""
+
+    @cache
+    def folder_of(family, scaled=False, tied=False):
+        folder = home / f"{family}-{scaled}-{tied}"
+        untrained_export(open_model(folder / "source", family, scaled, tied), raw, folder)
+        return folder
+
+    return lambda family, scaled=False, tied=False: folder_of(family, scaled, tied)

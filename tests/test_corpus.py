@@ -158,7 +158,7 @@ def test_parts_are_disjoint_and_must_all_be_there(tmp_path, file_count):
 def test_one_end_token_and_ids_beyond_16_bits(tmp_path):
     backend = Tokenizer(models.WordLevel({f"w{index}": index for index in range(65_529)} | {"</s>": 65_529}, "w0"))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.WhitespaceSplit(), decoders.Fuse()
-    backend.post_processor = processors.TemplateProcessing(single="</s> $A </s>", special_tokens=[("</s>", 65_529)])
+    backend.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 65_529)])
     backend.add_tokens([f"added{index}" for index in range(10)])
     backend.enable_truncation(2)
     backend.save(str(tmp_path / "given.json"))

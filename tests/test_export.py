@@ -11,6 +11,7 @@ from nexa_ds.checkpoint import export as exporting
 from nexa_ds.checkpoint.stored import open_model
 from nexa_ds.errors import InputError, NexaError
 from nexa_ds.inference.evaluation import evaluate
+from nexa_ds.model.architectures import _ARCHITECTURES
 
 
 def test_it_loads_and_generates_without_nexa(exported):
@@ -28,9 +29,9 @@ print(tokenizer.decode(model.generate(**tokenizer("The cell", return_tensors="pt
 
 def test_every_element_is_exported_once_and_reads_back(exported, expert_parallel, tmp_path):
     weights = {name[7:]: value for name, value in state(expert_parallel, 20).items() if name.startswith("weight/")}
-    assert sum(map(torch.numel, load_file(exported / "model.safetensors").values())) == sum(
-        value.size for value in weights.values()
-    )
+    tensors = load_file(exported / "model.safetensors")
+    assert torch.equal(tensors.pop("lm_head.weight"), tensors["model.embed_tokens.weight"])
+    assert sum(map(torch.numel, tensors.values())) == sum(value.size for value in weights.values())
     AutoModelForCausalLM.from_pretrained(exported).save_pretrained(tmp_path, save_original_format=False)
     open_model(exported).tokenizer.save(tmp_path)
     for folder in (exported, tmp_path):
@@ -44,7 +45,7 @@ def test_every_element_is_exported_once_and_reads_back(exported, expert_parallel
     "names", [{"w1": "up_proj", "w2": "down_proj", "w3": "gate_proj"}, {"w1": "gate_proj", "w3": "up_proj"}]
 )
 def test_a_wrong_mapping_is_caught_before_success(reference, tmp_path, monkeypatch, names):
-    monkeypatch.setattr(exporting, "EXPERT_NAMES", names)
+    monkeypatch.setitem(_ARCHITECTURES, "qwen3_moe", _ARCHITECTURES["qwen3_moe"]._replace(experts=names))
     with pytest.raises(NexaError, match="failed its check"):
         exporting.export(reference, tmp_path / "model")
     assert not any(tmp_path.iterdir())

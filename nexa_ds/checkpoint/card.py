@@ -7,13 +7,16 @@ from typing import Any
 from nexa_ds.checkpoint.lineage import _lineage_of
 from nexa_ds.checkpoint.store import _has_diverged
 from nexa_ds.checkpoint.stored import StoredModel
+from nexa_ds.config.nexa_section import Model
 from nexa_ds.dispatch.mixture import _shares_text
+from nexa_ds.model.architectures import _architecture
 from nexa_ds.model.sizes import model_sizes
 
 CARD_MARK = "Pretrained with Nexa"
 _TUNED_MARK = "Fine-tuned with Nexa"
 _KINDS = {
     "unrecorded": "Starting model",
+    "open": "Open model",
     "pretrain": "Pretraining",
     "change": "Continued with changes",
     "branch": "Branch",
@@ -54,15 +57,17 @@ def model_card(stored: StoredModel) -> str:
         str(expert): ", ".join(name for name, own in manifest["experts"].items() if expert in own) or "general"
         for expert in range(model.num_experts)
     }
+    parent = f"\nbase_model: {lineage[0]['run']}" if lineage[0].get("on_hub") else ""
+    warning += "".join(f"\n\n**{caveat}**" for caveat in _server_caveats(model))
     return f"""---
 library_name: transformers
 pipeline_tag: text-generation
-tags: [moe, nexa]
+tags: [moe, nexa]{parent}
 ---
 
 # Nexa Mixture-of-Experts model
 
-{mark}. It is a stock Qwen3-MoE: load it with `AutoModelForCausalLM` and `AutoTokenizer`.
+{mark}. It is a stock {_architecture(model).title}: load it with `AutoModelForCausalLM` and `AutoTokenizer`.
 It has had no safety training, and what it writes may be false.{warning}
 
 {_table("Property", "Value", facts)}
@@ -80,9 +85,24 @@ At inference the router reads the text alone.
 """
 
 
+def _server_caveats(model: Model) -> list[str]:
+    """Say which servers would run the model wrongly."""
+    ignored = {
+        "RoPE scaling": model.rope_parameters.rope_type != "default",
+        "head_dim": model.head_size * model.num_attention_heads != model.hidden_size,
+        "sliding_window": model._longest_chunk < model.max_position_embeddings,
+    }
+    names = " and ".join(name for name in ignored if ignored[name] and model.architecture == "mixtral")
+    return [f"SGLang's Mixtral ignores this model's {names}. Serve it with vLLM, transformers or llama.cpp."] * bool(
+        names
+    )
+
+
 def _stage(number: int, stage: dict[str, Any]) -> str:
     """Describe one stage of the lineage: its steps, data, recipe changes and mixtures."""
     title = f"### {number}. {_KINDS[stage['kind']]}: {html.escape(stage['run'])}"
+    if stage["kind"] == "open":
+        return f"{title}\n\nTraining began from this model, whose licence applies to the result."
     if stage["kind"] == "unrecorded":
         return f"{title}\n\nHow this model was trained is not recorded."
     first, last = stage["first_step"], stage["last_step"]

@@ -5,17 +5,20 @@ import math
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
-from nexa_ds.checkpoint.card import _TUNED_MARK, CARD_MARK, model_card
+from nexa_ds.checkpoint.card import _TUNED_MARK, CARD_MARK, _server_caveats, model_card
 from nexa_ds.checkpoint.export_check import check_export
 from nexa_ds.checkpoint.lineage import _lineage_of
-from nexa_ds.checkpoint.stored import EXPERT_NAMES, StoredModel, open_model
+from nexa_ds.checkpoint.stored import StoredModel, open_model
 from nexa_ds.checkpoint.tensors import write_tensors
+from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
 from nexa_ds.files import is_vacant, publish, sync, write_json, write_text
+from nexa_ds.model.architectures import _architecture
 from nexa_ds.model.build import stock_config
 
 _EXPORT_FILES = {
@@ -47,6 +50,8 @@ def export(run: Path, out: Path, dtype: torch.dtype = torch.float32, notify: Cal
         publish(draft, out)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+    for caveat in _server_caveats(stored.model):
+        notify(f"Warning: {caveat}")
     return difference
 
 
@@ -59,28 +64,50 @@ def _is_only_an_export(out: Path) -> bool:
 
 
 def _write(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
-    tensors = list(_hub_tensors(stored.manifest["shapes"]))
+    tensors, tokenizer = list(_hub_tensors(stored.model, stored.manifest["shapes"])), stored.tokenizer
     values = (stored.weights.read(name, shape, start) for _, name, shape, start in tensors)
     write_tensors(out / "model.safetensors", {key: shape for key, _, shape, _ in tensors}, dtype, values)
     sync(out / "model.safetensors")
-    end_id = stored.tokenizer.end_id
-    config = stock_config(stored.model, end_id)
-    config.architectures, config.dtype = ["Qwen3MoeForCausalLM"], dtype
-    config.nexa_seq_len, config.nexa_experts = stored.seq_len, stored.manifest["experts"]
-    config.nexa_lineage = _lineage_of(stored)
-    # Servers look for num_experts, and transformers saves it under another name.
-    write_json(out / "config.json", json.loads(config.to_json_string()) | {"num_experts": stored.model.num_experts})
-    GenerationConfig(eos_token_id=end_id, pad_token_id=end_id).save_pretrained(out)
-    stored.tokenizer.save(out, stored.model.max_position_embeddings)
+    write_json(out / "config.json", _settings(stored, dtype))
+    named = {role: tokenizer._id_of(token) for role, token in tokenizer._named.items()}
+    stops = tokenizer._stop_ids if len(tokenizer._stop_ids) > 1 else tokenizer.end_id
+    GenerationConfig(
+        bos_token_id=named.get("bos_token"), eos_token_id=stops, pad_token_id=named["pad_token"]
+    ).save_pretrained(out)
+    tokenizer.save(out, stored.model.max_position_embeddings)
     write_text(out / "README.md", model_card(stored))
 
 
-def _hub_tensors(shapes: dict[str, list[int]]) -> Iterator[tuple[str, str, list[int], int]]:
+def _settings(stored: StoredModel, dtype: torch.dtype) -> dict[str, Any]:
+    """The content of config.json, in the spellings of both transformers 4 and 5, since servers follow either."""
+    config, tokenizer = stock_config(stored.model, stored.tokenizer.end_id), stored.tokenizer
+    config.architectures, config.dtype = [_architecture(stored.model).classes + "ForCausalLM"], dtype
+    if "bos_token" in tokenizer._named:
+        config.bos_token_id = tokenizer._id_of(tokenizer._named["bos_token"])
+    settings = json.loads(config.to_json_string())
+    scaling = {key: value for key, value in config.rope_parameters.items() if key != "rope_theta"}
+    return settings | {
+        "num_experts": stored.model.num_experts,
+        "torch_dtype": settings["dtype"],
+        "rope_theta": config.rope_parameters["rope_theta"],
+        "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
+        "nexa_seq_len": stored.seq_len,
+        "nexa_experts": stored.manifest["experts"],
+        "nexa_lineage": _lineage_of(stored),
+    }
+
+
+def _hub_tensors(model: Model, shapes: dict[str, list[int]]) -> Iterator[tuple[str, str, list[int], int]]:
     """Yield (name on the Hub, name in the checkpoint, shape, start) for each exported tensor."""
+    architecture = _architecture(model)
     for name, shape in shapes.items():
-        module, _, matrix = name.rpartition(".")
-        if matrix in EXPERT_NAMES:
+        key = name.replace(".router.", ".").replace(".mlp.", f".{architecture.block}.")
+        module, _, matrix = key.rpartition(".")
+        if matrix in architecture.experts:
             for expert in range(shape[0]):
-                yield f"{module}.{expert}.{EXPERT_NAMES[matrix]}.weight", name, shape[1:], expert * math.prod(shape[1:])
+                key = f"{module}.{expert}.{architecture.experts[matrix]}.weight"
+                yield key, name, shape[1:], expert * math.prod(shape[1:])
         else:
-            yield name.replace("mlp.router.gate.", "mlp.gate."), name, shape, 0
+            yield key, name, shape, 0
+    if model.tie_word_embeddings:  # SGLang never ties the head of an MoE
+        yield "lm_head.weight", "model.embed_tokens.weight", shapes["model.embed_tokens.weight"], 0

@@ -9,7 +9,10 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nexa_ds.checkpoint.stored import StoredModel
+from nexa_ds.checkpoint.tensors import RangeReader
+from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import NexaError
+from nexa_ds.model.architectures import _parameter_shapes
 from nexa_ds.model.attention import choose_attention
 from nexa_ds.model.build import empty_model, stock_config
 from nexa_ds.model.experts import routed_experts
@@ -29,27 +32,32 @@ def check_export(stored: StoredModel, directory: Path, dtype: torch.dtype) -> fl
     def failure(cause: str) -> NexaError:
         return NexaError(f"The export failed its check: {cause}. Nothing was written.")
 
-    tokenizer, probes = AutoTokenizer.from_pretrained(directory), list(map(stored.tokenizer.encode, _PROBES))
+    tokenizer, probes = AutoTokenizer.from_pretrained(directory), list(map(stored.tokenizer._prompt_ids, _PROBES))
     if tokenizer(list(_PROBES)).input_ids != probes or tokenizer.eos_token_id != stored.tokenizer.end_id:
         raise failure("transformers tokenizes differently")
+    if tokenizer.get_chat_template() != stored.tokenizer._chat.text:
+        raise failure("transformers reads another chat template")
     model, report = AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32, output_loading_info=True)
     if problems := {kind: sorted(keys)[:3] for kind, keys in report.items() if keys}:
         raise failure(str(problems))
     for ids in probes:
-        tokens = torch.tensor([ids[: stored.model.max_position_embeddings]])
-        expected = _training_logits(stored, tokens, dtype)
+        tokens = torch.tensor([ids[: stored.model._longest_chunk]])
+        expected = _training_logits(stored.model, stored.weights, tokens, dtype)
         difference = float((model(tokens).logits - expected).abs().max())
         if difference <= TOLERANCE * max(1.0, float(expected.abs().max())):
             return difference
     raise failure(f"logits differ by {difference:.2g}")
 
 
-def _training_logits(stored: StoredModel, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-    """Compute logits with the training code, loading each weight on demand and rounding it to the export's dtype."""
+def _training_logits(
+    shape: Model, stored: RangeReader, tokens: Tensor, dtype: torch.dtype, positions: Tensor | None = None
+) -> Tensor:
+    """Compute logits with the training code, loading each weight on demand and rounding it to `dtype`."""
+    shapes = _parameter_shapes(shape)
 
     def read(name: str) -> Tensor:
-        name = name if name in stored.manifest["shapes"] else "model.embed_tokens.weight"  # a tied head
-        return stored.weights.read(name, stored.manifest["shapes"][name]).to(dtype).float()
+        name = name if name in shapes else "model.embed_tokens.weight"  # a tied head
+        return stored.read(name, shapes[name]).to(dtype).float()
 
     def run_module(name: str, module: Any, forward: Any, x: Tensor) -> Tensor:
         module.weight = torch.nn.Parameter(read(f"{name}.weight"))
@@ -57,13 +65,11 @@ def _training_logits(stored: StoredModel, tokens: Tensor, dtype: torch.dtype) ->
         return result
 
     def run_experts(name: str, hidden: Tensor) -> Tensor:
-        weights, chosen = (
-            (hidden[0] @ read(f"{name}.router.gate.weight").T).softmax(-1).topk(stored.model.num_experts_per_tok)
-        )
-        weights = weights / weights.sum(-1, keepdim=True) if stored.model.norm_topk_prob else weights
+        weights, chosen = (hidden[0] @ read(f"{name}.router.gate.weight").T).softmax(-1).topk(shape.num_experts_per_tok)
+        weights = weights / weights.sum(-1, keepdim=True) if shape.norm_topk_prob else weights
         return routed_experts(hidden[0], chosen, weights, *(read(f"{name}.experts.w{n}") for n in (1, 2, 3)))[None]
 
-    model = empty_model(stock_config(stored.model, stored.tokenizer.end_id), torch.float32, "meta")
+    model = empty_model(stock_config(shape, 0), torch.float32, "meta")
     model.config._attn_implementation = "nexa"
     for name, module in model.named_modules():
         if name.endswith(".mlp"):
@@ -71,4 +77,4 @@ def _training_logits(stored: StoredModel, tokens: Tensor, dtype: torch.dtype) ->
         elif hasattr(module, "weight"):
             module.forward = partial(run_module, name, module, module.forward)
     attend = choose_attention(tokens.device, torch.float32).bind([tokens.shape[1]], tokens.device)
-    return model(tokens, use_cache=False, attend=attend).logits
+    return model(tokens, position_ids=positions, use_cache=False, attend=attend).logits

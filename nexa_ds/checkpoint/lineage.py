@@ -4,12 +4,13 @@ A stage begins with a run, a branch or an accepted change. It holds names and no
 """
 
 import html
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from nexa_ds.checkpoint.hub import _is_hub_name
+from nexa_ds.checkpoint.stock_settings import _read_settings
 from nexa_ds.checkpoint.stored import StoredModel
 
 _Stage = dict[str, Any]
@@ -50,17 +51,22 @@ def _lineage_in(manifest: dict[str, Any], run: Path) -> list[_Stage]:
     return [*earlier, last | reached]
 
 
-def _lineage_of(stored: StoredModel) -> list[_Stage]:
+def _lineage_of(stored: StoredModel, source: Path | None = None) -> list[_Stage]:
+    """`source` is how the user named the model, which may be a name on the Hub."""
     if stored.manifest:
         return _lineage_in(stored.manifest, _run_of(stored.path))
-    return _settings(stored).get("nexa_lineage") or [_outside(stored.path.resolve().name)]
+    on_hub = source is not None and _is_hub_name(source)
+    name = str(source) if on_hub else stored.path.resolve().name
+    if not stored._is_nexas:
+        return [{"kind": "open", "run": name, "on_hub": on_hub}]
+    return _read_settings(stored.path).get("nexa_lineage") or [_outside(name)]
 
 
 def _experts_of(stored: StoredModel) -> dict[str, list[int]]:
     """Each domain's experts in a checkpoint or an export. Some exports list them in the model card alone."""
     if stored.manifest:
         return stored.manifest["experts"]
-    settings, card = _settings(stored), stored.path / "README.md"
+    settings, card = _read_settings(stored.path), stored.path / "README.md"
     if "nexa_experts" in settings or not stored._is_nexas or not card.is_file():
         return settings.get("nexa_experts", {})
     experts: dict[str, list[int]] = {}
@@ -78,7 +84,3 @@ def _run_of(checkpoint: Path) -> Path:
 
 def _outside(name: str) -> _Stage:
     return {"kind": "unrecorded", "run": name}
-
-
-def _settings(export: StoredModel) -> dict[str, Any]:
-    return json.loads((export.path / "config.json").read_bytes())

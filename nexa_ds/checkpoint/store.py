@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.checkpoint.direct_file import file_digest
+from nexa_ds.checkpoint.hub import _no_safetensors
 from nexa_ds.checkpoint.retention import _indispensable
+from nexa_ds.checkpoint.stock_settings import _model_in
 from nexa_ds.config.nexa_section import Checkpoint as Policy
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
@@ -74,26 +76,18 @@ def no_model(path: Path) -> InputError:
         return InputError(
             f"{path}: @STEP is for --branch-from. Here, name the folder, as in RUN/checkpoints/step-00000100."
         )
+    if any(path.glob("pytorch_model*.bin")):
+        return _no_safetensors(path)
     return InputError(
-        f"{path} holds no usable checkpoint and no exported model. Give the --out of `nexa pretrain` or `nexa export`."
+        f"{path} holds no usable checkpoint and no exported model. Give the --out of `nexa pretrain` or `nexa export`, "
+        "a folder with config.json and model.safetensors, or a Hugging Face name as OWNER/NAME."
     )
 
 
 def stored_architecture(path: Path) -> Model:
     """Read the architecture of a run, checkpoint or export, without loading its weights."""
     if is_export(path):
-        try:
-            settings = json.loads((path / "config.json").read_bytes())
-            if (
-                settings.get("model_type") != "qwen3_moe"
-                or settings.get("mlp_only_layers")
-                or settings.get("attention_bias")
-            ):
-                raise ValueError("it is not a Qwen3-MoE with experts in every layer")
-            settings.setdefault("num_experts", settings.get("num_local_experts"))
-            return Model.model_validate({key: settings[key] for key in Model.model_fields if key in settings})
-        except ValueError as error:
-            raise InputError(f"{path}/config.json cannot be used: {error}. Give a Nexa run or export.") from None
+        return _model_in(path)
     for directory in candidates(path):
         with contextlib.suppress(Damaged):
             return Model.model_validate(read_manifest(directory)["config"]["nexa"]["model"])

@@ -1,16 +1,16 @@
-"""Load a trained model from a run, a checkpoint or an export."""
+"""Load a trained model from a run, a checkpoint or a Hugging Face model, such as an export."""
 
-import json
-import math
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from nexa_ds.checkpoint.hub import _hub_model, _hub_settings, _is_hub_name
 from nexa_ds.checkpoint.restore import state_readers
+from nexa_ds.checkpoint.stock_settings import _is_dense, _model_in, _read_settings
+from nexa_ds.checkpoint.stock_weights import _stock_weights
 from nexa_ds.checkpoint.store import (
     _has_diverged,
     candidates,
@@ -20,14 +20,15 @@ from nexa_ds.checkpoint.store import (
     read_manifest,
     stored_architecture,
 )
-from nexa_ds.checkpoint.tensors import Piece, RangeReader, tensor_shapes
+from nexa_ds.checkpoint.tensors import RangeReader
 from nexa_ds.config.nexa_section import Model
-from nexa_ds.corpus.tokenizer import Tokenizer, _saved_tokenizer
+from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
+from nexa_ds.errors import InputError
+from nexa_ds.model.architectures import _MLP_NAMES
 from nexa_ds.model.build import empty_model, stock_config
 from nexa_ds.model.sizes import model_sizes
 
-# DeepSpeed's name for each expert matrix, and that of a Qwen3-MoE on the Hugging Face Hub.
-EXPERT_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+EXPERT_NAMES = _MLP_NAMES  # its released name
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,11 @@ class StoredModel:
         """The training sequence length, or the context length if that was not recorded."""
         if self.manifest:
             return self.manifest["config"]["nexa"]["batch"]["seq_len"]
-        return json.loads((self.path / "config.json").read_bytes()).get(
-            "nexa_seq_len", self.model.max_position_embeddings
-        )
+        return _read_settings(self.path).get("nexa_seq_len", self.model._longest_chunk)
 
     @property
     def _is_nexas(self) -> bool:
-        return bool(self.manifest) or "nexa_seq_len" in json.loads((self.path / "config.json").read_bytes())
+        return bool(self.manifest) or "nexa_seq_len" in _read_settings(self.path)
 
     @property
     def parameters(self) -> int:
@@ -59,10 +58,12 @@ class StoredModel:
 
 
 def open_model(path: Path, notify: Callable[[str], None] = print) -> StoredModel:
-    """Open an export, a checkpoint or a run's newest intact checkpoint. Read-only, so safe during training."""
+    """Open a Hugging Face name or folder, a checkpoint or a run's newest intact one. It is safe during training."""
+    if _is_hub_name(path):
+        _model_in(_hub_settings(str(path)))  # an unusable model is refused before it is downloaded
+        path = _hub_model(str(path), notify)
     if is_export(path):
-        pieces = [piece for file in sorted(path.glob("model*.safetensors")) for piece in _pieces(file)]
-        return StoredModel(path, stored_architecture(path), _saved_tokenizer(path), RangeReader(pieces), {})
+        return _open_folder(path)
     for directory in candidates(path):
         if problems := find_damage(directory):
             notify(f"{directory} is damaged ({'; '.join(problems)}), and is skipped.")
@@ -71,8 +72,19 @@ def open_model(path: Path, notify: Callable[[str], None] = print) -> StoredModel
             notify(f"Warning: {directory} had diverged. `nexa verify` lists a run's healthy checkpoints.")
         manifest = read_manifest(directory)
         weights = state_readers(directory, manifest)["weight"]
-        return StoredModel(directory, stored_architecture(directory), _saved_tokenizer(directory), weights, manifest)
+        return StoredModel(directory, stored_architecture(directory), load_tokenizer(directory), weights, manifest)
     raise no_model(path)
+
+
+def _open_folder(folder: Path) -> StoredModel:
+    model = _model_in(folder)
+    weights, tokenizer = _stock_weights(folder, model, _is_dense(_read_settings(folder))), load_tokenizer(folder)
+    if tokenizer.size > (model.vocab_size or 0):
+        raise InputError(
+            f"The tokenizer of {folder} has {tokenizer.size:,} tokens, but its embedding has {model.vocab_size:,}. "
+            "After adding tokens, call the model's resize_token_embeddings and save it again."
+        )
+    return StoredModel(folder, model, tokenizer, weights, {})
 
 
 def load_stock_model(
@@ -97,18 +109,3 @@ def load_stock_model(
             fill(name, param)
         per_module(layer)
     return model
-
-
-def _pieces(file: Path) -> Iterator[Piece]:
-    matrices = {hub: own for own, hub in EXPERT_NAMES.items()}
-    for key, shape in tensor_shapes(file).items():
-        size = math.prod(shape)
-        if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", key):
-            yield Piece(f"{match[1]}.{matrices[match[3]]}", int(match[2]) * size, size, file, key)
-        elif key.endswith("gate_up_proj"):  # as transformers holds them in memory
-            half = size // shape[0] // 2
-            for index in range(2 * shape[0]):
-                name = key.replace("gate_up_proj", ("w1", "w3")[index % 2])
-                yield Piece(name, index // 2 * half, half, file, key, index * half)
-        else:
-            yield Piece(key.replace("down_proj", "w2").replace("mlp.gate.", "mlp.router.gate."), 0, size, file, key)

@@ -11,7 +11,19 @@ import typer
 from nexa_ds import __version__
 from nexa_ds.errors import NexaError, from_os_error
 
-COMMANDS = ("prepare", "pretrain", "export", "generate", "eval", "verify", "dashboard", "plan", "tune", "doctor")
+COMMANDS = (
+    "prepare",
+    "pretrain",
+    "export",
+    "generate",
+    "chat",
+    "eval",
+    "verify",
+    "dashboard",
+    "plan",
+    "tune",
+    "doctor",
+)
 
 
 def _print_version(wanted: bool) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 Config = Annotated[
-    str, Option("--config", metavar="NAME_OR_FILE", help="tiny, mini, cot, ultramax, or a YAML or JSON file.")
+    str, Option("--config", metavar="NAME_OR_FILE", help="tiny, mini, cot, ultramax, upcycle, or a file.")
 ]
 Overrides = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change any dotted config key. Repeatable.")
@@ -22,7 +22,8 @@ Data = Annotated[
 MoreData = Annotated[list[str] | None, Argument(hidden=True, metavar="")]  # the rest of a glob that the shell expanded
 Run = Annotated[Path, Argument(metavar="RUN", help="A run directory.", show_default=False)]
 Model = Annotated[
-    Path, Argument(metavar="RUN_OR_MODEL", help="A run, one of its checkpoints, or an export.", show_default=False)
+    Path,
+    Argument(metavar="RUN_OR_MODEL", help="A run, a checkpoint, a model's folder or Hub name.", show_default=False),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Dtype = Annotated[Literal["auto", "float32", "bfloat16", "int8"], Option(help="The weights' format in memory.")]

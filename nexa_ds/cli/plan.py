@@ -1,9 +1,10 @@
 import json
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from nexa_ds.cli.options import Config, Json, Overrides
+from nexa_ds.cli.options import Json, Overrides
 
 
 def _this_cpu_has_bf16() -> bool:
@@ -15,7 +16,9 @@ def _this_cpu_has_bf16() -> bool:
 
 
 def command(
-    config: Config = "tiny",
+    config: Annotated[
+        str | None, Option(metavar="NAME_OR_FILE", help="As for pretrain.  [default: tiny, or upcycle]")
+    ] = None,
     gpus: Annotated[int, Option(min=1, help="Total number of GPUs.")] = 1,
     gpu_memory: Annotated[float, Option(min=0.1, metavar="GIB", help="Memory per GPU.")] = 80,
     gpus_per_node: Annotated[int, Option(min=1, help="GPUs that share fast links.")] = 8,
@@ -23,18 +26,22 @@ def command(
     as_is: Annotated[bool, Option("--as-is", help="Estimate the config's own layout, and recommend none.")] = False,
     overrides: Overrides = None,
     as_json: Json = False,
+    init_from: Annotated[
+        Path | None, Option(metavar="RUN_OR_MODEL", help="Plan a run that starts from this model.")
+    ] = None,
 ) -> None:
     """Estimate memory and communication, and recommend a parallel layout.
 
     Example: nexa plan --config ultramax --gpus 16 --gpu-memory 80
     """
-    from nexa_ds.config import load_config
     from nexa_ds.model.sizes import model_sizes
     from nexa_ds.planning.layout import Cluster, assess, recommend
     from nexa_ds.planning.memory import vocabulary
-    from nexa_ds.telemetry.terminal import print_table
+    from nexa_ds.session.init_source import _new_config
+    from nexa_ds.telemetry.terminal import print_table, quiet_libraries
 
-    loaded = load_config(config, overrides or ())
+    quiet_libraries()
+    loaded = _new_config(config, overrides or (), init_from and init_from.expanduser())
     device = "cpu" if cpu else "cuda"
     width = 4 if loaded.precision(device, fast_bf16=not cpu or _this_cpu_has_bf16()) == "fp32" else 2
     cluster = Cluster(gpus, gpu_memory * 2**30, gpus_per_node, device, width)
@@ -61,7 +68,7 @@ def command(
         f"sent in a step: {name}": size for name, size in plan.traffic.items()
     }
     print(
-        f"{config}: {sizes.total / 1e6:,.0f}M parameters, {sizes.active / 1e6:,.0f}M active, "
+        f"{init_from or config or 'tiny'}: {sizes.total / 1e6:,.0f}M parameters, {sizes.active / 1e6:,.0f}M active, "
         f"on {gpus} x {gpu_memory:g} GiB\n"
     )
     print_table(

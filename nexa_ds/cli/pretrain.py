@@ -16,14 +16,19 @@ if TYPE_CHECKING:
 def command(
     config: Annotated[
         str | None,
-        Option(metavar="NAME_OR_FILE", help="tiny, mini, cot, ultramax, or a file.  [default: the run's own, or tiny]"),
+        Option(
+            metavar="NAME_OR_FILE",
+            help="tiny, mini, cot, ultramax, upcycle, or a file.  [default: the run's own, tiny or upcycle]",
+        ),
     ] = None,
     data: Data = None,
     out: Annotated[Path | None, Option(metavar="RUN", help="The run directory.  [default: runs/CONFIG]")] = None,
     steps: Annotated[int | None, Option(min=1, help="The length of the schedule.")] = None,
     stop_after: Annotated[int | None, Option(min=1, metavar="STEP", help="Save and pause after this step.")] = None,
     ranks: Annotated[int | None, Option(min=1, help="Ranks to start here.  [default: one a GPU, or 1]")] = None,
-    init_from: Annotated[Path | None, Option(metavar="RUN_OR_MODEL", help="Start from this model's weights.")] = None,
+    init_from: Annotated[
+        Path | None, Option(metavar="RUN_OR_MODEL", help="Start from a run, a model's folder or a Hugging Face name.")
+    ] = None,
     overrides: Overrides = None,
     max_restarts: Annotated[int, Option(min=0, help="How often to restart after a rank fails.")] = 0,
     time_limit: Annotated[

@@ -33,15 +33,22 @@ class Section(BaseModel):
 class Rope(Section):
     """Rotary position embeddings, and their scaling for a longer context."""
 
-    rope_type: Literal["default", "linear", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "yarn", "llama3"] = "default"
     rope_theta: Positive = 10_000.0
     factor: Annotated[float, Field(ge=1)] | None = None
     original_max_position_embeddings: Count | None = None
+    low_freq_factor: Positive | None = None  # of llama3
+    high_freq_factor: Positive | None = None
 
     @model_validator(mode="after")
     def _factor_goes_with_scaling(self) -> Self:
         if (self.rope_type == "default") != (self.factor is None):
-            raise ValueError("linear and yarn need a factor (new context over old), and default takes none")
+            raise ValueError("scaling needs a factor (new context over old), and the default type takes none")
+        of_llama3 = self.low_freq_factor, self.high_freq_factor, self.original_max_position_embeddings
+        if self.rope_type == "llama3" and not all(of_llama3):
+            raise ValueError("llama3 needs low_freq_factor, high_freq_factor and original_max_position_embeddings")
+        if self.rope_type != "llama3" and any(of_llama3[:2]):
+            raise ValueError("low_freq_factor and high_freq_factor are for llama3; set them to null")
         return self
 
 
@@ -63,6 +70,13 @@ class Model(Section):
     initializer_range: Positive = 0.02
     norm_topk_prob: bool = True
     tie_word_embeddings: bool = True
+    architecture: Literal["qwen3_moe", "mixtral"] = "qwen3_moe"
+    sliding_window: Count | None = None
+
+    @property
+    def _longest_chunk(self) -> int:
+        """Training attends to a whole chunk, which is exact only within the sliding window."""
+        return min(self.max_position_embeddings, self.sliding_window or self.max_position_embeddings)
 
     @property
     def head_size(self) -> int:
@@ -82,6 +96,10 @@ class Model(Section):
             raise ValueError(f"num_key_value_heads must divide num_attention_heads ({self.num_attention_heads})")
         if self.num_experts_per_tok > self.num_experts:
             raise ValueError(f"num_experts_per_tok must not exceed num_experts ({self.num_experts})")
+        if self.architecture == "mixtral" and not self.norm_topk_prob:
+            raise ValueError("norm_topk_prob must be true, since Mixtral always normalises")
+        if self.architecture != "mixtral" and self.sliding_window:
+            raise ValueError("sliding_window is for the architecture mixtral; set it to null")
         return self
 
 
@@ -303,6 +321,11 @@ class Nexa(Section):
             raise ValueError(
                 f"batch.seq_len ({self.batch.seq_len}) exceeds the model's context; "
                 f"raise nexa.model.max_position_embeddings ({model.max_position_embeddings}) to match"
+            )
+        if self.batch.seq_len > model._longest_chunk:
+            raise ValueError(
+                f"batch.seq_len ({self.batch.seq_len}) exceeds the model's sliding_window; "
+                f"set nexa.batch.seq_len to {model.sliding_window} or less"
             )
         if model.num_key_value_heads % self.sequence_parallel:
             raise ValueError(f"sequence_parallel must divide model.num_key_value_heads ({model.num_key_value_heads})")

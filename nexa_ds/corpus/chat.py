@@ -1,12 +1,13 @@
-"""The chat format. Its markers are plain text, so it works with any tokenizer and base model."""
+"""Nexa's chat format, for a model without one. Its markers are plain text, so it works with any tokenizer."""
 
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-_ROLES = {"system": "System", "user": "User", "human": "User", "assistant": "Assistant", "gpt": "Assistant"}
+_ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
+_Message = dict[str, str]
 
-# The Jinja equivalent of `render`, plus the end token. Every export includes it.
+# The Jinja equivalent of `render`, plus the end token.
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ message.role | capitalize }}:{{ '\\n' }}"
@@ -39,28 +40,41 @@ class Span(NamedTuple):
 def render(messages: Sequence[Any]) -> list[Span]:
     """Format a conversation as alternating masked context and responses. Turns after the last response are dropped."""
     spans, context = [], ""
-    for message in messages:
-        if not isinstance(message, dict):
-            raise ValueError("a message is not an object with a role and a content")
-        role = str(message.get("role") or message.get("from")).strip().lower()
-        content = message.get("content", message.get("value"))
-        if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-            content = "".join(str(part["text"]) for part in content)
-        if role not in _ROLES or not isinstance(content, str):
-            raise ValueError(f"a message needs text and a role of system, user or assistant, not {role!r}")
-        context += f"{_ROLES[role]}:\n"
-        if _ROLES[role] == "Assistant":
-            reasoning = message.get("reasoning") or message.get("reasoning_content")
-            spans += [
-                Span(context, False),
-                Span((f"<think>\n{reasoning}\n</think>\n" if reasoning else "") + content, True),
-            ]
+    for message in _conversation(messages):
+        context += f"{message['role'].capitalize()}:\n"
+        if message["role"] == "assistant":
+            spans += [Span(context, False), Span(_thinking(message) + message["content"], True)]
             context = "\n"
         else:
-            context += content + "\n"
-    if not spans:
-        raise ValueError("the conversation has no assistant message")
+            context += message["content"] + "\n"
     return spans
+
+
+def _conversation(messages: Sequence[Any]) -> list[_Message]:
+    """Check the messages up to the last response, and put them in the form that chat templates take."""
+    turns = list(map(_message, messages))
+    while turns and turns[-1]["role"] != "assistant":
+        turns.pop()
+    if not turns:
+        raise ValueError("the conversation has no assistant message")
+    return turns
+
+
+def _message(message: Any) -> _Message:
+    if not isinstance(message, dict):
+        raise ValueError("a message is not an object with a role and a content")
+    role = str(message.get("role") or message.get("from")).strip().lower()
+    content = message.get("content", message.get("value"))
+    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
+        content = "".join(str(part["text"]) for part in content)
+    if role not in _ROLES or not isinstance(content, str):
+        raise ValueError(f"a message needs text and a role of system, user or assistant, not {role!r}")
+    reasoning = _ROLES[role] == "assistant" and (message.get("reasoning") or message.get("reasoning_content"))
+    return {"role": _ROLES[role], "content": content} | ({"reasoning_content": str(reasoning)} if reasoning else {})
+
+
+def _thinking(message: _Message) -> str:
+    return f"<think>\n{message['reasoning_content']}\n</think>\n" if "reasoning_content" in message else ""
 
 
 def chat_prompt(question: str) -> str:

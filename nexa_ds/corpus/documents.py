@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from nexa_ds.corpus.chat_template import _Template
 from nexa_ds.corpus.fields import Document, Fields, UnclearFields
 from nexa_ds.corpus.readers import read_records
 from nexa_ds.corpus.records import Broken
@@ -21,7 +22,7 @@ class Reading:
 
 
 def read_documents(
-    source: Source, reading: Reading, notify: Callable[[str], None]
+    source: Source, reading: Reading, notify: Callable[[str], None], _template: _Template | None = None
 ) -> Iterator[tuple[Document | Broken, int]]:
     """Yield a file's documents, each with the bytes read so far. A broken record raises, unless skipping is allowed."""
     understood = False
@@ -38,6 +39,8 @@ def read_documents(
                     outcome = reading.fields.document(record.value, source.domain, source.format == "fasta")
                     _check(outcome, source, record.line)
                     understood = True
+                    if outcome.messages and _template and not _template.is_nexas:
+                        outcome = outcome._replace(templated=tuple(_template.spans(outcome.messages)))
                 except ValueError as error:
                     outcome = Broken(record.line, str(error))
                     if isinstance(error, UnclearFields) and not understood:

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from itertools import islice
+from itertools import accumulate
 from typing import TypeVar
 
 import numpy as np
@@ -29,33 +29,51 @@ def token_dtype(tokenizer: Tokenizer) -> str:
 
 
 class Encoder:
-    """Turns documents into token ids, each ending with the end token, and marks (boundaries and the loss mask)."""
+    """Turns documents into token ids, with their start and end tokens, and marks (boundaries and the loss mask)."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._boundaries = BoundaryFinder(tokenizer)
+        self._start = np.array(tokenizer._start_ids, np.int64)
         vocabulary = tokenizer.backend.get_vocab()
         self._letters = np.array([vocabulary.get(chr(code), -1) for code in range(128)])
 
     def encode(self, documents: list[Document]) -> list[Encoded]:
         if not documents:
             return []
-        texts = [span.text for document in documents if not document.residues for span in document.spans]
-        encodings = iter(self._tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False))
+        tokenizer = self._tokenizer
+        texts = [one.text for one in documents if not one.residues and len(one.spans) == 1]
+        encodings = iter(tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False))
         pieces, flags, lengths = [], [], []
         for document in documents:
-            if document.residues:
-                spans = [self._spell(document.text)]
+            if len(document.spans) > 1:
+                spans = self._conversation(document)
             else:
-                spans = [self._without_end(encoding.ids) for encoding in islice(encodings, len(document.spans))]
-            pieces += [*spans, np.array([self._tokenizer.end_id])]
-            flags += [*(0 if span.trained else UNTRAINED for span in document.spans), 0]
-            lengths.append(sum(map(len, spans)) + 1)
+                own = self._spell(document.text) if document.residues else self._without_end(next(encodings).ids)
+                spans = [(self._start, True), (own, document.spans[0].trained)]
+            if not (document.templated and spans[-1][0][-1:].tolist() == [tokenizer.end_id]):
+                spans.append((np.array([tokenizer.end_id]), True))
+            pieces += [own for own, _ in spans]
+            flags += [0 if trained else UNTRAINED for _, trained in spans]
+            lengths.append(sum(len(own) for own, _ in spans))
         ids, ends = np.concatenate(pieces), np.cumsum(lengths)[:-1]
         marks = self._boundaries.marks(ids) | np.repeat(np.array(flags, np.uint8), list(map(len, pieces)))
         marks[ends] &= UNTRAINED  # a document's first mark must not depend on its neighbour in the batch
         marks[0] &= UNTRAINED
         return list(zip(np.split(ids.astype(token_dtype(self._tokenizer)), ends), np.split(marks, ends), strict=True))
+
+    def _conversation(self, document: Document) -> list[tuple[np.ndarray, bool]]:
+        """Encode a conversation as one text, as a server does. Returns each span's ids, and whether it is trained."""
+        spans = document.templated or document.spans
+        backend = self._tokenizer._served if document.templated else self._tokenizer.backend
+        encoding = backend.encode("".join(span.text for span in spans), add_special_tokens=False)
+        # A token that lies across two spans goes with the trained one.
+        starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
+        borders = zip(spans[:-1], accumulate(len(span.text) for span in spans), strict=False)
+        cuts = [starts.searchsorted(at) if span.trained else ends.searchsorted(at, "right") for span, at in borders]
+        parts = np.split(np.array(encoding.ids, np.int64), np.maximum.accumulate(cuts))
+        parts = parts if document.templated else [self._without_end(part.tolist()) for part in parts]
+        return [(part, span.trained) for part, span in zip(parts, spans, strict=True)]
 
     def _spell(self, text: str) -> np.ndarray:
         """Encode a biological sequence as one token per residue."""

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from nexa_ds.config.nexa_section import UNLABELLED, domain_name
-from nexa_ds.corpus.chat import Span, render
+from nexa_ds.corpus.chat import Span, _conversation, _Message, render
 
 _TEXT = ("text", "content", "abstract", "body", "document", "article", "raw_content", "full_text")
 _SEQUENCE = ("sequence", "seq")
@@ -22,11 +22,16 @@ HELD_OUT = "nexa_test_example"
 
 
 class Document(NamedTuple):
-    """A record's text and domain. `residues` marks a biological sequence, encoded as one token per letter."""
+    """A record's text and domain. `residues` marks a biological sequence, encoded as one token per letter.
+
+    A conversation has its `messages`, and `spans` in Nexa's chat format. `templated` has them in the model's own.
+    """
 
     spans: tuple[Span, ...]
     domain: str
     residues: bool = False
+    messages: tuple[_Message, ...] = ()
+    templated: tuple[Span, ...] = ()
 
     @property
     def text(self) -> str:
@@ -70,10 +75,10 @@ class Fields:
             raise UnclearFields("this is a task's test example, which is never trained on. Name train.jsonl alone")
         names = [] if self.prompt or self.response else list(self.text) or _find_text(record)
         if not names:
-            return Document(tuple(render(self._exchange(record))), domain)
+            return _from_messages(self._exchange(record), domain)
         values = [_required(record, name, "--text-field") for name in names]
         if field_key(names[0]) in _MESSAGES and isinstance(values[0], list):
-            return Document(tuple(render(values[0])), domain)
+            return _from_messages(values[0], domain)
         text = "\n\n".join(filter(None, map(_as_text, names, values)))
         if all(field_key(name) in _SEQUENCE for name in names) and RESIDUES.fullmatch(chain := "".join(text.split())):
             return Document((Span(chain.upper(), True),), domain, residues=True)
@@ -116,6 +121,10 @@ class Fields:
         name = domain_name("" if label is None else str(label)) or UNLABELLED
         # arXiv lists a paper's categories in one string, the primary one first.
         return name.split(" ")[0] if field_key(names[0]).endswith("categories") else name
+
+
+def _from_messages(messages: Sequence[Any], domain: str) -> Document:
+    return Document(tuple(render(messages)), domain, messages=tuple(_conversation(messages)))
 
 
 def _find_text(record: dict[str, Any]) -> list[str]:

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from nexa_ds.corpus.builtin import builtin_file
+from nexa_ds.corpus.matching import _difference
 from nexa_ds.corpus.prepare import Options, describe_job, prepare
 from nexa_ds.corpus.sources import Source, find_sources
-from nexa_ds.corpus.store import corpus_parts, is_corpus
+from nexa_ds.corpus.store import _read_manifest, corpus_parts, is_corpus
+from nexa_ds.corpus.tokenizer import Tokenizer
 from nexa_ds.errors import InputError
 from nexa_ds.files import exclusive
 
@@ -28,6 +30,17 @@ def locate_corpus(
     inputs = list(data) or [str(builtin_file())]
     sources, name = find_sources(inputs, lambda message: None), "" if data else "the built-in corpus"
     return [_prepared_in(home, inputs, sources, options, notify, progress, name)]
+
+
+def _check_tokenizer(paths: Sequence[Path], tokenizer: Tokenizer, owner: object, is_new_model: bool = False) -> None:
+    """Raise unless the corpora were encoded as the model `owner` reads."""
+    for path in paths:
+        for part in corpus_parts(path):
+            if difference := _difference(part, _read_manifest(part), tokenizer, is_new_model):
+                raise InputError(
+                    f"The corpus {path} has another {difference} than {owner}, and a model keeps its own. Give --data "
+                    f"the raw files, or prepare them again: nexa prepare FILES --out NEW --tokenizer {owner}"
+                )
 
 
 def _prepared_in(

@@ -11,10 +11,12 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from nexa_ds.corpus.chat_template import _Template
 from nexa_ds.corpus.code_identity import _describe_code
 from nexa_ds.corpus.documents import Reading, read_documents
 from nexa_ds.corpus.encoding import encode_in_order, token_dtype
 from nexa_ds.corpus.fields import Document
+from nexa_ds.corpus.matching import _RECORD, _encoding_fingerprint
 from nexa_ds.corpus.records import Broken
 from nexa_ds.corpus.sources import Source, _Reader, find_sources
 from nexa_ds.corpus.store import FORMAT_VERSION, is_corpus
@@ -87,7 +89,8 @@ def prepare(
         with closing(ShardWriter(draft, token_dtype(tokenizer))) as writer:
             if writer.place != (0, 0):
                 notify(f"Resuming after record {writer.place[1]:,} of file {writer.place[0] + 1}.")
-            batches = _batches(sources, replace(options, part=0, parts=1) if by_file else options, writer.place, notify)
+            own = replace(options, part=0, parts=1) if by_file else options
+            batches = _batches(sources, own, writer.place, notify, tokenizer._chat)
             committed = time.monotonic()
             for encoded, batch in encode_in_order(batches, tokenizer, workers or len(os.sched_getaffinity(0))):
                 writer.append([(*label, one) for label, one in zip(batch.labels, encoded, strict=True)])
@@ -155,13 +158,13 @@ def _train(sources: list[Source], options: Options) -> Tokenizer:
 
 
 def _batches(
-    sources: list[Source], options: Options, place: tuple[int, int], notify: Notify
+    sources: list[Source], options: Options, place: tuple[int, int], notify: Notify, template: _Template
 ) -> Iterator[tuple[list[Document], _Batch]]:
     documents: list[Document] = []
     batch, chars, skips = _Batch(), 0, 0
     bytes_before = sum(source.path.stat().st_size for source in sources[: place[0]])
     for index, source in enumerate(sources[place[0] :], place[0]):
-        for number, (document, position) in enumerate(read_documents(source, options.reading, notify)):
+        for number, (document, position) in enumerate(read_documents(source, options.reading, notify, template)):
             if (index, number) < place:
                 continue
             if isinstance(document, Broken):
@@ -198,6 +201,7 @@ def _manifest(writer: ShardWriter, tokenizer: Tokenizer, options: Options) -> di
         **totals(list(domains.values())),
         "fingerprint": writer.fingerprint,
         "tokenizer_fingerprint": tokenizer.fingerprint,
+        _RECORD: _encoding_fingerprint(tokenizer),
         "vocab_size": tokenizer.size,
         "end_id": tokenizer.end_id,
         "dtype": token_dtype(tokenizer),

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from nexa_ds.corpus.chunks import Chunk, chunks_starting_in, make_chunk
-from nexa_ds.corpus.tokenizer import Tokenizer, _saved_tokenizer
+from nexa_ds.corpus.matching import _check_alike
+from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
 from nexa_ds.errors import InputError
 
 FORMAT_VERSION = 1
@@ -151,6 +152,7 @@ class Corpus:
         found = {part.resolve(): _read_manifest(part) for path in paths for part in corpus_parts(path)}
         parts = sorted(found.items(), key=lambda item: (item[1]["part"], item[1]["fingerprint"]))
         _check_parts(parts)
+        _check_alike(parts)
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each mapped file holds a descriptor
         self.paths = [path for path, _ in parts]
@@ -174,7 +176,7 @@ class Corpus:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        tokenizer = _saved_tokenizer(self.paths[0])
+        tokenizer = load_tokenizer(self.paths[0])
         if tokenizer.fingerprint != self.tokenizer_fingerprint:
             raise InputError(f"{self.paths[0]}/tokenizer.json is not the one the corpus was made with. Restore it.")
         return tokenizer

@@ -2,16 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, decoders, models, pre_tokenizers, processors, trainers
 from tokenizers import Tokenizer as Backend
 
 from nexa_ds.corpus.chat import CHAT_TEMPLATE, response_template
+from nexa_ds.corpus.chat_template import _Template
+from nexa_ds.corpus.tokenizer_files import _ROLES, _STOPS, _TEMPLATES, _read_tokenizer
 from nexa_ds.errors import InputError
 from nexa_ds.files import write_json, write_text
 
@@ -21,53 +23,122 @@ _USUAL_END_TOKENS = (END_TOKEN, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """A Hugging Face `tokenizers` definition that inserts no special tokens, and its end-of-document token."""
+    """A Hugging Face `tokenizers` definition, which inserts at most a start token, and its end-of-document token.
+
+    Control tokens give a text its structure: the start and end tokens, padding, and the chat template's markers. Their
+    spelling in a document or a prompt stays text. Every other added token is one token there, as it is in a server.
+    """
 
     definition: str
     end_token: str
     templates: str = field(default="", compare=False)  # for chat, as JSON, if not those of `corpus/chat.py`
+    roles: str = field(default="{}", compare=False)  # as JSON: bos_token and the like, and the tokens that end a reply
 
     @property
     def _template(self) -> dict[str, Any]:
-        today = {"chat_template": CHAT_TEMPLATE, "response_template": response_template(self.end_token)}
-        return json.loads(self.templates) if self.templates else today
+        own = "{{ bos_token }}" * bool(self._start_ids) + CHAT_TEMPLATE
+        today = {"chat_template": own, "response_template": response_template(self.end_token)}
+        saved = json.loads(self.templates or "{}")
+        return saved if saved.get("chat_template") else today
+
+    @cached_property
+    def _chat(self) -> _Template:
+        text = self._template["chat_template"]
+        if isinstance(text, list):  # several, by name
+            text = next((one for one in text if one["name"] == "default"), text[0])["template"]
+        special = [token.content for token in self._served.get_added_tokens_decoder().values() if token.special]
+        return _Template(text, self._named, tuple(special))
+
+    @cached_property
+    def _named(self) -> dict[str, str]:
+        named = {role: token for role, token in json.loads(self.roles).items() if role in _ROLES}
+        return {"eos_token": self.end_token, "pad_token": self.end_token} | named
+
+    @cached_property
+    def _served(self) -> Backend:
+        """The tokenizer as a server runs it, for the chat template's text."""
+        return Backend.from_str(self.definition)
+
+    @cached_property
+    def _content_tokens(self) -> list[str]:
+        """The tokens that are marked special, but are not control tokens."""
+        control = {*self._named.values(), *json.loads(self.roles).get(_STOPS, ())}
+        control |= {*map(self._served.id_to_token, self._start_ids), getattr(self._served.model, "unk_token", None)}
+        return [token for token in self._chat.special if token not in control and token not in self._chat.text]
 
     @cached_property
     def backend(self) -> Backend:
-        backend = Backend.from_str(self.definition)
-        backend.encode_special_tokens = True  # a special token's spelling in a text stays text
+        definition, content = json.loads(self.definition), set(self._content_tokens)
+        for token in definition["added_tokens"]:
+            token["special"] &= token["content"] not in content
+        backend = Backend.from_str(json.dumps(definition))
+        backend.encode_special_tokens = True
         return backend
 
     @cached_property
     def end_id(self) -> int:
-        return self.backend.get_vocab(with_added_tokens=True)[self.end_token]
+        return self._id_of(self.end_token)
+
+    def _id_of(self, token: str) -> int:
+        if (found := self._served.token_to_id(token)) is None:
+            raise InputError(
+                f"The tokenizer names the token {token!r}, but does not have it. Mend tokenizer_config.json."
+            )
+        return found
+
+    @cached_property
+    def _start_ids(self) -> list[int]:
+        return self._served.encode("").ids
+
+    @cached_property
+    def _stop_ids(self) -> list[int]:
+        """The tokens that end a reply."""
+        tokens = [self.end_token, *json.loads(self.roles).get(_STOPS, ()), self._chat.turn_end() or self.end_token]
+        return list(dict.fromkeys(map(self._id_of, tokens)))
 
     @cached_property
     def size(self) -> int:
-        return max(self.backend.get_vocab(with_added_tokens=True).values()) + 1
+        return max(self._served.get_vocab(with_added_tokens=True).values()) + 1
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the vocabulary and end token, independent of how the library serialises them."""
-        meaning = [sorted(self.backend.get_vocab(with_added_tokens=True).items()), self.end_token]
+        meaning = [sorted(self._served.get_vocab(with_added_tokens=True).items()), self.end_token]
         return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()
 
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self.backend.decode([int(one) for one in ids if one != self.end_id], skip_special_tokens=False)
+        kept = [int(one) for one in ids if one != self.end_id and one not in self._start_ids]
+        return self.backend.decode(kept, skip_special_tokens=False)
+
+    def _prompt_ids(self, text: str) -> list[int]:
+        """Encode the beginning of a document. Never empty, since a model needs a token to go on from."""
+        return self._start_ids + self.encode(text) or [self.end_id]
+
+    def _chat_ids(self, messages: Sequence[dict[str, str]]) -> list[int]:
+        """Encode a conversation, up to where the assistant's reply begins."""
+        text = self._chat.render(messages, asks=True)
+        return (self.backend if self._chat.is_nexas else self._served).encode(text, add_special_tokens=False).ids
+
+    def _decode_after_text(self, ids: Iterable[int]) -> str:
+        """Decode tokens that go on from others. Some decoders drop the space that a text begins with."""
+        letter = self.encode("a")
+        return self.decode([*letter, *ids])[len(self.decode(letter)) :]
 
     def save(self, directory: Path, context: int | None = None) -> None:
         """Write the files that `AutoTokenizer` loads."""
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "eos_token": self.end_token,
-            "pad_token": self.end_token,
+            **self._named,
+            **json.loads(self.roles),
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
             **self._template,
         }
+        if getattr(self._served.pre_tokenizer, "add_prefix_space", False):  # transformers 4 would turn it off
+            settings["add_prefix_space"] = True
         write_text(directory / "tokenizer.json", self.definition)
         write_json(directory / "tokenizer_config.json", settings | ({"model_max_length": context} if context else {}))
 
@@ -75,56 +146,43 @@ class Tokenizer:
 def train_tokenizer(texts: Iterable[str], vocab_size: int, residues: bool = False) -> Tokenizer:
     """Train a byte-level BPE with one token per digit. With `residues`, runs of capitals get one token per letter."""
     splits = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
-    if residues:
-        splits.insert(0, pre_tokenizers.Split(Regex("[A-Z](?=[A-Z])"), "isolated"))
+    # Needed in training alone, so that no merge joins two capitals. llama.cpp knows `splits`, but not this.
+    capitals = [pre_tokenizers.Split(Regex("(?<=[A-Z])[A-Z]"), "merged_with_next")] * residues
     backend = Backend(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.Sequence(splits)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*capitals, *splits])
     backend.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size, special_tokens=[END_TOKEN], initial_alphabet=alphabet, show_progress=False
     )
     backend.train_from_iterator(texts, trainer)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(splits)
     return Tokenizer(backend.to_str(), END_TOKEN)
 
 
 def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
-    """Load a tokenizer.json, a folder that holds one (a corpus, a run, a model) or a Hugging Face name."""
-    path = Path(name_or_path).expanduser()
-    file = path if path.is_file() else path / "tokenizer.json"
-    try:
-        if file.is_file():
-            backend, settings = Backend.from_file(str(file)), file.with_name("tokenizer_config.json")
-            end = json.loads(settings.read_bytes()).get("eos_token") if settings.is_file() else None
-            end = end["content"] if isinstance(end, dict) else end
-        else:
-            from transformers import AutoTokenizer
+    """Load a tokenizer.json, a folder that holds one (a corpus, a run, a model) or a Hugging Face name.
 
-            loaded = AutoTokenizer.from_pretrained(str(name_or_path))
-            backend, end = loaded.backend_tokenizer, loaded.eos_token
-    except Exception as error:  # tokenizers raises the bare class
-        raise InputError(
-            f"Cannot load the tokenizer {name_or_path}: {str(error).strip().splitlines()[0]}\n"
-            "Give a Hugging Face name, a tokenizer.json, or a folder that holds one."
-        ) from error
-    end = end or next((token for token in _USUAL_END_TOKENS if backend.token_to_id(token) is not None), END_TOKEN)
+    It keeps its start token, added tokens and chat template.
+    """
+    backend, settings = _read_tokenizer(name_or_path)
+    usual = (token for token in _USUAL_END_TOKENS if backend.token_to_id(token) is not None)
+    end = settings.get("eos_token") or next(usual, END_TOKEN)
     if backend.token_to_id(end) is None:
         backend.add_special_tokens([end])
-    definition = json.loads(backend.to_str()) | {"post_processor": None, "truncation": None, "padding": None}
+    backend.no_truncation()
+    backend.no_padding()
+    probe = backend.encode("a")
+    start = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
+    definition = json.loads(backend.to_str()) | {"post_processor": None}
     if definition["model"].get("dropout"):
         definition["model"]["dropout"] = None
-    return Tokenizer(Backend.from_str(json.dumps(definition)).to_str(), end)
-
-
-def _saved_tokenizer(folder: Path) -> Tokenizer:
-    """Load the tokenizer of a corpus, checkpoint or export, with the chat template that was saved there."""
-    tokenizer, settings, jinja = (
-        load_tokenizer(folder),
-        folder / "tokenizer_config.json",
-        folder / "chat_template.jinja",
-    )
-    saved = json.loads(settings.read_bytes()) if settings.is_file() else {}
-    if jinja.is_file():  # where transformers saves it
-        saved["chat_template"] = jinja.read_text("utf-8")
-    templates = {key: saved[key] for key in ("chat_template", "response_template") if key in saved}
-    return replace(tokenizer, templates=json.dumps(templates)) if templates else tokenizer
+    backend = Backend.from_str(json.dumps(definition))
+    if start:  # and no end token, which `prepare` adds itself
+        tokens = probe.tokens[: len(start)]
+        special = [{"id": "start", "ids": start, "tokens": tokens}]
+        backend.post_processor = processors.TemplateProcessing("start $A", "start $A start:1 $B:1", special)
+        settings.setdefault("bos_token", "".join(tokens))
+    templates = {key: settings[key] for key in _TEMPLATES if key in settings}
+    roles = {key: settings[key] for key in (*_ROLES, _STOPS) if key in settings}
+    return Tokenizer(backend.to_str(), end, json.dumps(templates) * bool(templates), json.dumps(roles))

@@ -35,7 +35,7 @@ def deepspeed_settings(config: RunConfig, precision: str, device_type: str, rank
         "zero_force_ds_cpu_optimizer": False,
         "gradient_clipping": config.gradient_clipping,
         "zero_optimization": zero,
-        "expert_parallel": config.expert_parallel.model_dump(),
+        "expert_parallel": config.expert_parallel.model_dump() | {"preset_model": config.nexa.model.architecture},
         "bf16": {"enabled": precision == "bf16", "check_grad_overflow": False},  # the gradient norm reveals overflow
         "fp16": config.fp16.model_dump() | {"enabled": precision == "fp16"},
         "timers": {"throughput": {"enabled": False}},  # it synchronises the device

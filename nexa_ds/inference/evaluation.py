@@ -11,7 +11,7 @@ from nexa_ds.batching.packing import pack
 from nexa_ds.batching.split import split_step
 from nexa_ds.checkpoint.lineage import _run_of
 from nexa_ds.corpus.kept import _saved_corpus
-from nexa_ds.corpus.locate import locate_corpus
+from nexa_ds.corpus.locate import _check_tokenizer, locate_corpus
 from nexa_ds.corpus.prepare import Options
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.order import validation_chunks
@@ -35,18 +35,17 @@ def evaluate(
 ) -> dict[str, Any]:
     """Evaluate a stored model on the validation split of `data`, or by default of the corpus it was trained on."""
     model, stored = preload(path, dtype)
-    context = stored.model.max_position_embeddings
+    context = stored.model._longest_chunk
     seq_len = seq_len or stored.seq_len
     if seq_len > context:
-        raise InputError(f"--seq-len {seq_len} exceeds the model's context of {context}. Lower it.")
+        raise InputError(f"--seq-len {seq_len} exceeds the model's context or sliding window of {context}. Lower it.")
     if not data and not stored.manifest:
         raise InputError(f"{path} does not record its corpus. Pass --data CORPUS.")
     with tempfile.TemporaryDirectory() as scratch:
         inputs = data or list(map(str, _saved_corpus(stored.manifest["corpus"], _run_of(stored.path))))
         corpus = Corpus(locate_corpus(inputs, Path(scratch), Options(tokenizer=str(stored.path)), say))
+        _check_tokenizer(corpus.paths, stored.tokenizer, path)
         chunks = validation_chunks(corpus.split("validation", seq_len), tokens_per_domain)
-    if corpus.tokenizer_fingerprint != stored.tokenizer.fingerprint:
-        raise InputError(f"The corpus has another tokenizer than the model. Prepare it with --tokenizer {path}")
     if not chunks:
         raise InputError("The corpus has no validation documents. Prepare it with more than one document a domain.")
     device, experts = model.device, stored.model.num_experts

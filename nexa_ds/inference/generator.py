@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 
 from nexa_ds.cluster.allocator import release_freed_pages
-from nexa_ds.corpus.chat import chat_prompt
 from nexa_ds.errors import InputError
 from nexa_ds.inference.kv_cache import KeyValuePool
 from nexa_ds.inference.preload import preload
@@ -17,6 +16,7 @@ from nexa_ds.keys import key64
 
 _PASS_TOKENS = 1024  # chunked prefill: this many tokens per forward pass, which bounds activations
 _MAX_ROWS = 128
+_ALLOCATED_TOKENS = 32_768  # by default; a longer context gets its cache when a request needs it
 _MATMUL_SHAPES = 96
 _GREEDY = Sampling()
 
@@ -42,7 +42,7 @@ def batch_by_length(lengths: Sequence[int], new_tokens: int, cache_tokens: int) 
 
 
 class Generator:
-    """Generates text from a run, checkpoint or export. It serves one call at a time.
+    """Generates text from a run, a checkpoint or a Hugging Face model. It serves one call at a time.
 
     `dtype` is auto, float32, bfloat16 or int8. `cache_tokens` is the KV cache's size, shared by a batch's prompts and
     completions.
@@ -57,7 +57,8 @@ class Generator:
         self.model.config._attn_implementation = "nexa_cached"
         self.tokenizer, self.context = stored.tokenizer, stored.model.max_position_embeddings
         self._cache_tokens = cache_tokens or max(16_384, self.context)
-        self._pool = KeyValuePool(self.model, self._cache_tokens)
+        self._pool = KeyValuePool(self.model, cache_tokens or min(self._cache_tokens, _ALLOCATED_TOKENS))
+        self._window = stored.model.sliding_window
         self._warm_up()
 
     def generate(self, prompts: Sequence[str], sampling: Sampling = _GREEDY, chat: bool = False) -> list[Completion]:
@@ -66,22 +67,20 @@ class Generator:
         encoded = [self._encode(prompt, index, sampling, chat) for index, prompt in enumerate(prompts)]
         results = [Completion(prompt) for prompt in prompts]
         for batch in batch_by_length(list(map(len, encoded)), sampling.max_new_tokens, self._cache_tokens):
-            for _ in self._decode(
-                [encoded[index] for index in batch], [results[index] for index in batch], batch, sampling
-            ):
+            own = [results[index] for index in batch]
+            for _ in self._decode([encoded[index] for index in batch], own, batch, sampling, chat):
                 pass
         release_freed_pages()  # gaps in the heap would otherwise add up over requests
         return results
 
     def stream(self, prompt: str, sampling: Sampling = _GREEDY, chat: bool = False) -> Iterator[str]:
         """Yield one prompt's completion in pieces, which add up to what `generate` returns."""
-        result, sent = Completion(prompt), 0
-        for _ in self._decode([self._encode(prompt, 0, sampling, chat)], [result], [0], sampling):
-            text = (
-                result.completion
-                if result.finish_reason
-                else settled(self.tokenizer.decode(result.token_ids), sampling.stop)
-            )
+        yield from self._stream(self._encode(prompt, 0, sampling, chat), Completion(prompt), 0, sampling, chat)
+
+    def _stream(self, ids: list[int], result: Completion, number: int, sampling: Sampling, chat: bool) -> Iterator[str]:
+        sent = 0
+        for _ in self._decode([ids], [result], [number], sampling, chat):
+            text = result.completion if result.finish_reason else settled(self._text(result, chat), sampling.stop)
             if len(text) > sent:
                 yield text[sent:]
                 sent = len(text)
@@ -94,8 +93,19 @@ class Generator:
                 ids = [key64(place) % self.tokenizer.size for place in range(length)]
                 list(self._decode([ids], [Completion("")], [0], Sampling(max_new_tokens=2)))
 
+    def _chat_ids(self, messages: list[dict[str, str]]) -> list[int]:
+        try:
+            return self.tokenizer._chat_ids(messages)
+        except ValueError as error:
+            raise InputError(f"Cannot ask: {error}. If it has no system role, leave out --system.") from None
+
+    def _text(self, result: Completion, chat: bool) -> str:
+        """A reply is a text of its own, and any other completion goes on from its prompt."""
+        ids = [token for token in result.token_ids if token not in self.tokenizer._stop_ids]
+        return self.tokenizer._decode_after_text(ids) if result.prompt and not chat else self.tokenizer.decode(ids)
+
     def _encode(self, prompt: str, index: int, sampling: Sampling, chat: bool) -> list[int]:
-        ids = self.tokenizer.encode(chat_prompt(prompt) if chat else prompt) or [self.tokenizer.end_id]
+        ids = self._chat_ids([{"role": "user", "content": prompt}]) if chat else self.tokenizer._prompt_ids(prompt)
         for limit, what in ((self.context, "the model's context"), (self._cache_tokens, "the cache (--cache-tokens)")):
             if len(ids) + sampling.max_new_tokens > limit:
                 raise InputError(
@@ -107,7 +117,12 @@ class Generator:
 
     @torch.no_grad()
     def _decode(
-        self, prompts: list[list[int]], results: list[Completion], numbers: list[int], sampling: Sampling
+        self,
+        prompts: list[list[int]],
+        results: list[Completion],
+        numbers: list[int],
+        sampling: Sampling,
+        chat: bool = False,
     ) -> Iterator[None]:
         """Prefill the left-padded prompts, then decode, yielding after each token until all have finished."""
         device, width = self.model.device, len(prompts[0])
@@ -130,7 +145,7 @@ class Generator:
             chosen = pick(self.model.lm_head(last)[:, : self.tokenizer.size], sampling, draws)
             for result, token in zip(results, chosen.tolist(), strict=True):
                 if not result.finish_reason:
-                    self._extend(result, token, sampling)
+                    self._extend(result, token, sampling, chat)
             yield
             if all(result.finish_reason for result in results):
                 return
@@ -140,17 +155,18 @@ class Generator:
         columns = torch.arange(start + tokens.shape[1], device=tokens.device)
         new = columns[start:, None]
         visible = ((columns >= firsts[:, None, None, None]) & (columns <= new)) | (columns == new)
+        if self._window:
+            visible &= columns > new - self._window
         positions = (columns[start:] - firsts[:, None]).clamp(min=0)
         outputs = self.model.model(
             tokens, position_ids=positions, use_cache=False, memory=memory, start=start, visible=visible
         )
         return outputs.last_hidden_state[:, -1].clone()
 
-    def _extend(self, result: Completion, token: int, sampling: Sampling) -> None:
+    def _extend(self, result: Completion, token: int, sampling: Sampling, chat: bool) -> None:
         result.token_ids.append(token)
-        reason = (
-            "end" if token == self.tokenizer.end_id else "length" * (len(result.token_ids) == sampling.max_new_tokens)
-        )
+        is_full = len(result.token_ids) == sampling.max_new_tokens
+        reason = "end" if token in self.tokenizer._stop_ids else "length" * is_full
         if reason or sampling.stop:
-            result.completion, stopped = cut_at_stop(self.tokenizer.decode(result.token_ids), sampling.stop)
+            result.completion, stopped = cut_at_stop(self._text(result, chat), sampling.stop)
             result.finish_reason = "stop" if stopped else reason

@@ -20,9 +20,9 @@ class KeyValuePool:
 
     def lend(self, rows: int, length: int) -> Tensor:
         """Return a view for one batch: [layers, key or value, rows, heads, length, head size]."""
-        return self._buffer[..., : rows * length * self._heads * self._size].unflatten(
-            -1, (rows, self._heads, length, self._size)
-        )
+        if (size := rows * length * self._heads * self._size) > self._buffer.shape[-1]:
+            self._buffer = self._buffer.new_zeros(*self._buffer.shape[:-1], size)
+        return self._buffer[..., :size].unflatten(-1, (rows, self._heads, length, self._size))
 
 
 def _attend(

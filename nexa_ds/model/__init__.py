@@ -1,1 +1,1 @@
-"""The stock `transformers` Qwen3-MoE, and the attention, loss and routing functions that train it."""
+"""The stock `transformers` models, and the attention, loss and routing functions that train them."""

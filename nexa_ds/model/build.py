@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from nexa_ds.config.nexa_section import Model, Nexa
 from nexa_ds.keys import blocks, key64
+from nexa_ds.model.architectures import _ARCHITECTURES, _architecture
 from nexa_ds.model.roles import _initial_scales, _role
 
 _INIT_BLOCK = 2**18
@@ -21,18 +21,20 @@ for _function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.
 
 
 def stock_config(model: Model, end_id: int) -> Any:
-    """Convert Nexa's model section to a `Qwen3MoeConfig`."""
-    fields: dict[str, Any] = model.model_dump(exclude_none=True) | {"head_dim": model.head_size}
+    """Convert Nexa's model section to its architecture's config in `transformers`."""
+    fields: dict[str, Any] = model.model_dump(exclude_none=True, exclude={"architecture"})
     rope = fields["rope_parameters"]
     if rope["rope_type"] == "yarn":
         rope.setdefault("original_max_position_embeddings", round(model.max_position_embeddings / rope["factor"]))
-    return Qwen3MoeConfig(**fields, intermediate_size=model.moe_intermediate_size, eos_token_id=end_id)
+    fields |= {"head_dim": model.head_size, "intermediate_size": model.moe_intermediate_size}
+    fields["num_local_experts"] = fields.pop("num_experts")
+    return _architecture(model).stock("Config")(**fields, bos_token_id=None, eos_token_id=end_id)
 
 
 def empty_model(config: Any, dtype: torch.dtype, device: str = "cpu") -> Any:
     """Build a model with uninitialised weights. On a CPU they take no memory until they are written."""
     with torch.device("meta"):
-        model = Qwen3MoeForCausalLM(config).to(dtype)
+        model = _ARCHITECTURES[config.model_type].stock("ForCausalLM")(config).to(dtype)
     model.to_empty(device=device)
     model.tie_weights()
     model.model.rotary_emb = type(model.model.rotary_emb)(config)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -162,9 +163,10 @@ def prepare_compiler(device: torch.device) -> str:
 def fuse_norms_and_rotation(model: Any) -> None:
     """Route a stock model's RMS norms and RoPE through the kernels above."""
     for module in model.modules():
-        if isinstance(module, modeling_qwen3_moe.Qwen3MoeRMSNorm):
+        if type(module).__name__.endswith("RMSNorm"):
             _replace_forward(module, _norm)
-    modeling_qwen3_moe.apply_rotary_pos_emb = _rotate_both  # transformers offers no hook for it
+    modeling: Any = sys.modules[type(model.model).__module__]
+    modeling.apply_rotary_pos_emb = _rotate_both  # transformers offers no hook for it
 
 
 def _norm(module: Any, x: Tensor) -> Tensor:

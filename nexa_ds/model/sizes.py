@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from nexa_ds.config.nexa_section import Model
+from nexa_ds.model.architectures import _architecture
 
 BLOCK_LOGITS = {"cpu": 2**25, "cuda": 2**27}  # the most that the loss holds at once
 KEEP_UP_TO = 2048  # on a CPU, longer chunks recompute attention's probabilities, which keeps memory linear in length
@@ -36,7 +37,7 @@ def model_sizes(model: Model, vocab_size: int) -> Sizes:
     """Count a model's parameters without building it."""
     hidden, layers = model.hidden_size, model.num_hidden_layers
     attention = 2 * hidden * model.head_size * (model.num_attention_heads + model.num_key_value_heads)
-    layer = attention + 2 * model.head_size + 2 * hidden + model.num_experts * hidden
+    layer = attention + 2 * model.head_size * _architecture(model).has_qk_norm + 2 * hidden + model.num_experts * hidden
     dense = vocab_size * hidden * (1 if model.tie_word_embeddings else 2) + layers * layer + hidden
     expert = 3 * layers * hidden * model.moe_intermediate_size
     return Sizes(

@@ -1,15 +1,18 @@
 """The corpus of a run: what --data names, or what the run or its parent has kept."""
 
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.corpus.kept import _extended_corpus, _note_sources, _saved_corpus
+from nexa_ds.corpus.kept import _SOURCES, _extended_corpus, _note_sources, _saved_corpus
 from nexa_ds.corpus.locate import locate_corpus
+from nexa_ds.corpus.matching import _difference
 from nexa_ds.corpus.prepare import Options
 from nexa_ds.corpus.sources import _all_files
 from nexa_ds.corpus.store import _read_manifest, corpus_parts, is_corpus
+from nexa_ds.corpus.tokenizer import Tokenizer
 from nexa_ds.errors import InputError
 from nexa_ds.session.branch import _link_folder
 from nexa_ds.session.request import Request
@@ -17,6 +20,14 @@ from nexa_ds.session.request import Request
 _Notify = Callable[[str], None]
 _Progress = Callable[[int, int], None]
 _NAMES_SHOWN = 8
+
+
+def _begin_with(tokenizer: Tokenizer, run: Path) -> None:
+    """Save the tokenizer where raw files find it. What a start from another model has prepared is of no use."""
+    tokenizer.save(run)
+    for corpus in (record.parent for record in (run / "corpus").glob(f"*/{_SOURCES}")):
+        if _difference(corpus, _read_manifest(corpus), tokenizer, is_new_model=True):
+            shutil.rmtree(corpus)
 
 
 def _first_corpus(request: Request, vocab_size: int, notify: _Notify, progress: _Progress) -> list[Path]:
@@ -56,15 +67,6 @@ def _take_parents_corpus(described: dict[str, Any], parent: Path, run: Path, is_
         paths = _saved_corpus(described, parent)
     own_paths = [run / "corpus" / path.name if path.parent == parent / "corpus" else path for path in paths]
     return described | {"paths": [str(path.resolve()) for path in own_paths], "run": str(run.resolve())}
-
-
-def _check_tokenizer(paths: list[Path], fingerprint: str, owner: object) -> None:
-    for path in paths:
-        if any(_read_manifest(part)["tokenizer_fingerprint"] != fingerprint for part in corpus_parts(path)):
-            raise InputError(
-                f"The corpus {path} has another tokenizer than {owner}, and a model's tokenizer cannot change. "
-                f"Prepare it with --tokenizer {owner}"
-            )
 
 
 def _data_names(data: tuple[str, ...]) -> list[str]:

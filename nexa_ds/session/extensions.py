@@ -100,8 +100,11 @@ def _score(run: "_Run", pairs: Iterable[tuple[str, str]]) -> list[float]:
     for pair in pairs:
         if isinstance(pair, str) or len(pair) != 2 or not all(isinstance(text, str) for text in pair):
             raise InputError(f"score takes a list of (prompt, completion) pairs of text, and got {pair!r:.80} in it.")
-        prompt = tokenizer.encode(pair[0]) or [tokenizer.end_id]
-        tokens = np.array(prompt + tokenizer.encode(pair[1]), np.int32)
+        prompt, whole = tokenizer._prompt_ids(pair[0]), tokenizer._prompt_ids(pair[0] + pair[1])
+        # Encoded alone, a completion can gain a space that the text does not have.
+        tokens = np.array(
+            whole if pair[0] and whole[: len(prompt)] == prompt else prompt + tokenizer.encode(pair[1]), np.int32
+        )
         if len(tokens) > nexa.batch.seq_len:
             raise InputError(
                 f"The pair that begins {pair[0][:40]!r} has {len(tokens):,} tokens, and nexa.batch.seq_len is "

@@ -7,20 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.checkpoint.lineage import _begun, _experts_of, _lineage_of
-from nexa_ds.checkpoint.restore import _recipe_changes, _resumed_state, check_architecture, check_resume, newest_usable
+from nexa_ds.checkpoint.restore import _recipe_changes, _resumed_state, check_resume, newest_usable
 from nexa_ds.checkpoint.store import _has_diverged, clear_unfinished, read_manifest, step_directory
 from nexa_ds.checkpoint.stored import open_model
 from nexa_ds.cluster.ranks import Team
 from nexa_ds.cluster.watchdog import Watchdog
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.config.run import flatten
+from nexa_ds.corpus.locate import _check_tokenizer
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.corpus.tokenizer import Tokenizer, _saved_tokenizer
+from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
 from nexa_ds.errors import InputError, Interrupted
 from nexa_ds.files import publish, write_json
 from nexa_ds.session import branch
 from nexa_ds.session.continuation import _continued, _fresh_start, _Notice, _with_its_stage
-from nexa_ds.session.corpora import _check_tokenizer, _data_names, _first_corpus, _next_corpus, _take_parents_corpus
+from nexa_ds.session.corpora import _begin_with, _data_names, _first_corpus, _next_corpus, _take_parents_corpus
+from nexa_ds.session.init_weights import _initial_weights
 from nexa_ds.session.recovery import _last_healthy, _supersede
 from nexa_ds.session.request import Request
 from nexa_ds.session.saved import _RECORD, _parse_branch, _record_of
@@ -88,22 +90,22 @@ class _Opening:
         parent = None
         if source := request.init_from:
             parent = self.team.from_first(lambda: open_model(source, say))
-            self.team.from_first(lambda: parent.tokenizer.save(run))
+            weights, welcome = _initial_weights(
+                parent, _with_vocabulary(config, parent.tokenizer.size).nexa, source, self.team
+            )
+            self.team.from_first(lambda: _begin_with(parent.tokenizer, run))
         paths = self.team.from_first(lambda: _first_corpus(request, config.nexa.data.vocab_size, say, self._check_stop))
         if parent:
-            _check_tokenizer(paths, parent.tokenizer.fingerprint, source)
+            self.team.from_first(lambda: _check_tokenizer(paths, parent.tokenizer, source, not parent._is_nexas))
         corpus = Corpus(paths)
         config = _with_vocabulary(config, corpus.tokenizer.size)
-        if parent:
-            check_architecture(parent.model, config.nexa.model, source)
         start, notices = _fresh_start(config, corpus, _experts_of(parent) if parent else {})
         start = replace(start, data_names=_data_names(request.data))
         if parent and source:
-            origin, lineage = [str(source), str(source.resolve())], _lineage_of(parent)
-            start = replace(start, sources={"weight": parent.weights}, init_from=origin, lineage=lineage)
-            notices.insert(0, ("start", f"Starting from the model in {parent.path}."))
-            if parent._is_nexas:
-                notices += _keep_tokenizer(corpus, parent.tokenizer)
+            origin, lineage = [str(source), str(source.resolve())], _lineage_of(parent, source)
+            start = replace(start, sources={"weight": weights}, init_from=origin, lineage=lineage)
+            notices.insert(0, ("start", welcome))
+            corpus.tokenizer = parent.tokenizer  # the run saves this one
             if corpus.fingerprint in (stage.get("corpus_fingerprint") for stage in lineage):
                 replay = (
                     f"{source} was trained on this corpus, and --init-from reads it again from the start, with a new "
@@ -125,13 +127,14 @@ class _Opening:
             branch._check_is_branch(manifest, request.branch_from, run)
         if request.anneal:
             config = branch._annealed(config, manifest, request.anneal)
-        tokenizer = _saved_tokenizer(checkpoint)
+        tokenizer = load_tokenizer(checkpoint)
         accepted = team.from_first(lambda: self._accepted(manifest, tokenizer, is_new))
         saved, vocab_size = [accepted["corpus"], manifest["corpus"]], config.nexa.data.vocab_size
         paths = team.from_first(lambda: _next_corpus(request, saved, vocab_size, self.recorder.say, self._check_stop))
         owner = _parse_branch(request.branch_from)[0] if is_new and request.branch_from else run
-        _check_tokenizer(paths, tokenizer.fingerprint, owner)
+        team.from_first(lambda: _check_tokenizer(paths, tokenizer, owner))
         corpus = Corpus(paths)
+        corpus.tokenizer = tokenizer  # the run saves this one
         config = _with_vocabulary(config, tokenizer.size)
         earlier, reason = team.from_first(lambda: _earlier_checkpoint(run, checkpoint, manifest, config))
         allowed = request.allow_changes or bool(request.branch_from and manifest.get("is_branch_point"))
@@ -151,7 +154,7 @@ class _Opening:
         if earlier:
             kept = team.from_first(lambda: _supersede(run, start.progress.step))
             notices.insert(0, ("rewind", f"{reason} The later checkpoints and logs are now in {kept}."))
-        notices += _keep_tokenizer(corpus, tokenizer) + _other_changes(accepted["config"], config)
+        notices += _other_changes(accepted["config"], config)
         if is_new:
             own = team.from_first(lambda: self._settle_branch(checkpoint, start, config))
             start = replace(start, sources=_resumed_state(own, manifest))
@@ -218,13 +221,6 @@ def _check_steps_are_left(manifest: dict[str, Any], config: RunConfig, corpus: C
             f"{run} is at step {step}, so with {steps} steps in all none is left to train with the changes. Raise "
             f"--steps, which counts those already taken, or make a branch, with --anneal or from an earlier @STEP."
         )
-
-
-def _keep_tokenizer(corpus: Corpus, trained: Tokenizer) -> list[_Notice]:
-    """Have the run save the tokenizer and chat template that its weights know, in place of the corpus's."""
-    differs, corpus.tokenizer = corpus.tokenizer._template != trained._template, trained
-    message = "The corpus was prepared with another chat template than the model's. The model keeps its own."
-    return [("data", message)] * differs
 
 
 def _other_changes(saved: dict[str, Any], config: RunConfig) -> list[_Notice]:

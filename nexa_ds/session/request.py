@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.arguments import _check_number, _path, _paths
-from nexa_ds.checkpoint.store import checkpoints_of, stored_architecture
-from nexa_ds.config import RunConfig, load_config, parse_config
+from nexa_ds.checkpoint.hub import _is_hub_name
+from nexa_ds.checkpoint.store import checkpoints_of
+from nexa_ds.config import RunConfig
 from nexa_ds.config.loading import _recipe_version_in
 from nexa_ds.errors import InputError, require
+from nexa_ds.session.init_source import _new_config
 from nexa_ds.session.saved import _branch_points, _inherited_config, _newest_manifest, _parse_branch, _record_of
 
 
@@ -20,7 +22,7 @@ class Request:
     """What to train, on what, and where. The fields are the flags of `nexa pretrain`."""
 
     out: Path
-    config: str | None = "tiny"  # None is the run's own settings, or its parent's, or else tiny
+    config: str | None = "tiny"  # None is the run's own settings, or its parent's, or else tiny or upcycle
     overrides: tuple[str, ...] = ()
     data: tuple[str, ...] = ()
     stop_after: int | None = None
@@ -32,26 +34,18 @@ class Request:
     def load_config(self, ranks: int = 1) -> RunConfig:
         """Load the config, for a job of `ranks`. With `init_from`, the model's shape defaults to that model's.
 
-        A run that has begun keeps the version of the shipped recipe that it began with. A new one from
-        trained weights takes v1: v2's rates are for its own starting sizes, and would erase what those weights know.
+        A run that has begun keeps the version of the shipped recipe that it began with.
         """
         own = list(checkpoints_of(self.out).values())[::-1]
         if self.config is None and (saved := self._saved_settings(own)):
             return _with_monitors(_inherited_config(saved, self.overrides, ranks))
         points = _branch_points(self.branch_from) if self.branch_from and not own else own
         version = _recipe_version_in([*(point / "manifest.json" for point in points), self.out / "config.json"])
-        name = self.config or "tiny"
         was_fine_tuned = points and _newest_manifest(points[0]).get("init_from")
-        if self.init_from is None and not was_fine_tuned:
-            return _with_monitors(load_config(name, self.overrides, recipe_version=version))
-        model = self._inherited_model(self.init_from or points[0])
-        unset = 2**31 - 1
-        base = {"nexa": {"model": model | {"max_position_embeddings": unset}}}
-        config = load_config(name, self.overrides, base, version or 1)
-        if config.nexa.model.max_position_embeddings == unset:
-            context = max(model["max_position_embeddings"], config.nexa.batch.seq_len)
-            config = parse_config(config.model_dump(), [f"nexa.model.max_position_embeddings={context}"])
-        return _with_monitors(config)
+        source = self.init_from or (points[0] if was_fine_tuned else None)
+        if source and own and not source.exists():  # a resumed run has no need of its source, which may be gone
+            source = self.out
+        return _with_monitors(_new_config(self.config, self.overrides, source, version))
 
     def _saved_settings(self, own: list[Path]) -> dict[str, Any] | None:
         if own:
@@ -74,19 +68,14 @@ class Request:
         return replace(self, data=data, init_from=source, branch_from=branch_from, anneal=anneal)
 
     def _to_record(self, config: RunConfig) -> dict[str, Any]:
+        source = self.init_from
         return {
             "config": config.model_dump(mode="json"),
             "data": [os.path.abspath(given) for given in self.data],
-            "init_from": self.init_from and os.path.abspath(self.init_from),
+            "init_from": source and (str(source) if _is_hub_name(source) else os.path.abspath(source)),
             "branch_from": self.branch_from and os.path.abspath(self.branch_from),
             "anneal": self.anneal,
         }
-
-    def _inherited_model(self, source: Path) -> dict[str, Any]:
-        # A resumed run has no further need of its source, which may have been pruned since.
-        return stored_architecture(
-            self.out if checkpoints_of(self.out) and not source.exists() else source
-        ).model_dump()
 
 
 def _request(

@@ -1,0 +1,67 @@
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated
+
+from typer import Option
+
+from nexa_ds.cli.options import Dtype, Model
+from nexa_ds.errors import InputError
+
+_HELP = "Type a message. /reset starts over, Ctrl-C stops a reply, and /exit or Ctrl-D leaves."
+
+
+def command(
+    model: Model,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 512,
+    temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0.0,
+    top_k: Annotated[int, Option(min=0, help="0 keeps every token.")] = 0,
+    top_p: Annotated[float, Option(min=0, max=1)] = 1.0,
+    seed: int = 0,
+    dtype: Dtype = "auto",
+) -> None:
+    """Talk to a model. From a pipe, each line is one message of the conversation.
+
+    Example: nexa chat models/papers --temperature 0.6
+    """
+    from nexa_ds.telemetry.terminal import quiet_libraries, say
+
+    quiet_libraries()
+    from nexa_ds import Generator, Sampling
+    from nexa_ds.inference.conversation import _Conversation
+
+    sampling, is_live = Sampling(max_new_tokens, temperature, top_k, top_p, seed), sys.stdin.isatty()
+    conversation = _Conversation(Generator(model, dtype), sampling, system, say)
+    if is_live:
+        say(_HELP)
+    for line in filter(None, map(str.strip, _typed_lines() if is_live else _piped_lines())):
+        if line in ("/exit", "/quit"):
+            return
+        if line == "/reset":
+            conversation.turns.clear()
+            continue
+        try:
+            for piece in conversation.reply(line):
+                print(piece, end="", flush=True)
+        except (InputError, KeyboardInterrupt) as error:
+            if not is_live:
+                raise
+            say(str(error))
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401 (it gives `input` line editing and history)
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            yield input("\n> ")
+    print()
+
+
+def _piped_lines() -> Iterator[str]:
+    with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as lines:
+        try:
+            yield from lines
+        except UnicodeDecodeError:
+            raise InputError("The input is not UTF-8. Convert it first, such as with iconv.") from None

@@ -1,0 +1,86 @@
+"""Run the real llama.cpp on a GGUF file."""
+
+import json
+import os
+import random
+import re
+import shutil
+from contextlib import contextmanager
+from urllib.request import ProxyHandler, Request, build_opener
+
+import pytest
+import torch
+from helpers import ROOT, free_port, printed, run, sample_records, start, wait_until
+
+_FOUND = shutil.which("llama-server", path=f"{ROOT}/.venv/llama.cpp/bin:{os.environ['PATH']}")
+needs_llama_cpp = pytest.mark.skipif(not _FOUND and not os.environ.get("CI"), reason="needs `make .venv/llama.cpp`")
+
+
+def documents(count=100):
+    """Prose with formulas and proteins in it."""
+    rng = random.Random(1)
+    formulas = [r"$\int_0^{12} e^{-x^2}\,dx$", "H₂SO₄ + 2 NaOH → Na₂SO₄", "CC(=O)OC1=CC=CC=C1", "E = mc², 10⁻³ Å"]
+    formulas += ["it's DNA's  1984\t2026.5%", "\n\n1. x\r\n  2. 酶 ", "RNase PCRs 🧬"]
+
+    def protein():
+        return "".join(rng.choices("ACDEFGHIKLMNPQRSTVWY", k=rng.randint(5, 90)))
+
+    texts = [one["text"] for one in sample_records(count, seed=9)[:count]]
+    return [" ".join(rng.sample([text, protein(), *rng.sample(formulas, 3)], 5)).strip() for text in texts]
+
+
+@contextmanager
+def served(file):
+    """Yields a function that posts to the server."""
+    port = free_port()
+    server = start(
+        _FOUND,
+        "--model",
+        file,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--ctx-size",
+        512,
+        "--parallel",
+        1,
+        "--threads",
+        1,
+        "--jinja",
+    )
+
+    def post(path, **body):
+        request = Request(f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode())
+        return json.load(build_opener(ProxyHandler({})).open(request, timeout=120))
+
+    try:
+        wait_until(
+            lambda: (
+                "listening" in printed(server).rpartition("model loaded")[2] * ("model loaded" in printed(server))
+                or server.poll() is not None
+            )
+        )
+        assert server.poll() is None, printed(server)[-3000:]
+        yield post
+    finally:
+        server.kill()
+        server.wait()
+
+
+@torch.no_grad()
+def perplexities(file, generator, text, context=64, chunks=12):
+    """Returns llama.cpp's and Nexa's. It scores the second half of each chunk, and starts each with any start token."""
+    (source := file.with_suffix(".txt")).write_text(text)
+    flags = "--ctx-size", context, "--batch-size", context, "--chunks", chunks, "--threads", 1, "--no-escape"
+    command = _FOUND.replace("llama-server", "llama-perplexity"), "--model", file, "--file", source, *flags
+    # Its logger is a thread, which on a busy machine may not get to the last line before the exit.
+    found = next(filter(None, (re.search(rf"\[{chunks}\]([\d.]+),", run(*command).stdout) for _ in range(9))))
+    tokenizer, model = generator.tokenizer, generator.model
+    ids = torch.tensor(tokenizer._prompt_ids(text)[: context * chunks]).view(chunks, context)
+    if tokenizer._start_ids:
+        ids[:, 0] = tokenizer._start_ids[0]
+    model.config._attn_implementation = "sdpa"
+    logits = model(ids).logits[:, context // 2 : -1]
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, context // 2 + 1 :].flatten())
+    return float(found[1]), float(loss.exp())
