@@ -146,7 +146,7 @@ def export(
     if kind not in _DTYPES:
         raise InputError(f"An export cannot have the format {kind}. {did_you_mean(kind, _DTYPES)}")
     if (name := str(dtype or _DTYPES[kind][0]).removeprefix("torch.").lower()) not in _DTYPES[kind]:
-        remedy = "That needs --format gguf." if name in _DTYPES["gguf"] else did_you_mean(name, _DTYPES[kind])
+        remedy = did_you_mean(name, _DTYPES[kind]) + " It is for --format gguf." * (name in _DTYPES["gguf"])
         raise InputError(f"An export cannot have the dtype {name}. {remedy}")
     with _library_call():
         import torch

@@ -19,7 +19,7 @@ from helpers import (
     run,
     state,
 )
-from open_models import SHORT, TEXT, TOKENIZERS, TURNS, YARN, edit_config, stock_logits, untrained_run
+from open_models import SHORT, TEXT, TOKENIZERS, TURNS, YARN, edit_config, stock_logits, untrained_export, untrained_run
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -74,6 +74,8 @@ def test_training_and_generation_compute_what_the_parent_does(upcycled, family):
         ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
         ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("llama", {"attention_bias": True}, "attention_bias"),
+        ("llama", {"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
+        ("llama", {"rope_scaling": YARN, "original_max_position_embeddings": 32}, "original_max_position_embeddings"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling.*dynamic"),
         ("llama", {"rope_scaling": YARN | {"attention_factor": 1.0}}, "attention_factor"),
@@ -92,6 +94,12 @@ def test_a_setting_that_is_not_computed_is_refused_by_name(upcycled, raw, tmp_pa
     edit_config(shutil.copytree(upcycled(family) / "source", tmp_path / "source"), **change)
     with pytest.raises(InputError, match=name):
         untrained_run(tmp_path / "source", raw, tmp_path / "run")
+
+
+def test_a_mistral_whose_layers_are_all_full_has_no_window(upcycled, raw, tmp_path):
+    source = shutil.copytree(upcycled("mistral") / "source", tmp_path / "source")
+    edit_config(source, layer_types=["full_attention"] * 2, sliding_window=8)
+    assert (stock_logits(untrained_export(source, raw, tmp_path)) - stock_logits(source)).abs().max() < 1e-4
 
 
 def test_a_misread_setting_is_caught_at_start(upcycled, raw, tmp_path, monkeypatch):
@@ -127,6 +135,8 @@ def test_the_experts_and_recipe_that_a_source_gets(upcycled, raw, tmp_path):
 
     dense = upcycled("llama") / "source"
     assert loaded(dense) == loaded(dense.with_name("run")) == loaded(dense.with_name("export")) == (4, 2, 1e-4)
+    for source, rate in ((dense, 30), (dense.with_name("run"), 1), (upcycled("mixtral") / "source", 1)):
+        assert Request(tmp_path / "new", None, init_from=source).load_config().nexa.optimizer.rates.router == rate
     assert loaded(dense, None, "nexa.model.num_experts=1") == (1, 1, 1e-4)
     assert loaded(dense, "mini", "nexa.model.num_experts=8", "nexa.model.num_experts_per_tok=3")[:2] == (8, 3)
     with pytest.raises(InputError, match="num_experts: 4 there, 8 here"):
@@ -157,6 +167,8 @@ def test_an_upcycled_run_specialises_and_resumes_without_its_source(learning, tm
     arguments, unbroken = learning
     source = shutil.copytree(arguments["init_from"], tmp_path / "source")
     Trainer(out=tmp_path / "run", stop_after=7, **arguments | {"init_from": source}).train()
+    edit_config(source, hidden_act="gelu")
+    Trainer("upcycle", out=tmp_path / "run", stop_after=9, **arguments | {"init_from": source}).train()
     shutil.rmtree(source)
     Trainer(out=tmp_path / "run", **arguments | {"init_from": source}).train()
     assert_identical(state(tmp_path / "run", 20), weights := state(unbroken, 20))

@@ -1,8 +1,9 @@
+import copy
 import shutil
 
 import pytest
 from helpers import write_jsonl
-from open_models import CHATML, TEXT, TURNS, open_model, tokenizer_of, untrained_export, untrained_run
+from open_models import CHATML, HEADERS, INST, TEXT, TURNS, open_model, tokenizer_of, untrained_export, untrained_run
 from transformers import AutoTokenizer, GenerationConfig
 
 from nexa_ds import Generator, Sampling, evaluate, prepare
@@ -61,6 +62,52 @@ def test_a_base_model_gets_nexas_template_and_no_stray_space(tmp_path, kind):
 def test_a_conversation_that_the_template_refuses_is_a_broken_record(tmp_path):
     with pytest.raises(InputError, match=r"a.jsonl:1: .*no system role.*--skip-broken"):
         encoded(tmp_path, tokenizer_of("metaspace"), {"messages": [{"role": "system", "content": "Hi"}, *TURNS]})
+
+
+def with_template(kind, template):
+    tokenizer = copy.deepcopy(tokenizer_of(kind))
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+LATE_SYSTEM = INST.replace("'[INST] ' +", "'[INST] ' + (messages[0].content + ' ' if loop.last else '') +").replace(
+    "{{ raise_exception('no system role') }}", ""
+)
+OPENS_THINKING = CHATML.replace("m.content", "m.content.split('</think>')[-1]").replace(
+    "assistant\\n", "assistant\\n<think>\\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("kind", "template", "trained"),
+    [
+        ("metaspace", LATE_SYSTEM, "It divides.</s> <think>\nR\n</think>\nenergy</s>"),
+        ("qwen", OPENS_THINKING, "It divides.<|im_end|>R\n</think>\nenergy<|im_end|>"),
+        ("llama3", CHATML, "It divides.<|im_end|><think>\nR\n</think>\nenergy<|im_end|><|end|>"),
+    ],
+    ids=["the system prompt only when asking", "reasoning opened by the prompt", "markers in plain text"],
+)
+def test_the_last_reply_follows_the_prompt_that_a_server_sends(tmp_path, kind, template, trained):
+    tokenizer, history = with_template(kind, template), [{"role": "system", "content": "Be brief."}, *TURNS[:3]]
+    ids, learned = encoded(tmp_path, tokenizer, {"messages": [*history, TURNS[3] | {"reasoning": "R"}]})
+    asked = tokenizer.apply_chat_template(history, add_generation_prompt=True).input_ids
+    assert ids[: len(asked)] == asked and "Be brief." in tokenizer.decode(ids) and learned == trained
+
+
+def test_what_a_template_would_drop_is_refused(tmp_path):
+    silent = with_template("metaspace", INST.replace("{{ raise_exception('no system role') }}", ""))
+    with pytest.raises(InputError, match="leaves out message 1, of the system"):
+        encoded(tmp_path, silent, {"messages": [{"role": "system", "content": "Hi"}, *TURNS]})
+    with pytest.raises(InputError, match="tool_calls"):
+        encoded(tmp_path, silent, {"messages": [TURNS[0], TURNS[1] | {"tool_calls": [{"name": "search"}]}]})
+
+
+def test_a_template_keeps_the_tokens_that_it_names(raw, tmp_path):
+    with_template("llama3", HEADERS.replace("'<|eot|>'", "eot_token")).save_pretrained(tmp_path / "plain")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "plain", extra_special_tokens={"eot_token": "<|eot|>"})
+    exported = untrained_export(open_model(tmp_path / "source", tokenizer=tokenizer), raw, tmp_path)
+    text = AutoTokenizer.from_pretrained(exported).apply_chat_template(TURNS, tokenize=False)
+    assert text == tokenizer.apply_chat_template(TURNS, tokenize=False) and text.count("<|eot|>") == 4
 
 
 def test_a_completion_keeps_its_first_space(upcycled):

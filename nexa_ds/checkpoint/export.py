@@ -41,7 +41,7 @@ def export(run: Path, out: Path, dtype: torch.dtype = torch.float32, notify: Cal
         raise InputError(f"{out} holds files other than an earlier export. Choose another --out.")
     stored = open_model(run, notify)
     if not stored.manifest:
-        raise InputError(f"{run} is already an export. Give the --out of `nexa pretrain`.")
+        raise InputError(f"{run} is already an export or an open model. Give the --out of `nexa pretrain`.")
     draft = out.with_name(f".{out.name}.partial")
     draft.mkdir(parents=True, exist_ok=True)
     try:

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from nexa_ds.checkpoint.stored import StoredModel
 from nexa_ds.checkpoint.tensors import RangeReader
 from nexa_ds.config.nexa_section import Model
+from nexa_ds.corpus.chat_template import _EXCHANGE
 from nexa_ds.errors import NexaError
 from nexa_ds.model.architectures import _parameter_shapes
 from nexa_ds.model.attention import choose_attention
@@ -35,8 +36,10 @@ def check_export(stored: StoredModel, directory: Path, dtype: torch.dtype) -> fl
     tokenizer, probes = AutoTokenizer.from_pretrained(directory), list(map(stored.tokenizer._prompt_ids, _PROBES))
     if tokenizer(list(_PROBES)).input_ids != probes or tokenizer.eos_token_id != stored.tokenizer.end_id:
         raise failure("transformers tokenizes differently")
-    if tokenizer.get_chat_template() != stored.tokenizer._chat.text:
-        raise failure("transformers reads another chat template")
+    if (sample := stored.tokenizer._chat.sample()) and sample != tokenizer.apply_chat_template(
+        _EXCHANGE, tokenize=False
+    ):
+        raise failure("transformers formats a conversation differently")
     model, report = AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32, output_loading_info=True)
     if problems := {kind: sorted(keys)[:3] for kind, keys in report.items() if keys}:
         raise failure(str(problems))

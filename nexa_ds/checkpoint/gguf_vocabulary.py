@@ -63,7 +63,12 @@ def _write_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int, allow
         writer.add_token_merges([" ".join(pair) for pair in merges] or [f"{_SPACE} {_SPACE}"])
     writer.add_add_space_prefix(kind.adds_space)
     _write_roles(writer, tokenizer)
-    return f"Warning: {kind.inexact}." if kind.inexact else kind.notice
+    notices = [f"Warning: {kind.inexact}." if kind.inexact else kind.notice]
+    if tokenizer._start_ids and not tokenizer._chat.sample().startswith(tokenizer._named["bos_token"]):
+        notices.append(
+            "Warning: llama.cpp puts the start token before a conversation, which the chat template does not."
+        )
+    return " ".join(filter(None, notices))
 
 
 def _write_roles(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
@@ -107,6 +112,8 @@ def _sentencepiece(definition: dict[str, Any], normalizers: list[Any], splits: l
         for pair in ((token[:cut], token[cut:]) for cut in range(1, len(token))):
             if pair[0] in vocabulary and pair[1] in vocabulary and pair not in merges:
                 raise _refusal(f"llama.cpp would join any two parts of a token, such as {pair}, and it does not")
+    if normalizers and (token := next((one for one in definition["added_tokens"] if one["normalized"]), None)):
+        raise _refusal(f"its added token {token['content']} takes in the space before it")
     if not splits and normalizers in ([_MARK_SPACES], [_ADD_SPACE, _MARK_SPACES]):
         return _Kind("llama", adds_space=len(normalizers) == 2)
     marking = {"type": "Metaspace", "replacement": _SPACE, "split": False}

@@ -8,18 +8,23 @@ from pathlib import Path
 from nexa_ds.errors import InputError
 
 _SMALL_FILES = [
-    "*config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
     "tokenizer.json",
+    "vocab.json",
+    "merges.txt",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
     "model.safetensors.index.json",
 ]
 
 
 def _is_hub_name(source: Path) -> bool:
-    """Whether `source` reads as OWNER/NAME. With a folder OWNER here, it is a mistyped path."""
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(source))) and not source.parent.exists()
+    """Whether `source` reads as OWNER/NAME. If OWNER is a folder here, or one in the manual, it is a mistyped path."""
+    is_local = source.parent.exists() or source.parent.name in ("runs", "models", "corpora", "checkpoints")
+    return not is_local and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(source)))
 
 
 def _hub_settings(name: str) -> Path:
@@ -34,16 +39,27 @@ def _hub_settings(name: str) -> Path:
 
 def _hub_model(name: str, notify: Callable[[str], None]) -> Path:
     """Return the folder that holds the model's settings, tokenizer and safetensors. No code or pickle is downloaded."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import list_repo_files, snapshot_download
 
     from nexa_ds.checkpoint.stock_weights import _weight_files
 
+    def has_weights() -> bool:
+        files = _weight_files(folder)
+        return bool(files) and all(map(Path.is_file, files))
+
     folder = _hub_settings(name)
-    if not (weights := _weight_files(folder)) or not all(map(Path.is_file, [*weights, folder / "tokenizer.json"])):
+    settings = folder / "tokenizer_config.json"
+    is_usable = has_weights() and settings.is_file()
+    if is_usable and ((folder / "chat_template.jinja").is_file() or b'"chat_template"' in settings.read_bytes()):
+        return folder
+    if not is_usable:
         notify(f"Downloading {name} into {folder.parents[2]}")
-        with _explained(name):
-            for files in (_SMALL_FILES, ["model*.safetensors"]):  # the weights come last, and so show that all is there
-                snapshot_download(name, revision=folder.name, allow_patterns=files, ignore_patterns="*/*")
+    with suppress(*[InputError] * is_usable), _explained(name):  # only the Hub knows whether a template is missing
+        snapshot_download(name, revision=folder.name, allow_patterns=_SMALL_FILES)
+        if not has_weights():  # they come last, and so show that all is there
+            snapshot_download(name, revision=folder.name, allow_patterns="model*.safetensors", ignore_patterns="*/*")
+        if not has_weights() or not settings.is_file():  # offline, a download ends without an error
+            list_repo_files(name, revision=folder.name)
     if not _weight_files(folder):
         raise _no_safetensors(name)
     return folder

@@ -45,9 +45,13 @@ def newest_usable(run: Path, team: Team, was_saved: bool, notify: Callable[[str]
 
 def check_architecture(stored: Model, wanted: Model, origin: object) -> None:
     """Raise if the two architectures differ in more than context length, RoPE settings or initialisation."""
+    if changes := _architecture_changes(stored, wanted):
+        raise InputError(f"{origin} holds another model ({changes}). Use its settings, or another --out.")
+
+
+def _architecture_changes(stored: Model, wanted: Model) -> str:
     old, new = (model.model_dump(exclude=_ADJUSTABLE) | {"head_dim": model.head_size} for model in (stored, wanted))
-    if changes := [f"nexa.model.{key}: {old[key]} there, {new[key]} here" for key in old if old[key] != new[key]]:
-        raise InputError(f"{origin} holds another model ({'; '.join(changes)}). Use its settings, or another --out.")
+    return "; ".join(f"nexa.model.{key}: {old[key]} there, {new[key]} here" for key in old if old[key] != new[key])
 
 
 def check_resume(

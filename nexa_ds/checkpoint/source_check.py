@@ -30,7 +30,8 @@ def _check_source(source: StoredModel, model: Model, weights: RangeReader) -> st
     if needed > device_bytes(torch.device("cpu"), 1) / 2:
         return f"Its logits are not compared with stock transformers', which would take {needed / 2**30:,.0f} GiB."
     stock = _stock_model(source.path)
-    model = model.model_copy(update={"rope_parameters": source.model.rope_parameters})  # the user may have changed it
+    unless = ", before your change to RoPE" * (model.rope_parameters != source.model.rope_parameters)
+    model = model.model_copy(update={"rope_parameters": source.model.rope_parameters})
     for text in _PROBES:
         tokens = torch.tensor([source.tokenizer._prompt_ids(text)[: source.model._longest_chunk]])
         # Far apart, since RoPE's scaling changes little between neighbours.
@@ -39,7 +40,7 @@ def _check_source(source: StoredModel, model: Model, weights: RangeReader) -> st
         expected = stock(tokens, attention_mask=torch.ones_like(tokens), position_ids=positions, use_cache=False).logits
         difference = float((_training_logits(model, weights, tokens, torch.bfloat16, positions) - expected).abs().max())
         if difference <= _TOLERANCE * max(1.0, float(expected.abs().max())):
-            return f"Its logits are within {difference:.1g} of stock transformers'."
+            return f"Its logits are within {difference:.1g} of stock transformers'{unless}."
     raise InputError(
         f"Nexa's logits for {source.path} differ from stock transformers' by {difference:.2g}. Its weights are "
         "damaged, or config.json has a setting that Nexa does not compute. Choose another model."

@@ -21,6 +21,7 @@ _FIXED: dict[str, tuple[Any, ...]] = {  # the values that Nexa's step computes
     "is_causal": (True,),
     "quantization_config": (),
     "per_layer_config": ({},),
+    "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
 }
 _FIXED_IN_ROPE = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
 _TRAINING_NOISE = ("attention_dropout", "router_jitter_noise")
@@ -67,7 +68,7 @@ def _as_model(given: dict[str, Any]) -> Model:
     settings = _with_defaults(given)
     shape = {key: settings[key] for key in Model.model_fields if settings.get(key) is not None}
     shape |= {"architecture": architecture, "rope_parameters": _rope(settings)}
-    if kind not in ("mistral", "mixtral"):  # the others ignore it
+    if kind not in ("mistral", "mixtral") or (kind == "mistral" and "layer_types" in given):  # stock ignores it there
         shape.pop("sliding_window", None)
     if kind != "qwen3_moe":
         shape |= {"moe_intermediate_size": settings["intermediate_size"], "norm_topk_prob": True}
@@ -90,6 +91,8 @@ def _rope(settings: dict[str, Any]) -> dict[str, Any]:
     rope = {key: value for key, value in settings["rope_parameters"].items() if value is not None and key != "type"}
     if rope["rope_type"] not in ("default", "linear", "yarn", "llama3"):
         raise ValueError(f"rope_scaling (rope_parameters) is of type {rope['rope_type']}, which Nexa does not compute")
+    if (original := rope.get(key := "original_max_position_embeddings")) and settings.get(key, original) != original:
+        raise ValueError(f"{key} is {settings[key]}, but {original} in rope_scaling (rope_parameters)")
     for key in sorted(rope.keys() - Rope.model_fields.keys()):
         if (value := rope.pop(key)) != _FIXED_IN_ROPE.get(key):
             raise ValueError(f"rope_scaling (rope_parameters) has {key} {value!r}, which Nexa does not compute")

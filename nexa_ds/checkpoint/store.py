@@ -78,9 +78,12 @@ def no_model(path: Path) -> InputError:
         )
     if any(path.glob("pytorch_model*.bin")):
         return _no_safetensors(path)
+    clash = len(path.parts) == 2 and not path.exists() and path.parent.is_dir()
     return InputError(
         f"{path} holds no usable checkpoint and no exported model. Give the --out of `nexa pretrain` or `nexa export`, "
         "a folder with config.json and model.safetensors, or a Hugging Face name as OWNER/NAME."
+        + f" Since {path.parent} is a folder here, this was taken as a path."
+        * clash
     )
 
 

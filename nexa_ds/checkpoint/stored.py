@@ -77,6 +77,8 @@ def open_model(path: Path, notify: Callable[[str], None] = print) -> StoredModel
 
 
 def _open_folder(folder: Path) -> StoredModel:
+    if (folder / "adapter_config.json").exists():
+        raise InputError(f"{folder} has an adapter (adapter_config.json), which Nexa does not apply. Merge it first.")
     model = _model_in(folder)
     weights, tokenizer = _stock_weights(folder, model, _is_dense(_read_settings(folder))), load_tokenizer(folder)
     if tokenizer.size > (model.vocab_size or 0):

@@ -38,6 +38,9 @@ def command(
     for line in filter(None, map(str.strip, _typed_lines() if is_live else _piped_lines())):
         if line in ("/exit", "/quit"):
             return
+        if line == "/help":
+            say(_HELP)
+            continue
         if line == "/reset":
             conversation.turns.clear()
             continue
@@ -53,9 +56,10 @@ def command(
 def _typed_lines() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401 (it gives `input` line editing and history)
-    with suppress(EOFError, KeyboardInterrupt):
+    with suppress(EOFError):
         while True:
-            yield input("\n> ")
+            with suppress(KeyboardInterrupt):  # it drops the line
+                yield input("\n> ")
     print()
 
 

@@ -37,11 +37,11 @@ def command(
     from nexa_ds.model.sizes import model_sizes
     from nexa_ds.planning.layout import Cluster, assess, recommend
     from nexa_ds.planning.memory import vocabulary
-    from nexa_ds.session.init_source import _new_config
+    from nexa_ds.session.init_source import _new_config, _Source
     from nexa_ds.telemetry.terminal import print_table, quiet_libraries
 
     quiet_libraries()
-    loaded = _new_config(config, overrides or (), init_from and init_from.expanduser())
+    loaded = _new_config(config, overrides or (), _Source.at(init_from.expanduser()) if init_from else None)
     device = "cpu" if cpu else "cuda"
     width = 4 if loaded.precision(device, fast_bf16=not cpu or _this_cpu_has_bf16()) == "fp32" else 2
     cluster = Cluster(gpus, gpu_memory * 2**30, gpus_per_node, device, width)

@@ -67,8 +67,12 @@ def _message(message: Any) -> _Message:
     content = message.get("content", message.get("value"))
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
         content = "".join(str(part["text"]) for part in content)
-    if role not in _ROLES or not isinstance(content, str):
+    if role not in _ROLES:
         raise ValueError(f"a message needs text and a role of system, user or assistant, not {role!r}")
+    if message.get("tool_calls"):
+        raise ValueError("a message has tool_calls, which Nexa does not format")
+    if not isinstance(content, str):
+        raise ValueError(f"a message of the {_ROLES[role]} has no text as its content")
     reasoning = _ROLES[role] == "assistant" and (message.get("reasoning") or message.get("reasoning_content"))
     return {"role": _ROLES[role], "content": content} | ({"reasoning_content": str(reasoning)} if reasoning else {})
 

@@ -1,5 +1,6 @@
 """Format conversations with a model's own chat template, and find the assistant's part of the result."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,21 +8,25 @@ from os.path import commonprefix
 
 from nexa_ds.corpus.chat import CHAT_TEMPLATE, Span, _Message, _thinking, render
 
-_PLACEHOLDER = "\ue000reply\ue001"  # private-use characters, which no text has
+_PLACEHOLDER = "\ue000text\ue001"  # private-use characters, which no text has
+_EXCHANGE = [{"role": role, "content": "a"} for role in ("user", "assistant")]
 
 
 @dataclass(frozen=True)
 class _Template:
-    """A Jinja chat template, the tokens that it may name (such as bos_token), and all special tokens."""
+    """A Jinja chat template, the tokens that it may name (such as bos_token), and all added tokens."""
 
     text: str
     named: dict[str, str]
-    special: tuple[str, ...]
+    added: tuple[str, ...]
 
     @property
     def is_nexas(self) -> bool:
         """Whether `corpus/chat.py` gives the same text, which spares the import of `transformers`."""
         return self.text == CHAT_TEMPLATE
+
+    def mentions(self, token: str) -> bool:
+        return token in re.sub(r"(?s)\{#.*?#\}", "", self.text)
 
     def render(self, messages: Sequence[_Message], asks: bool = False) -> str:
         """Return the conversation's text. With `asks`, it ends where a reply begins. Raises ValueError if refused."""
@@ -39,44 +44,67 @@ class _Template:
             raise ValueError(f"the model's chat template refuses the conversation ({error})") from None
 
     def spans(self, messages: Sequence[_Message]) -> list[Span]:
-        """Split the conversation's text into context and replies. A reply includes the token that ends its turn.
+        """Split a conversation into context and replies. A reply includes the marker that ends its turn.
 
-        Templates trim and rewrite what they are given, so a reply is whatever changes when a placeholder takes its
-        place. The text stops after the last reply.
+        The text is the prompt that a server would send for the last reply, and then that reply. Templates trim and
+        rewrite what they are given, so an earlier reply is whatever changes when a placeholder takes its place.
         """
-        whole, spans, done = self.render(messages), list[Span](), 0
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            before, after = self._around(messages, index)
-            start = len(commonprefix([whole, before]))
-            end = len(whole) - len(commonprefix([whole[start:][::-1], after[::-1]]))
-            end += len(commonprefix([whole[end:], self._closing(after)]))
-            if whole.startswith(asked := self.render(messages[:index], asks=True) if index else whole):
-                start = min(start, len(asked))  # what the template puts before a reply, such as <think>, is learned
-            spans += [Span(whole[done:start], False), Span(whole[max(start, done) : end], True)]
-            done = end
-        return spans
+        *history, _ = messages
+        if not history:
+            raise ValueError("the conversation has nothing before its reply")
+        prompt, spans, done = self.render(history, asks=True), list[Span](), 0
+        before, after = self._around(messages, len(history))
+        closing = self._closing(after)
+        for index, message in enumerate(history):
+            around = self._around(history, index, asks=True) if message["role"] != "user" else None
+            if around and message["role"] == "assistant":
+                start, end = _between(prompt, *around, closing)
+                spans += [Span(prompt[done:start], False), Span(prompt[max(start, done) : end], True)]
+                done = end
+        whole = self.render(messages)
+        reply = whole[len(prompt) : _between(whole, before, after, closing)[1]]
+        written = _thinking(messages[-1]) + messages[-1]["content"]
+        if not whole.startswith(prompt) or ("</think>" in written and "</think>" not in reply):
+            reply = _as_generated(written, prompt, before) + closing
+        return [*spans, Span(prompt[done:], False), Span(reply, True)]
 
-    def turn_end(self) -> str:
-        """The special token after a reply, or ""."""
+    def sample(self) -> str:
+        """The text of a short exchange, or "" if the template refuses it."""
         with suppress(ValueError):
-            if not self.is_nexas:
-                exchange = [{"role": role, "content": "a"} for role in ("user", "assistant")]
-                return self._closing(self._around(exchange, 1)[1]).strip()
+            return self.render(_EXCHANGE)
         return ""
 
-    def _around(self, messages: Sequence[_Message], index: int) -> tuple[str, str]:
-        marked = [*messages[:index], {"role": "assistant", "content": _PLACEHOLDER}, *messages[index + 1 :]]
-        before, found, after = self.render(marked).partition(_PLACEHOLDER)
+    def turn_end(self) -> str:
+        """The added token after a reply, or ""."""
+        with suppress(ValueError):
+            if not self.is_nexas and (marker := self._closing(self._around(_EXCHANGE, 1)[1]).strip()) in self.added:
+                return marker
+        return ""
+
+    def _around(self, messages: Sequence[_Message], index: int, asks: bool = False) -> tuple[str, str]:
+        role = messages[index]["role"]
+        marked = [*messages[:index], {"role": role, "content": _PLACEHOLDER}, *messages[index + 1 :]]
+        before, found, after = self.render(marked, asks).partition(_PLACEHOLDER)
         if not found:
-            raise ValueError("the model's chat template leaves out a reply of the conversation")
+            raise ValueError(f"the model's chat template leaves out message {index + 1}, of the {role}")
         return before, after
 
     def _closing(self, after: str) -> str:
-        """The start of `after`, up to the end of the special token that it begins with."""
+        """The marker that `after`, the text after a last reply, begins with: an added token, or else a line."""
         rest = after.lstrip()
-        token = max(
-            (token for token in (*self.special, self.named["eos_token"]) if rest.startswith(token)), key=len, default=""
-        )
-        return token and after[: len(after) - len(rest)] + token
+        marker = max(filter(rest.startswith, self.added), key=len, default=rest.partition("\n")[0].rstrip())
+        return marker and after[: len(after) - len(rest)] + marker
+
+
+def _between(text: str, before: str, after: str, closing: str) -> tuple[int, int]:
+    """Where `text` departs from `before` and rejoins `after`, with `closing` if that follows."""
+    start = len(commonprefix([text, before]))
+    end = len(text) - len(commonprefix([text[start:][::-1], after[::-1]]))
+    return start, end + len(closing) * text.startswith(closing, end)
+
+
+def _as_generated(reply: str, prompt: str, before: str) -> str:
+    """A reply as the model would write it after `prompt`. In a finished conversation it comes after `before`."""
+    if prompt.rstrip().endswith("<think>"):  # the template opens the reasoning for it
+        return reply.lstrip().removeprefix("<think>").lstrip() if "</think>" in reply else f"\n</think>\n{reply}"
+    return " " * (before.endswith(" ") and not prompt[-1:].isspace()) + reply

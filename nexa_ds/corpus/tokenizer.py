@@ -46,12 +46,12 @@ class Tokenizer:
         text = self._template["chat_template"]
         if isinstance(text, list):  # several, by name
             text = next((one for one in text if one["name"] == "default"), text[0])["template"]
-        special = [token.content for token in self._served.get_added_tokens_decoder().values() if token.special]
-        return _Template(text, self._named, tuple(special))
+        added = [token.content for token in self._served.get_added_tokens_decoder().values()]
+        return _Template(text, self._named, (*added, self.end_token))
 
     @cached_property
     def _named(self) -> dict[str, str]:
-        named = {role: token for role, token in json.loads(self.roles).items() if role in _ROLES}
+        named = {role: token for role, token in json.loads(self.roles).items() if role != _STOPS}
         return {"eos_token": self.end_token, "pad_token": self.end_token} | named
 
     @cached_property
@@ -64,7 +64,8 @@ class Tokenizer:
         """The tokens that are marked special, but are not control tokens."""
         control = {*self._named.values(), *json.loads(self.roles).get(_STOPS, ())}
         control |= {*map(self._served.id_to_token, self._start_ids), getattr(self._served.model, "unk_token", None)}
-        return [token for token in self._chat.special if token not in control and token not in self._chat.text]
+        special = [token.content for token in self._served.get_added_tokens_decoder().values() if token.special]
+        return [token for token in special if token not in control and not self._chat.mentions(token)]
 
     @cached_property
     def backend(self) -> Backend:
@@ -137,6 +138,8 @@ class Tokenizer:
             "model_input_names": ["input_ids", "attention_mask"],
             **self._template,
         }
+        if extra := {role: token for role, token in self._named.items() if role not in (*_ROLES, "eos_token")}:
+            settings["extra_special_tokens"] = extra
         if getattr(self._served.pre_tokenizer, "add_prefix_space", False):  # transformers 4 would turn it off
             settings["add_prefix_space"] = True
         write_text(directory / "tokenizer.json", self.definition)
@@ -184,5 +187,6 @@ def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
         backend.post_processor = processors.TemplateProcessing("start $A", "start $A start:1 $B:1", special)
         settings.setdefault("bos_token", "".join(tokens))
     templates = {key: settings[key] for key in _TEMPLATES if key in settings}
-    roles = {key: settings[key] for key in (*_ROLES, _STOPS) if key in settings}
+    named = [key for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)]
+    roles = {key: settings[key] for key in (*named, _STOPS) if key in settings and key != "eos_token"}
     return Tokenizer(backend.to_str(), end, json.dumps(templates) * bool(templates), json.dumps(roles))

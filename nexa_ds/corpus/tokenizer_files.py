@@ -15,6 +15,7 @@ _WRITTEN = {
     *(*_ROLES, *_TEMPLATES, _STOPS, "eos_token", "tokenizer_class", "add_prefix_space"),
     *("clean_up_tokenization_spaces", "model_input_names", "model_max_length"),
 }
+_GENERATION = ("generation_config.json", "config.json")  # the first that exists holds
 _READ_BY_STOCK = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
 
 
@@ -34,7 +35,7 @@ def _read_tokenizer(source: str | Path) -> tuple[Backend, dict[str, Any]]:
                 settings[role] = settings[role]["content"]
         if file.with_name("chat_template.jinja").is_file():
             settings["chat_template"] = file.with_name("chat_template.jinja").read_text("utf-8")
-        return backend, _with_stops(backend, settings, _json_in(file.with_name("generation_config.json")))
+        return backend, _with_stops(backend, settings, file.parent)
     except Exception as error:  # tokenizers raises the bare class
         raise InputError(
             f"Cannot load the tokenizer {source}: {(str(error).strip() or repr(error)).splitlines()[0]}\n"
@@ -55,22 +56,23 @@ def _read_by_stock(source: str) -> tuple[Backend, dict[str, Any]]:
     loaded = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if loaded.backend_tokenizer.get_vocab_size(with_added_tokens=False) <= len(loaded.all_special_tokens):
         raise ValueError("it has no tokenizer.json")  # transformers makes an empty one up
+    if loaded.split_special_tokens:
+        raise ValueError("it sets split_special_tokens, under which a server spells out the chat template's markers")
     settings = loaded.special_tokens_map | {_STOPS: loaded.init_kwargs.get(_STOPS)}
     settings |= {key: getattr(loaded, key, None) for key in _TEMPLATES}
     if isinstance(named := settings["chat_template"], dict):
         settings["chat_template"] = [{"name": name, "template": text} for name, text in named.items()]
-    found = cached_file(
-        source,
-        "generation_config.json",
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
     backend = Backend.from_str(loaded.backend_tokenizer.to_str())
-    return backend, _with_stops(backend, settings, _json_in(Path(found)) if found else {})
+    if not (folder := Path(source)).is_dir():
+        optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        found = [cached_file(source, name, **optional) for name in _GENERATION]
+        folder = Path(next(filter(None, found), source)).parent
+    return backend, _with_stops(backend, settings, folder)
 
 
-def _with_stops(backend: Backend, settings: dict[str, Any], generation: dict[str, Any]) -> dict[str, Any]:
-    """Add the other tokens at which the model's generation config ends a reply, and drop what is unset."""
+def _with_stops(backend: Backend, settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Add the other tokens at which the model in `folder` ends a reply, and drop what is unset."""
+    generation: dict[str, Any] = next(filter(None, (_json_in(folder / name) for name in _GENERATION)), {})
     ids = generation.get("eos_token_id")
     stops = [backend.id_to_token(one) for one in (ids if isinstance(ids, list) else [ids]) if one is not None]
     stops = [token for token in stops if token and token != settings.get("eos_token")]

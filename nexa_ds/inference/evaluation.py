@@ -44,7 +44,8 @@ def evaluate(
     with tempfile.TemporaryDirectory() as scratch:
         inputs = data or list(map(str, _saved_corpus(stored.manifest["corpus"], _run_of(stored.path))))
         corpus = Corpus(locate_corpus(inputs, Path(scratch), Options(tokenizer=str(stored.path)), say))
-        _check_tokenizer(corpus.paths, stored.tokenizer, path)
+        if data or corpus.tokenizer_fingerprint != stored.tokenizer.fingerprint:
+            _check_tokenizer(corpus.paths, stored.tokenizer, path)
         chunks = validation_chunks(corpus.split("validation", seq_len), tokens_per_domain)
     if not chunks:
         raise InputError("The corpus has no validation documents. Prepare it with more than one document a domain.")

@@ -11,7 +11,7 @@ from nexa_ds.corpus.locate import locate_corpus
 from nexa_ds.corpus.matching import _difference
 from nexa_ds.corpus.prepare import Options
 from nexa_ds.corpus.sources import _all_files
-from nexa_ds.corpus.store import _read_manifest, corpus_parts, is_corpus
+from nexa_ds.corpus.store import Corpus, _read_manifest, corpus_parts, is_corpus
 from nexa_ds.corpus.tokenizer import Tokenizer
 from nexa_ds.errors import InputError
 from nexa_ds.session.branch import _link_folder
@@ -55,6 +55,14 @@ def _next_corpus(
     ]
     options = Options(vocab_size=vocab_size, tokenizer=str(run.resolve()))
     return _extended_corpus(request.data, kept, run / "corpus", options, notify, progress)
+
+
+def _is_corpus_of(manifest: dict[str, Any], paths: list[Path]) -> bool:
+    """Whether a checkpoint was trained on just this corpus, which then suits it, whichever release accepted it."""
+    with suppress(InputError):
+        corpus, saved = Corpus(paths), manifest["corpus"]
+        return all(getattr(corpus, key) == saved[key] for key in ("fingerprint", "tokenizer_fingerprint"))
+    return False
 
 
 def _take_parents_corpus(described: dict[str, Any], parent: Path, run: Path, is_needed: bool) -> dict[str, Any]:

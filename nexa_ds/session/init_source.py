@@ -23,6 +23,15 @@ class _Source(NamedTuple):
     model: Model
     is_dense: bool = False
     is_open: bool = False  # it, or the first of its lineage, was not trained by Nexa
+    router_rate: float = 1.0  # for a router that is already trained; a new one has the recipe's
+    is_continued: bool = False
+
+    @classmethod
+    def continuing(cls, run: Path) -> "_Source":
+        """The model of a run that goes on, or branches."""
+        source = cls.at(run)
+        saved = _newest_manifest(run)["config"]["nexa"]["optimizer"]
+        return source._replace(router_rate=saved["rates"]["router"], is_continued=True) if source.is_open else source
 
     @classmethod
     def at(cls, source: Path) -> "_Source":
@@ -39,11 +48,14 @@ class _Source(NamedTuple):
 
         def load(**changes: int) -> RunConfig:
             model = self.model.model_dump() | changes | {"max_position_embeddings": _UNSET}
-            return load_config(name, overrides, {"nexa": {"model": model}}, version)
+            return load_config(name, overrides, {"nexa": {"model": model, "optimizer": optimizer}}, version)
 
-        config = load(num_experts=_EXPERTS) if self.is_dense else load()
-        if self.is_dense and config.nexa.model.num_experts >= _EXPERTS_USED:
-            config = load(num_experts=_EXPERTS, num_experts_per_tok=_EXPERTS_USED)
+        may_upcycle = self.model.num_experts == 1 and not self.is_continued
+        optimizer = {} if may_upcycle else {"rates": {"router": self.router_rate}}
+        experts = _EXPERTS if self.is_dense else self.model.num_experts
+        config = load(num_experts=experts)
+        if may_upcycle and config.nexa.model.num_experts >= _EXPERTS_USED:
+            config = load(num_experts=experts, num_experts_per_tok=_EXPERTS_USED)
         if config.nexa.model.max_position_embeddings == _UNSET:
             context = max(self.model.max_position_embeddings, config.nexa.batch.seq_len)
             config = parse_config(config.model_dump(), [f"nexa.model.max_position_embeddings={context}"])
@@ -51,14 +63,14 @@ class _Source(NamedTuple):
 
 
 def _new_config(
-    name: str | None, overrides: Sequence[str], source: Path | None, version: int | None = None
+    name: str | None, overrides: Sequence[str], source: _Source | None, version: int | None = None
 ) -> RunConfig:
     """The config of a run from `source`, or from nothing. `version` is that of the shipped recipe, if it is fixed.
 
     From trained weights it is v1 by default: v2's rates suit its own starting sizes, and would erase what those know.
     """
     if source:
-        return _Source.at(source).config(name, overrides, version or 1)
+        return source.config(name, overrides, version or 1)
     if name == _OPEN_RECIPE:
         raise InputError(f"The config {_OPEN_RECIPE} has no model of its own. Pass --init-from MODEL.")
     return load_config(name or "tiny", overrides, recipe_version=version)

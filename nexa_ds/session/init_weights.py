@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nexa_ds.checkpoint.restore import check_architecture
+from nexa_ds.checkpoint.restore import _architecture_changes
 from nexa_ds.checkpoint.stock_settings import _unused_settings
 from nexa_ds.checkpoint.stock_weights import _Upcycled, _weight_files
 from nexa_ds.checkpoint.stored import StoredModel
@@ -26,7 +26,8 @@ def _initial_weights(parent: StoredModel, nexa: Nexa, source: Path, team: Team) 
         made = {key: getattr(model, key) for key in ("num_experts", "num_experts_per_tok", "norm_topk_prob")}
         was, weights = was.model_copy(update=made), _Upcycled(weights, was, InitialWeights._of(nexa))
         sentences.append(f"Each MLP becomes {model.num_experts} experts of a {_architecture(model).title}.")
-    check_architecture(was, model, source)
+    if changes := _architecture_changes(was, model):
+        raise InputError(f"{source} holds another model ({changes}). Its shape is kept, so leave those keys unset.")
     if not all(team.gather(bool(parent.manifest or _weight_files(parent.path)))):
         raise InputError(f"Some nodes cannot see {parent.path}. Put the model, or HF_HOME, on storage that all share.")
     if not parent._is_nexas:

@@ -21,7 +21,14 @@ from nexa_ds.errors import InputError, Interrupted
 from nexa_ds.files import publish, write_json
 from nexa_ds.session import branch
 from nexa_ds.session.continuation import _continued, _fresh_start, _Notice, _with_its_stage
-from nexa_ds.session.corpora import _begin_with, _data_names, _first_corpus, _next_corpus, _take_parents_corpus
+from nexa_ds.session.corpora import (
+    _begin_with,
+    _data_names,
+    _first_corpus,
+    _is_corpus_of,
+    _next_corpus,
+    _take_parents_corpus,
+)
 from nexa_ds.session.init_weights import _initial_weights
 from nexa_ds.session.recovery import _last_healthy, _supersede
 from nexa_ds.session.request import Request
@@ -122,7 +129,9 @@ class _Opening:
         request, run, team = self.request, self.request.out, self.team
         manifest, is_new = read_manifest(checkpoint), checkpoint.name == branch._DRAFT
         if (source := request.init_from) and not {str(source), str(source.resolve())} & set(manifest["init_from"]):
-            raise InputError(f"{run} holds a run that did not start from {source}. Choose another --out.")
+            raise InputError(
+                f"{run} holds a run that did not start from {source}. Leave out --init-from, or choose another --out."
+            )
         if request.branch_from:
             branch._check_is_branch(manifest, request.branch_from, run)
         if request.anneal:
@@ -132,7 +141,8 @@ class _Opening:
         saved, vocab_size = [accepted["corpus"], manifest["corpus"]], config.nexa.data.vocab_size
         paths = team.from_first(lambda: _next_corpus(request, saved, vocab_size, self.recorder.say, self._check_stop))
         owner = _parse_branch(request.branch_from)[0] if is_new and request.branch_from else run
-        team.from_first(lambda: _check_tokenizer(paths, tokenizer, owner))
+        if not team.from_first(lambda: _is_corpus_of(manifest, paths)):
+            team.from_first(lambda: _check_tokenizer(paths, tokenizer, owner))
         corpus = Corpus(paths)
         corpus.tokenizer = tokenizer  # the run saves this one
         config = _with_vocabulary(config, tokenizer.size)

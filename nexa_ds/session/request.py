@@ -13,7 +13,7 @@ from nexa_ds.checkpoint.store import checkpoints_of
 from nexa_ds.config import RunConfig
 from nexa_ds.config.loading import _recipe_version_in
 from nexa_ds.errors import InputError, require
-from nexa_ds.session.init_source import _new_config
+from nexa_ds.session.init_source import _new_config, _Source
 from nexa_ds.session.saved import _branch_points, _inherited_config, _newest_manifest, _parse_branch, _record_of
 
 
@@ -42,9 +42,11 @@ class Request:
         points = _branch_points(self.branch_from) if self.branch_from and not own else own
         version = _recipe_version_in([*(point / "manifest.json" for point in points), self.out / "config.json"])
         was_fine_tuned = points and _newest_manifest(points[0]).get("init_from")
-        source = self.init_from or (points[0] if was_fine_tuned else None)
-        if source and own and not source.exists():  # a resumed run has no need of its source, which may be gone
-            source = self.out
+        # A run that has begun keeps its own model. Its source may be gone, or may read differently now.
+        if points and (self.init_from or was_fine_tuned):
+            source: _Source | None = _Source.continuing(self.out if own else points[0])
+        else:
+            source = _Source.at(self.init_from) if self.init_from else None
         return _with_monitors(_new_config(self.config, self.overrides, source, version))
 
     def _saved_settings(self, own: list[Path]) -> dict[str, Any] | None:
