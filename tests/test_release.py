@@ -110,9 +110,10 @@ def test_the_v1_configs_are_the_releases_own(release):
 
 
 def test_the_same_files_give_the_same_corpus(project):
-    nexa("prepare", "raw", "--out", "again", "--vocab-size", 400, cwd=project)
+    nexa("prepare", "raw", "--out", "again", "--tokenizer", "corpus", cwd=project)
     old, new = ({path.name: path.read_bytes() for path in (project / name).iterdir()} for name in ("corpus", "again"))
-    assert old == new and json.loads(old["manifest.json"])["domains"]["saved"]["documents"] == 9
+    was, now = (json.loads(files.pop("manifest.json")) for files in (old, new))
+    assert old == new and was.items() <= now.items() and was["domains"]["saved"]["documents"] == 9
 
 
 @pytest.mark.parametrize(
