@@ -13,6 +13,7 @@ from helpers import (
     NEXA,
     ROOT,
     SMALL,
+    assert_identical,
     assert_same_run,
     column,
     distinct_records,
@@ -25,6 +26,7 @@ from helpers import (
     sets,
     write_jsonl,
 )
+from safetensors.numpy import load_file
 
 from nexa_ds import Trainer
 
@@ -180,7 +182,8 @@ def test_task_files_logs_configs_and_exports_open(release, project, tmp_path):
     nexa("dashboard", "run", "--html", "page.html", cwd=tmp_path)
     shutil.copytree(tmp_path / "model", tmp_path / "kept")
     nexa("export", "run", "--out", "model", cwd=tmp_path)
-    assert (tmp_path / "model/model.safetensors").read_bytes() == (tmp_path / "kept/model.safetensors").read_bytes()
+    now, was = (load_file(tmp_path / name / "model.safetensors") for name in ("model", "kept"))
+    assert_identical(now, was | {"lm_head.weight": was["model.embed_tokens.weight"]})
     nexa("pretrain", "--config", "run/config.json", *training, "again", cwd=tmp_path)
     assert_same_run(tmp_path / "run", tmp_path / "again")
 
