@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
+# Most of a test's time goes to starting Python, on one core, so two run at once.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 .PHONY: install demo test test-slow test-gpu gpu-report lint lock
 
@@ -29,10 +31,10 @@ demo: install
 	$(BIN)/nexa generate models/demo --prompt "Returns the" --max-new-tokens 60 --temperature 0.7 --top-k 20
 
 test: install
-	$(BIN)/pytest -q
+	$(PYTEST)
 
 test-slow: .venv/.clients .venv/transformers4
-	$(BIN)/pytest -q -m slow
+	$(PYTEST) -m slow
 
 test-gpu: install
 	$(BIN)/pytest -q -m gpu

@@ -15,7 +15,7 @@ from nexa_ds.cluster.library_call import _library_call
 from nexa_ds.errors import InputError, did_you_mean
 from nexa_ds.files import exclusive, write_json
 from nexa_ds.session.registry import _bring_up_to_date
-from nexa_ds.telemetry.terminal import ProgressBar, print_table, say
+from nexa_ds.telemetry.terminal import ProgressBar, say
 
 _AnyPath = str | os.PathLike[str]
 _DTYPES = {"hf": ("float32", "bfloat16"), "gguf": ("float16", "bfloat16", "float32", "q8_0")}  # the default first
@@ -28,7 +28,7 @@ def prepare(
     text_field: str | Sequence[str] | None = None,
     domain_field: str | None = None,
     domain: str | None = None,
-    prompt_field: str | None = None,
+    prompt_field: str | Sequence[str] | None = None,
     response_field: str | None = None,
     reasoning_field: str | None = None,
     tokenizer: _AnyPath | None = None,
@@ -41,6 +41,9 @@ def prepare(
     overwrite: bool = False,
     readers: Mapping[str, Callable[[Path], Iterable[str | dict[str, Any]]]] | None = None,
     reuse: bool = True,
+    domain_from: str | None = None,
+    drop_near_duplicates: bool = False,
+    decontaminate: _AnyPath | Sequence[_AnyPath] | None = None,
 ) -> Path:
     """Turn files, folders and globs into a tokenized corpus, and return its path.
 
@@ -48,18 +51,22 @@ def prepare(
     records. With `reuse`, a corpus that the same call made from the same files is kept, so a script can run again.
     """
     from nexa_ds.corpus import prepare as corpus
+    from nexa_ds.corpus.account import _print_domains, _print_inputs, _read_inputs
     from nexa_ds.corpus.documents import Reading
     from nexa_ds.corpus.fields import Fields
-    from nexa_ds.corpus.sources import find_sources
+    from nexa_ds.corpus.sources import _list_inputs
     from nexa_ds.corpus.store import is_corpus
 
     for pair, both in (
         ("--domain-field and --domain", domain_field and domain),
+        ("--domain-from and --domain or --domain-field", domain_from and (domain or domain_field)),
         ("--tokenizer and --vocab-size", tokenizer and vocab_size),
         ("--text-field and --prompt-field or --response-field", text_field and (prompt_field or response_field)),
     ):
         if both:
             raise InputError(f"{pair} exclude each other. Pass one.")
+    if domain_from not in (None, "file", "folder"):
+        raise InputError(f"--domain-from is {domain_from}. {did_you_mean(str(domain_from), ('file', 'folder'))}")
     _check_number("vocab_size", vocab_size, 257)
     _check_number("validation_fraction", validation_fraction, 0.0, 0.5)
     _check_number("workers", workers, 1)
@@ -71,10 +78,14 @@ def prepare(
     if part and is_corpus(whole):
         raise InputError(f"{whole} is a whole corpus, which would hide parts inside it. Choose another --out.")
     text = (text_field,) if isinstance(text_field, str) else tuple(text_field or ())
-    fields = Fields(text, domain_field, domain, prompt_field, response_field, reasoning_field)
+    prompt = prompt_field if isinstance(prompt_field, str) else tuple(prompt_field or ()) or None
+    fields = Fields(text, domain_field, domain, prompt, response_field, reasoning_field)
     given = os.fspath(tokenizer) if tokenizer else None
     reading = Reading(fields, encoding, skip_broken)
-    options = corpus.Options(reading, given, vocab_size or 32_768, validation_fraction, index, parts)
+    filters = bool(drop_near_duplicates), _paths("decontaminate", decontaminate or None)
+    options = corpus.Options(
+        reading, given, vocab_size or 32_768, validation_fraction, index, parts, domain_from, *filters
+    )
     target = whole / f"part-{index:05d}" if part else whole
 
     def write() -> None:
@@ -89,6 +100,7 @@ def prepare(
                 progress=lambda done, total: bar.update(done, total, f"{done / 1e6:,.1f} of {total / 1e6:,.1f} MB"),
                 readers=readers,
             )
+        _print_inputs(_read_inputs([target]), manifest["unused_fields"], target)
         _print_domains(manifest)
         print(f"Wrote {target}, with a vocabulary of {manifest['vocab_size']:,}. Next: nexa pretrain --data {whole}")
 
@@ -96,7 +108,7 @@ def prepare(
         if not reuse:
             write()
             return whole
-        job = corpus.describe_job(find_sources(files, lambda message: None, readers), options)
+        job = corpus.describe_job(_list_inputs(files, readers, domain_from).sources, options)
         stamps = _stamps(*(Path(given).expanduser() / name for name in ("", "tokenizer.json"))) if given else []
         if not _write_once(target, target / "manifest.json", [job, stamps], write, overwrite):
             doubt = " If code or files that a reader uses have changed, pass overwrite=True." * bool(readers)
@@ -204,13 +216,3 @@ def _parse_part(part: str | None) -> tuple[int, int]:
     if not (index.isdigit() and parts.isdigit() and int(index) < int(parts)):
         raise InputError(f"--part {part}: write I/N with I from 0 to N-1, such as --part 0/8.")
     return int(index), int(parts)
-
-
-def _print_domains(manifest: dict[str, Any]) -> None:
-    nothing = {"documents": 0, "tokens": 0, "validation": {"documents": 0}}
-    rows = []
-    for name, dropped in manifest["dropped"].items():
-        kept: Any = manifest["domains"].get(name, nothing)
-        rows.append([name, kept["documents"], kept["tokens"], kept["validation"]["documents"], *dropped.values()])
-    total = ["total", *(sum(row[column] for row in rows) for column in range(1, 7))]
-    print_table(["domain", "documents", "tokens", "validation", "empty", "duplicate", "broken"], [*rows, total])

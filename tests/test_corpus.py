@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
+from nexa_ds.corpus import batches
 from nexa_ds.corpus import prepare as preparing
 from nexa_ds.corpus.builtin import SUBJECTS, builtin_file
 from nexa_ds.corpus.prepare import Options, prepare
@@ -113,7 +114,7 @@ def test_any_workers_and_any_interruption_give_the_same_bytes(tmp_path, monkeypa
     inputs = [str(write_jsonl(tmp_path / f"{seed}.jsonl", sample_records(seed=seed % 2))) for seed in range(3)]
     options, notices = Options(vocab_size=400), []
     prepare(inputs, tmp_path / "one", options, workers=1)
-    monkeypatch.setattr(preparing, "_BATCH_CHARS", 3000)
+    monkeypatch.setattr(batches, "_BATCH_CHARS", 3000)
     monkeypatch.setattr(preparing, "_COMMIT_SECONDS", 0.001)
 
     def interrupt(done, total):

@@ -156,7 +156,7 @@ def test_fields(tmp_path, record, fields, expected):
         ("a.txt", "Привет мир".encode("cp1251"), "--encoding"),
         ("a.txt", b"PK\3\4\0\0 some binary file", "binary data"),
         ("a.fasta", "MKV\n>a\nMKV\n", "a.fasta:1"),
-        ("a.pdf", "x", "Nexa reads"),
+        ("a.odt", "x", "Nexa reads"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -195,7 +195,7 @@ def test_folders_and_globs_give_domains(tmp_path):
         "physics",
         "biology",
     ]
-    assert "Left out 2" in notices[0]
+    assert "Left out 3" in notices[0]
     assert [source.domain for source in find_sources([f"{tmp_path}/P*/*.md"], print)] == ["physics"]
     with pytest.raises(InputError, match="no such file"):
         find_sources([f"{tmp_path}/*.nothing"], print)

@@ -112,10 +112,19 @@ def test_the_v1_configs_are_the_releases_own(release):
 
 
 def test_the_same_files_give_the_same_corpus(project):
+    """Except that LaTeX is now converted, and that every reply of a conversation ends."""
     nexa("prepare", "raw", "--out", "again", "--tokenizer", "corpus", cwd=project)
-    old, new = ({path.name: path.read_bytes() for path in (project / name).iterdir()} for name in ("corpus", "again"))
-    was, now = (json.loads(files.pop("manifest.json")) for files in (old, new))
-    assert old == new and was.items() <= now.items() and was["domains"]["saved"]["documents"] == 9
+    was, now = (json.loads((project / name / "manifest.json").read_bytes()) for name in ("corpus", "again"))
+    for domain in ("proteins", "saved"):
+        assert was["domains"][domain] == now["domains"][domain]
+        files = list((project / "corpus").glob(was["domains"][domain]["train"]["shard"][:4] + "-*"))
+        assert len(files) == 6 and all(
+            file.read_bytes() == (project / "again" / file.name).read_bytes() for file in files
+        )
+    assert [now["domains"][name]["documents"] for name in ("chats", "notes", "saved")] == [24, 12, 9]
+    assert was["tokenizer_fingerprint"] == now["tokenizer_fingerprint"]
+    report = json.loads(nexa("inspect", "corpus", "--json", cwd=project).stdout)
+    assert report["tokens"] == was["tokens"] and report["inputs"] == []
 
 
 @pytest.mark.parametrize(

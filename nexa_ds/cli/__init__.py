@@ -1,5 +1,6 @@
 """The `nexa` command. Each module here is one command, and keeps its heavy imports inside it."""
 
+import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from nexa_ds.errors import NexaError, from_os_error
 
 COMMANDS = (
     "prepare",
+    "inspect",
     "pretrain",
     "export",
     "generate",
@@ -57,6 +59,7 @@ def build_app() -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. Nexa's errors end it with their message and exit status, without a traceback."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)  # full collections find nothing in the imports, and take seconds
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often run in an ASCII locale
     try:

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 _ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 _Message = dict[str, str]
 
-# The Jinja equivalent of `render`, plus the end token.
+_LAST_ENDS = "{% if loop.last and message.role == 'assistant' %}{{ eos_token }}{% else %}{{ '\\n' }}{% endif %}"
+_EACH_ENDS = (
+    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}"
+    "{% if not loop.last or message.role != 'assistant' or add_generation_prompt %}{{ '\\n' }}{% endif %}"
+)
+
+# The Jinja equivalent of `render`, plus an end token after each reply.
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ message.role | capitalize }}:{{ '\\n' }}"
@@ -15,10 +21,12 @@ CHAT_TEMPLATE = (
     "{% if reasoning %}{{ '<think>\\n' + reasoning + '\\n</think>\\n' }}{% endif %}"
     "{% if message.content is string %}{{ message.content }}"
     "{% else %}{% for part in message.content %}{{ part.text }}{% endfor %}{% endif %}"
-    "{% if loop.last and message.role == 'assistant' %}{{ eos_token }}{% else %}{{ '\\n' }}{% endif %}"
+    f"{_EACH_ENDS}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
+# That of release abcf490, which its corpora and models keep. Only the last reply ends.
+_FIRST_TEMPLATE = CHAT_TEMPLATE.replace(_EACH_ENDS, _LAST_ENDS)
 
 
 def response_template(end_token: str) -> dict[str, Any]:
@@ -67,10 +75,11 @@ def _message(message: Any) -> _Message:
     content = message.get("content", message.get("value"))
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
         content = "".join(str(part["text"]) for part in content)
+    for key in ("tool_calls", "function_call"):
+        if message.get(key):
+            raise ValueError(f"a message has {key}, which Nexa does not format")
     if role not in _ROLES:
         raise ValueError(f"a message needs text and a role of system, user or assistant, not {role!r}")
-    if message.get("tool_calls"):
-        raise ValueError("a message has tool_calls, which Nexa does not format")
     if not isinstance(content, str):
         raise ValueError(f"a message of the {_ROLES[role]} has no text as its content")
     reasoning = _ROLES[role] == "assistant" and (message.get("reasoning") or message.get("reasoning_content"))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from os.path import commonprefix
 
-from nexa_ds.corpus.chat import CHAT_TEMPLATE, Span, _Message, _thinking, render
+from nexa_ds.corpus.chat import _FIRST_TEMPLATE, CHAT_TEMPLATE, Span, _Message, _thinking
 
 _PLACEHOLDER = "\ue000text\ue001"  # private-use characters, which no text has
 _EXCHANGE = [{"role": role, "content": "a"} for role in ("user", "assistant")]
@@ -23,15 +23,17 @@ class _Template:
     @property
     def is_nexas(self) -> bool:
         """Whether `corpus/chat.py` gives the same text, which spares the import of `transformers`."""
-        return self.text == CHAT_TEMPLATE
+        return self.text in (CHAT_TEMPLATE, _FIRST_TEMPLATE)
+
+    @property
+    def ends_only_the_last(self) -> bool:
+        return self.text.endswith(_FIRST_TEMPLATE)
 
     def mentions(self, token: str) -> bool:
         return token in re.sub(r"(?s)\{#.*?#\}", "", self.text)
 
     def render(self, messages: Sequence[_Message], asks: bool = False) -> str:
         """Return the conversation's text. With `asks`, it ends where a reply begins. Raises ValueError if refused."""
-        if self.is_nexas and asks:
-            return "".join(span.text for span in render([*messages, {"role": "assistant", "content": ""}]))
         from transformers.utils.chat_template_utils import render_jinja_template
 
         if "reasoning_content" not in self.text:

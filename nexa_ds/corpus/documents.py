@@ -1,15 +1,27 @@
 """Turn an input file's records into documents."""
 
+import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
+from nexa_ds.corpus.chat import Span
 from nexa_ds.corpus.chat_template import _Template
-from nexa_ds.corpus.fields import Document, Fields, UnclearFields
+from nexa_ds.corpus.fields import Document, Fields, UnclearFields, _from_messages, _unclear
+from nexa_ds.corpus.formats import _PAPERS
+from nexa_ds.corpus.labels import _split_in
 from nexa_ds.corpus.readers import read_records
-from nexa_ds.corpus.records import Broken
+from nexa_ds.corpus.records import Broken, Record, _Unclear
 from nexa_ds.corpus.sources import Source
 from nexa_ds.corpus.streams import MAX_RECORD_CHARS, open_bytes, too_large
 from nexa_ds.errors import InputError
+
+_POINTER = re.compile(
+    r"(?i)\s*([a-z\d]+://\S+|(~|\.{0,2})/[\w.-]+/[\w./ -]+|[a-z]:\\.+"
+    r"|(\S*[/\\]\S+( \S+){0,3}|\S+)\.(pdf|txt|n?xml|html?|jsonl?|tex|md|csv|docx?|png|jpe?g|tiff?|gz|zip|pdb|wav))\s*"
+)
+_RECORDS_JUDGED = 20
 
 
 @dataclass(frozen=True)
@@ -21,50 +33,114 @@ class Reading:
     skip_broken: bool = False
 
 
+class _Read(NamedTuple):
+    """A document or a broken record, its line, the bytes read so far, and the fields that are first left out here."""
+
+    outcome: Document | Broken
+    line: int
+    position: int
+    unused: tuple[str, ...] = ()
+
+
 def read_documents(
     source: Source, reading: Reading, notify: Callable[[str], None], _template: _Template | None = None
 ) -> Iterator[tuple[Document | Broken, int]]:
     """Yield a file's documents, each with the bytes read so far. A broken record raises, unless skipping is allowed."""
-    understood = False
-    unclear = None
+    return ((one.outcome, one.position) for one in _read_file(source, reading, notify, _template))
+
+
+def _read_file(
+    source: Source, reading: Reading, notify: Callable[[str], None], template: _Template | None
+) -> Iterator[_Read]:
+    fields = replace(reading.fields, domain=source.domain) if source.is_labelled else reading.fields
+    understood, unclear, named = False, None, set[str]()
+    has_split_column = _split_in(source.path)[0] != "test"  # a file called test that is read was asked for
     with open_bytes(source.path) as (stream, raw):
         position = 0
-        for record in read_records(source, stream, reading.fields.wanted(), reading.encoding, notify):
+        records = read_records(source, stream, fields.wanted(), reading.encoding, notify)
+        first = list(islice(records, _RECORDS_JUDGED))
+        _check_for_pointers(first, fields, source, notify)
+        for record in chain(first, records):
             position = position if raw.closed else raw.tell()
-            outcome: Document | Broken
+            outcomes: list[Document | Broken] = []
+            unused: list[str] = []
             if isinstance(record, Broken):
-                outcome = record
+                outcomes.append(record)
             else:
                 try:
-                    outcome = reading.fields.document(record.value, source.domain, source.format == "fasta")
-                    _check(outcome, source, record.line)
+                    document, unused = fields._read(record.value, source.domain, source.format == "fasta")
+                    _check(document, source, record.line)
                     understood = True
-                    if outcome.messages and _template and not _template.is_nexas:
-                        outcome = outcome._replace(templated=tuple(_template.spans(outcome.messages)))
+                    split = source.split or document.split * has_split_column
+                    outcomes += _formatted(
+                        document._replace(split=split) if split != document.split else document, template
+                    )
                 except ValueError as error:
-                    outcome = Broken(record.line, str(error))
+                    outcomes.append(Broken(record.line, str(error)))
                     if isinstance(error, UnclearFields) and not understood:
-                        unclear = unclear or InputError(f"{source.path}:{record.line}: {error}.")
+                        unclear = unclear or _Unclear(f"{source.path}:{record.line}: {error}.")
                         if not reading.skip_broken:
                             raise unclear from None
-            if isinstance(outcome, Broken) and not reading.skip_broken:
-                raise InputError(
-                    f"{source.path}:{outcome.line}: {outcome.reason}. "
-                    "Repair the record, or skip such records with `nexa prepare --skip-broken`."
-                )
-            yield outcome, position
+            for outcome in outcomes:
+                if isinstance(outcome, Broken) and not reading.skip_broken:
+                    raise InputError(f"{source.path}:{outcome.line}: {outcome.reason}. Repair the record.")
+                yield _Read(outcome, record.line, position, tuple(name for name in unused if name not in named))
+                named.update(unused)
     if unclear and not understood:
         raise unclear
+
+
+def _formatted(document: Document, template: _Template | None) -> list[Document]:
+    """Apply the model's chat template. If that ends only the last reply, each reply gets a document of its own."""
+    if not document.messages or not template:
+        return [document]
+    documents = [document]
+    if template.ends_only_the_last:
+        ends = [index + 1 for index, message in enumerate(document.messages) if message["role"] == "assistant"]
+        documents = [
+            _from_messages(document.messages[:end], document.domain, given)._replace(split=document.split)
+            for given, end in enumerate(ends)
+            if document.spans[2 * given + 1].trained
+        ]
+    if template.is_nexas:
+        return documents
+    return [one._replace(templated=_masked_alike(template.spans(one.messages), one.spans)) for one in documents]
+
+
+def _masked_alike(spans: list[Span], own: tuple[Span, ...]) -> tuple[Span, ...]:
+    return tuple(span._replace(trained=model.trained) for span, model in zip(spans, own, strict=True))
+
+
+def _check_for_pointers(records: list[Record | Broken], fields: Fields, source: Source, notify: Any) -> None:
+    """Refuse a file whose first records all give a path or a link as their text, unless the user chose the field."""
+    values = [record.value for record in records if isinstance(record, Record) and isinstance(record.value, dict)]
+    example = ""
+    for value in values:
+        try:
+            text = fields.document(value, "", False).text
+        except ValueError:
+            continue
+        if text.strip() and not (len(text) < 2000 and _POINTER.fullmatch(text)):
+            return
+        example = example or text.strip()[:60]
+    if example and fields.text:
+        notify(
+            f"Warning: in {source.path}, {fields.text[0]} holds paths or links, such as {example!r}, not their content."
+        )
+    elif example:
+        problem = f"its text field holds only paths or links, such as {example!r}, which Nexa does not follow"
+        raise _Unclear(f"{source.path}: {_unclear(values[0], problem, '--text-field')}.")
 
 
 def _check(document: Document, source: Source, line: int) -> None:
     text = document.text
     if len(text) > MAX_RECORD_CHARS:
         raise too_large(source.path, line)
-    try:
-        (text + document.domain).encode()
-    except UnicodeEncodeError as error:
-        where = line + text.count("\n", 0, error.start) if source.format == "text" and not source.reader else line
-        raise ValueError(
-            f"line {where} is not valid UTF-8; if the file has another encoding, pass --encoding"
-        ) from None
+    if (
+        stray := None
+        if text.isascii() and document.domain.isascii()
+        else re.search("[\ud800-\udfff]", text + document.domain)
+    ):
+        where = line + text.count("\n", 0, stray.start()) if source.format == "text" and not source.reader else line
+        place = "it" if source.format in _PAPERS else f"line {where}"
+        raise ValueError(f"{place} is not valid UTF-8; if the file has another encoding, pass --encoding")

@@ -1,26 +1,22 @@
-"""Tokenize documents in parallel, keeping their order."""
+"""Turn documents into token ids and marks."""
 
-import multiprocessing
-import os
-import signal
-import threading
-import time
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import TypeVar
 
 import numpy as np
+from tokenizers import Tokenizer as Backend
 
 from nexa_ds.corpus.boundaries import UNTRAINED, BoundaryFinder
+from nexa_ds.corpus.chat import Span
 from nexa_ds.corpus.fields import Document
-from nexa_ds.corpus.tokenizer import Tokenizer
-from nexa_ds.errors import InputError, NexaError
+from nexa_ds.corpus.tokenizer import _PIECE_CHARS, Tokenizer, _pieces
+from nexa_ds.corpus.workers import _in_order
+from nexa_ds.errors import InputError
 
 Encoded = tuple[np.ndarray, np.ndarray]
 Tag = TypeVar("Tag")
+_CONTEXT_TOKENS = 16  # a mark depends on no token further away
 
 
 def token_dtype(tokenizer: Tokenizer) -> str:
@@ -34,11 +30,15 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._boundaries = BoundaryFinder(tokenizer)
-        self._start = np.array(tokenizer._start_ids, np.int64)
+        self._start, self._end = np.array(tokenizer._start_ids, np.int64), np.array([tokenizer.end_id])
         vocabulary = tokenizer.backend.get_vocab()
         self._letters = np.array([vocabulary.get(chr(code), -1) for code in range(128)])
 
     def encode(self, documents: list[Document]) -> list[Encoded]:
+        short = iter(self._encode_short([one for one in documents if not _is_long(one)]))
+        return [self._encode_long(one) if _is_long(one) else next(short) for one in documents]
+
+    def _encode_short(self, documents: list[Document]) -> list[Encoded]:
         if not documents:
             return []
         tokenizer = self._tokenizer
@@ -50,9 +50,7 @@ class Encoder:
                 spans = self._conversation(document)
             else:
                 own = self._spell(document.text) if document.residues else self._without_end(next(encodings).ids)
-                spans = [(self._start, True), (own, document.spans[0].trained)]
-            if not (document.templated and spans[-1][0][-1:].tolist() == [tokenizer.end_id]):
-                spans.append((np.array([tokenizer.end_id]), True))
+                spans = [(self._start, True), (own, document.spans[0].trained), (self._end, True)]
             pieces += [own for own, _ in spans]
             flags += [0 if trained else UNTRAINED for _, trained in spans]
             lengths.append(sum(len(own) for own, _ in spans))
@@ -62,17 +60,47 @@ class Encoder:
         marks[0] &= UNTRAINED
         return list(zip(np.split(ids.astype(token_dtype(self._tokenizer)), ends), np.split(marks, ends), strict=True))
 
+    def _encode_long(self, document: Document) -> Encoded:
+        """Encode a book piece by piece, so that only its ids and marks are held whole."""
+        dtype, parts = token_dtype(self._tokenizer), list[np.ndarray]()
+        for piece in _pieces(document.text):
+            parts.append((self._spell(piece) if document.residues else self._go_on(piece, bool(parts))).astype(dtype))
+        ids = np.concatenate([self._start.astype(dtype), *parts, self._end.astype(dtype)])
+        marks = np.zeros(len(ids), np.uint8)
+        for start in range(0, len(ids), _PIECE_CHARS):
+            first = max(0, start - _CONTEXT_TOKENS)
+            found = self._boundaries.marks(ids[first : start + _PIECE_CHARS + _CONTEXT_TOKENS])
+            marks[start : start + _PIECE_CHARS] = found[start - first :][:_PIECE_CHARS]
+        marks[0] = 0
+        return ids, marks
+
+    def _go_on(self, piece: str, has_text_before: bool) -> np.ndarray:
+        """Some tokenizers put a space before a text, so a later piece is encoded after a letter."""
+        before = ("a" if piece[0] == " " else "a\n") * has_text_before
+        skipped, ids = self._tokenizer.encode(before), self._tokenizer.encode(before + piece)
+        is_apart = ids[: len(skipped)] == skipped
+        return self._without_end(ids[len(skipped) :] if is_apart else self._tokenizer.encode(piece))
+
     def _conversation(self, document: Document) -> list[tuple[np.ndarray, bool]]:
-        """Encode a conversation as one text, as a server does. Returns each span's ids, and whether it is trained."""
-        spans = document.templated or document.spans
-        backend = self._tokenizer._served if document.templated else self._tokenizer.backend
+        """Encode a conversation as a server does. Returns each span's ids, and whether it is trained."""
+        if document.templated:
+            parts = self._as_one_text(document.templated, self._tokenizer._served)
+            return parts + [(self._end, True)] * (parts[-1][0][-1:].tolist() != self._end.tolist())
+        size, parts = len(document.spans) if self._tokenizer._chat.ends_only_the_last else 2, []
+        for start in range(0, len(document.spans), size):
+            encoded = self._as_one_text(document.spans[start : start + size], self._tokenizer.backend)
+            parts += [(self._without_end(ids.tolist()), trained) for ids, trained in encoded]
+            parts.append((self._end, parts[-1][1]))
+        return parts
+
+    @staticmethod
+    def _as_one_text(spans: Sequence[Span], backend: Backend) -> list[tuple[np.ndarray, bool]]:
         encoding = backend.encode("".join(span.text for span in spans), add_special_tokens=False)
         # A token that lies across two spans goes with the trained one.
         starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
         borders = zip(spans[:-1], accumulate(len(span.text) for span in spans), strict=False)
         cuts = [starts.searchsorted(at) if span.trained else ends.searchsorted(at, "right") for span, at in borders]
         parts = np.split(np.array(encoding.ids, np.int64), np.maximum.accumulate(cuts))
-        parts = parts if document.templated else [self._without_end(part.tolist()) for part in parts]
         return [(part, span.trained) for part, span in zip(parts, spans, strict=True)]
 
     def _spell(self, text: str) -> np.ndarray:
@@ -92,43 +120,12 @@ class Encoder:
         return ids
 
 
-_encoder: Encoder  # of a worker process
+def _is_long(document: Document) -> bool:
+    return len(document.spans) == 1 and len(document.spans[0].text) > _PIECE_CHARS
 
 
 def encode_in_order(
     batches: Iterable[tuple[list[Document], Tag]], tokenizer: Tokenizer, workers: int
 ) -> Iterator[tuple[list[Encoded], Tag]]:
     """Tokenize batches in a process pool, and yield them in order. Only a few per worker are in memory at once."""
-    waiting: deque[tuple[Future[list[Encoded]], Tag]] = deque()
-    context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (Encoder(tokenizer), os.getpid()))
-    try:
-        for documents, tag in batches:
-            waiting.append((pool.submit(_encode, documents), tag))
-            if len(waiting) > 4 * workers:
-                future, oldest = waiting.popleft()
-                yield future.result(), oldest
-        for future, oldest in waiting:
-            yield future.result(), oldest
-    except BrokenProcessPool as error:
-        raise NexaError("A tokenizer process died, perhaps out of memory. Run again with fewer --workers.") from error
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _start_worker(encoder: Encoder, parent: int) -> None:
-    global _encoder
-    _encoder = encoder
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-    def follow_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.1)
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
-
-
-def _encode(documents: list[Document]) -> list[Encoded]:
-    return _encoder.encode(documents)
+    return _in_order(batches, Encoder(tokenizer).encode, workers)

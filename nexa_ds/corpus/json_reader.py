@@ -5,11 +5,12 @@ ijson gives no line numbers, and refuses the NaNs, raw tabs and trailing commas 
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from nexa_ds.corpus.fields import field_key
 from nexa_ds.corpus.records import Broken, Record
 from nexa_ds.corpus.streams import MAX_RECORD_CHARS, too_large
 from nexa_ds.errors import InputError
@@ -39,6 +40,24 @@ def read_json(lines: Iterator[str], path: Path) -> Iterator[Record | Broken]:
             yield Broken(number, _TOO_DEEP)
         except ValueError as error:
             yield Broken(number, f"not valid JSON ({re.sub(r'line . | .char.*', '', str(error))})")
+
+
+def _unwrapped(records: Iterator[Record | Broken], wanted: Collection[str]) -> Iterator[Record | Broken]:
+    """Open each object that only holds records: keyed by id, or as the list in {"data": [...]}."""
+    heads = {name.partition(".")[0] for name in wanted} | {"messages", "conversations"}
+    for record in records:
+        inner: list[Any] = []
+        if (
+            isinstance(record, Record)
+            and isinstance(record.value, dict)
+            and heads.isdisjoint(map(field_key, record.value))
+        ):
+            values = list(record.value.values())
+            lists = [value for value in values if isinstance(value, list)]
+            inner = lists[0] if len(lists) == 1 else values
+            if not (inner and all(isinstance(value, dict) for value in inner) and inner[0].keys() & inner[-1].keys()):
+                inner = []
+        yield from (Record(record.line, value) for value in inner) if inner else [record]
 
 
 def _read_values(lines: Iterator[str], path: Path, line: int) -> Iterator[Record | Broken]:

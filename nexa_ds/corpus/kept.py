@@ -1,22 +1,31 @@
 """Find the corpus that a run has trained on, wherever the run now is and whatever today's readers would do."""
 
+import hashlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from nexa_ds.checkpoint.direct_file import file_digest
+from nexa_ds.corpus.formats import _plain
 from nexa_ds.corpus.locate import _prepared_in
 from nexa_ds.corpus.prepare import Options, describe_job
-from nexa_ds.corpus.sources import _all_files, find_sources
+from nexa_ds.corpus.sources import _all_files, _files_of, _list_inputs
 from nexa_ds.corpus.store import corpus_parts, is_corpus
 from nexa_ds.errors import InputError
 from nexa_ds.files import write_json
 
 _SOURCES = "sources.json"  # in a corpus that a run made: every file that it was given, also those left out
+_RELEASED_SUFFIXES = (
+    ".jsonl .ndjson .json .parquet .pq .arrow .feather .ipc .csv .tsv .txt .text .md .markdown .tex .latex .rst "
+    ".fasta .fa .faa .fna .fas .ffn"
+).split()
+_RELEASED_NOT_DATA = re.compile(r"(?i)(readme|licen[sc]e|dataset_info|dataset_dict|state)\.\w+")
+_RELEASED_OPTIONS = ("reading", "tokenizer", "vocab_size", "validation_fraction", "part", "parts")
 
 
 def _saved_corpus(described: dict[str, Any], run: Path) -> list[Path]:
@@ -68,7 +77,7 @@ def _extended_corpus(
             unclaimed -= own
     # Domains are named as if the inputs with new files had been given alone.
     inputs = [given for given in raw if files[given] & unclaimed]
-    sources = find_sources(inputs, lambda message: None) if inputs else []
+    sources = _list_inputs(inputs).sources
     if sources := [source for source in sources if source.path.resolve() in unclaimed]:
         paths.append(_prepared_in(home, inputs, sources, options, notify, progress))
         _note_sources(paths[-1], unclaimed)
@@ -79,8 +88,23 @@ def _extended_corpus(
 
 def _job_names(inputs: Sequence[str], options: Options) -> list[str]:
     """The folder names that a run would have given a corpus of these files: with its own tokenizer, or a source's."""
-    sources = find_sources(inputs, lambda message: None)
-    return [describe_job(sources, one)[:16] for one in (replace(options, tokenizer=None), options)]
+    sources = _list_inputs(inputs, may_be_empty=True).sources
+    choices = replace(options, tokenizer=None), options
+    return [name[:16] for one in choices for name in (describe_job(sources, one), _released_job(inputs, one))]
+
+
+def _released_job(inputs: Sequence[str], options: Options) -> str:
+    """`describe_job` as release abcf490 computed it, over the files that it read."""
+    files = (
+        file.resolve()
+        for given in inputs
+        for file in _files_of(given)
+        if _plain(file).suffix in _RELEASED_SUFFIXES
+        and (file == Path(given) or not _RELEASED_NOT_DATA.fullmatch(file.name))
+    )
+    stamps = [(str(file), *_stamp(file)) for file in dict.fromkeys(files)]
+    settings = {key: value for key, value in asdict(options).items() if key in _RELEASED_OPTIONS}
+    return hashlib.sha256(json.dumps([stamps, settings]).encode()).hexdigest()
 
 
 def _unchanged_files(corpus: Path, files: set[Path]) -> set[Path]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from nexa_ds.corpus.account import _printable, _read_inputs
 from nexa_ds.corpus.builtin import builtin_file
 from nexa_ds.corpus.matching import _difference
 from nexa_ds.corpus.prepare import Options, describe_job, prepare
@@ -57,5 +58,12 @@ def _prepared_in(
     with exclusive(home, patience_seconds=math.inf):
         if not is_corpus(out):
             notify(f"Preparing {name or ', '.join(inputs)} into {out}")
-            prepare(inputs, out, options, notify=notify, progress=progress, _only={one.path for one in sources})
+            only = {one.path for one in sources}
+            manifest = prepare(inputs, out, options, notify=notify, progress=progress, _only=only)
+            if omitted := [row for row in _read_inputs([out]) if row["status"] not in ("read", "part")]:
+                first = min(omitted, key=lambda row: row["status"] == "left out")
+                example = _printable(f"{first['file']}: {first['reason']}")
+                notify(f"Left out {len(omitted):,} file(s), such as {example}. `nexa inspect {out}` names the rest.")
+            if manifest["unused_fields"] and not name:
+                notify(_printable(f"Fields that are not used: {', '.join(manifest['unused_fields'])}."))
     return out

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from nexa_ds.corpus.chat import _FIRST_TEMPLATE, CHAT_TEMPLATE
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
 from nexa_ds.errors import InputError
 
@@ -36,6 +37,9 @@ def _difference(part: Path, manifest: dict[str, Any], tokenizer: Tokenizer, is_n
     if manifest.get(_RECORD) == _encoding_fingerprint(tokenizer):
         return ""
     own, wanted = _encoding_of(load_tokenizer(part)), _encoding_of(tokenizer)
+    if not manifest.get("dialogues"):  # Nexa's two templates agree on a single exchange
+        for encoding in (own, wanted):
+            encoding["chat template"] = encoding["chat template"].replace(_FIRST_TEMPLATE, CHAT_TEMPLATE)
     if different := [key for key in wanted if own[key] != wanted[key]]:
         return " and ".join(different)
     return "encoding of added tokens" * bool(is_new_model and _RECORD not in manifest and tokenizer._content_tokens)
@@ -43,7 +47,10 @@ def _difference(part: Path, manifest: dict[str, Any], tokenizer: Tokenizer, is_n
 
 def _check_alike(parts: Sequence[tuple[Path, dict[str, Any]]]) -> None:
     """Raise unless corpora with one vocabulary were also encoded alike. Those with equal records are not opened."""
-    (first, _), *others = {manifest.get(_RECORD): (path, manifest) for path, manifest in reversed(parts)}.values()
+    kinds = {
+        (manifest.get(_RECORD), bool(manifest.get("dialogues"))): (path, manifest) for path, manifest in parts[::-1]
+    }
+    (first, _), *others = sorted(kinds.values(), key=lambda part: not part[1].get("dialogues"))
     for path, manifest in others:
         if difference := _difference(path, manifest, load_tokenizer(first)):
             raise InputError(f"{path} has another {difference} than {first}. Prepare it again with --tokenizer {first}")

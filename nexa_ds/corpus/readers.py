@@ -1,52 +1,97 @@
 """Read each input format as a stream of records."""
 
-import shutil
+import re
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+from nexa_ds.corpus.archives import _Allowance
 from nexa_ds.corpus.fields import RESIDUES
-from nexa_ds.corpus.json_reader import read_json
-from nexa_ds.corpus.records import Broken, Record
+from nexa_ds.corpus.json_reader import _unwrapped, read_json
+from nexa_ds.corpus.records import Broken, Record, _Unclear
 from nexa_ds.corpus.sources import COMPRESSIONS, Source, _Reader
 from nexa_ds.corpus.streams import MAX_RECORD_CHARS, read_lines, too_large
-from nexa_ds.corpus.table_reader import read_table
+from nexa_ds.corpus.table_reader import _read_workbook, read_table
 from nexa_ds.errors import InputError
+
+_SMILES = re.compile(r"(?:\[[\w@+:*-]+\]|Cl|Br|[BCNOPSFIbcnops*\d%()=#$:/\\.+>~-])++")
+_COLUMNAR_RATIO = 10_000  # a column of one repeated label packs far better than text does
 
 
 def read_records(
     source: Source, stream: Any, wanted: Collection[str], encoding: str | None, notify: Callable[[str], None]
 ) -> Iterator[Record | Broken]:
     """Parse a file's decompressed `stream` with the reader for its format. `wanted` helps to find a table's header."""
-    if source.reader:
-        return _read_with(source.reader, source.path, stream)
+    path = source.path
+    if source.reader or source.format in ("pdf", "workbook"):
+        return _read_as_a_file(source, stream, wanted, notify)
     if source.format in ("parquet", "arrow"):
         return _read_columnar(stream, source)
-    lines = read_lines(stream, source.path, encoding, notify)
+    if source.format in ("xml", "html", "notebook", "latex"):
+        return _read_paper(source, stream, encoding, notify)
+    lines = read_lines(stream, path, encoding, notify)
     if source.format == "table":
-        return read_table(lines, source.path, wanted)
-    readers = {"json": read_json, "text": _read_text, "fasta": _read_fasta}
-    return readers[source.format](lines, source.path)
+        return read_table(lines, path, wanted)
+    if source.format == "json":
+        return _unwrapped(read_json(lines, path), wanted)
+    return {"text": _read_text, "fasta": _read_fasta, "smiles": _read_smiles}[source.format](lines, path)
 
 
-def _read_with(reader: _Reader, path: Path, stream: Any) -> Iterator[Record | Broken]:
-    """Run a user's reader, on a decompressed copy if need be. Its error is the file's last record, a broken one."""
-    with tempfile.TemporaryDirectory() as folder:
+def _read_as_a_file(
+    source: Source, stream: Any, wanted: Collection[str], notify: Callable[[str], None]
+) -> Iterator[Record | Broken]:
+    """For readers that take a path, and so need a decompressed copy."""
+    file = path = source.path
+    with ExitStack() as stack:
         if _is_compressed(stream):
-            path = Path(folder, path.stem if path.suffix.lower() in COMPRESSIONS else path.name)
-            with open(path, "wb") as copy:
-                shutil.copyfileobj(stream, copy)
-        number = 0
-        try:
-            records = reader(path)
-            if not isinstance(records, Iterable):
-                raise InputError(f"The reader returned {records!r:.40} for {path.name}. Yield strings or dictionaries.")
-            for number, record in enumerate([records] if isinstance(records, str | dict) else records, 1):
-                yield Record(number, record)
-        except ValueError as error:
-            yield Broken(number + 1, f"its reader stopped here: {str(error).rstrip('.')}")
+            name = path.stem if path.suffix.lower() in COMPRESSIONS else path.name
+            file = Path(stack.enter_context(tempfile.TemporaryDirectory()), name)
+            _Allowance(path, path).copy(stream, file)
+        if source.reader:
+            yield from _read_with(source.reader, file)
+        elif source.format == "workbook":
+            yield from _read_workbook(file, path, wanted, notify)
+        else:
+            from nexa_ds.corpus.papers.pdf import _read_pdf
+
+            yield Record(1, _read_pdf(file, path, notify))
+
+
+def _read_with(reader: _Reader, path: Path) -> Iterator[Record | Broken]:
+    """Run a user's reader. Its error is the file's last record, a broken one."""
+    number = 0
+    try:
+        records = reader(path)
+        if not isinstance(records, Iterable):
+            raise _Unclear(f"The reader returned {records!r:.40} for {path.name}. Yield strings or dictionaries.")
+        for number, record in enumerate([records] if isinstance(records, str | dict) else records, 1):
+            yield Record(number, record)
+    except ValueError as error:
+        yield Broken(number + 1, f"its reader stopped here: {str(error).rstrip('.')}")
+
+
+def _read_paper(source: Source, stream: Any, encoding: str | None, notify: Callable[[str], None]) -> Iterator[Record]:
+    from nexa_ds.corpus.papers import jats, latex, latex_files, notebook, text, web
+
+    path = source.path
+    try:
+        if source.format == "xml":
+            yield from jats._read_xml(stream, path, notify)
+        elif source.format == "html":
+            yield Record(1, web._read_html(text._whole_text(stream, path, encoding, notify), path))
+        elif source.format == "notebook":
+            whole = text._whole_text(stream, path, encoding, notify, notebook._MAX_CHARS)
+            yield Record(1, notebook._read_notebook(whole, path))
+        else:
+            project = latex_files._Project(path, source.root or path.parent, encoding, notify)
+            yield Record(1, latex._read_latex(project.source()))
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to read. Flatten it, or leave it out.") from None
+    except ValueError as error:
+        raise InputError(f"{path} cannot be read: {error}. Repair it, or leave it out.") from None
 
 
 def _is_compressed(stream: Any) -> bool:
@@ -86,6 +131,17 @@ def _read_fasta(lines: Iterator[str], path: Path) -> Iterator[Record | Broken]:
         yield broken or Record(start, "".join(parts))
 
 
+def _read_smiles(lines: Iterator[str], path: Path) -> Iterator[Record | Broken]:
+    """Yield one record for each molecule, without the name that follows it."""
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_RECORD_CHARS:
+            raise too_large(path, number)
+        molecule = re.match(r'\s*"?([^\s,"]*)', line)[1]  # type: ignore[index]
+        if molecule and not molecule.startswith("#") and "smiles" not in molecule.lower():
+            is_valid = _SMILES.fullmatch(molecule) and molecule.count("(") == molecule.count(")")
+            yield Record(number, molecule) if is_valid else Broken(number, f"{molecule[:40]!r} is not SMILES")
+
+
 def _read_columnar(stream: Any, source: Source) -> Iterator[Record | Broken]:
     import pyarrow
     import pyarrow.parquet
@@ -93,20 +149,31 @@ def _read_columnar(stream: Any, source: Source) -> Iterator[Record | Broken]:
     with ExitStack() as stack:
         head = stream.peek(6)[:6]
         if _is_compressed(stream):  # these formats keep their index at the end
-            unpacked = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(stream, unpacked)
-            unpacked.seek(0)
-            stream = unpacked
+            copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "copy")
+            _Allowance(source.path, source.path).copy(stream, copy)
+            stream = stack.enter_context(open(copy, "rb"))
+        allowance = _Allowance(source.path, source.path, _COLUMNAR_RATIO)
         try:
             if source.format == "parquet":
-                batches = pyarrow.parquet.ParquetFile(stream).iter_batches(batch_size=256)
+                batches = _parquet_batches(pyarrow.parquet.ParquetFile(stream), source.path)
             elif head == b"ARROW1":
                 file = pyarrow.ipc.open_file(stream)
                 batches = (file.get_batch(index) for index in range(file.num_record_batches))
             else:
                 batches = pyarrow.ipc.open_stream(stream)
             slices = (batch.slice(start, 256) for batch in batches for start in range(0, len(batch), 256))
-            for number, row in enumerate((row for rows in slices for row in rows.to_pylist()), 1):
-                yield Record(number, row)
+            done = 0
+            for rows in slices:
+                allowance.spend(rows.nbytes)
+                yield from map(Record, count(done + 1), rows.to_pylist())
+                done += len(rows)
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
             raise InputError(f"{source.path} is not a whole {source.format} file: {error}") from None
+
+
+def _parquet_batches(file: Any, path: Path) -> Iterator[Any]:
+    """Check the stated sizes first. One stored value may stand for many, so a file that packs well goes row by row."""
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    size = sum(group.total_byte_size for group in groups)
+    _Allowance(path, path, _COLUMNAR_RATIO).spend(max(size, 32 * file.metadata.num_rows))
+    return file.iter_batches(batch_size=1 if size > 100 * path.stat().st_size else 256)

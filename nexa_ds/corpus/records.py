@@ -1,6 +1,8 @@
-"""What readers yield."""
+"""What readers yield and raise."""
 
 from typing import Any, NamedTuple
+
+from nexa_ds.errors import InputError
 
 
 class Record(NamedTuple):
@@ -15,3 +17,11 @@ class Broken(NamedTuple):
 
     line: int
     reason: str
+
+
+class _Unusable(InputError):
+    """A whole file that holds nothing to learn from, such as a scan. The message is the reason, without its name."""
+
+
+class _Unclear(InputError):
+    """A fault of the options, such as the choice of fields, which `--skip-broken` does not pass over."""

@@ -1,29 +1,19 @@
-"""From files, folders and globs to a list of input files, each with its format and fallback domain."""
+"""From files, folders and globs to a list of input files, each with its format, fallback domain and split."""
 
 import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.config.nexa_section import UNLABELLED, domain_name
+from nexa_ds.corpus.folders import _attachments, _not_data, _walk
+from nexa_ds.corpus.formats import _FORMATS, COMPRESSIONS, _format_of
+from nexa_ds.corpus.labels import _default_domains, _domain_alone, _given_splits, _label
 from nexa_ds.errors import InputError
 
-COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
-_SUFFIXES = {
-    "json": ".jsonl .ndjson .json",
-    "parquet": ".parquet .pq",
-    "arrow": ".arrow .feather .ipc",
-    "table": ".csv .tsv",
-    "text": ".txt .text .md .markdown .tex .latex .rst",
-    "fasta": ".fasta .fa .faa .fna .fas .ffn",
-}
-_FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
-_NOT_DATA = re.compile(r"(readme|licen[sc]e|dataset_info|dataset_dict|state)\.\w+", re.IGNORECASE)
-_SHARD_NUMBER = re.compile(r"((^|[-_. ])(part|shard|chunk)?[-_]?\d+(-of-\d+(-[0-9a-f]+)?)?)+$")
-_FEW_TEXTS = 8
 _Reader = Callable[[Path], Iterable[Any]]
 
 
@@ -35,24 +25,85 @@ class Source:
     format: str
     domain: str
     reader: _Reader | None = None
+    is_labelled: bool = False  # by the user, so that `domain` holds for every record
+    split: str = ""  # train or validation, if its data set comes with splits
+    root: Path | None = None  # the folder that was given, which no reader leaves
+    parts: tuple[Path, ...] = ()  # the files that a LaTeX document inputs
+    is_optional: bool = False  # perhaps not meant as data, so left out if nothing in it is understood
+    inner_domains: str = ""  # for an archive: "file", "folder" or "subfolder" if its members have their own
+
+
+@dataclass
+class _Listing:
+    """Every file of the inputs: a source, or left out with a reason. A LaTeX document's parts are with their source."""
+
+    sources: list[Source] = field(default_factory=list)
+    left_out: list[tuple[Path, str]] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
 
 
 def find_sources(
-    inputs: Sequence[str], notify: Callable[[str], None], readers: Mapping[str, _Reader] | None = None
+    inputs: Sequence[str],
+    notify: Callable[[str], None],
+    readers: Mapping[str, _Reader] | None = None,
+    _every_split: bool = False,
 ) -> list[Source]:
     """List the input files in the order given, each once. Folders and globs expand in sorted order."""
-    own = _by_suffix(readers or {})
-    formats = _FORMATS | dict.fromkeys(own, "text")  # which takes a folder of such files for one domain
-    files: dict[Path, Path] = {}
-    for given in inputs:
-        for path in _expand(given, formats, notify):
-            files.setdefault(path.resolve(), path)
-    paths = list(files.values())
-    named = all(Path(given).is_file() for given in inputs)
-    return [
-        Source(path, formats[_plain(path).suffix], domain_name(domain) or UNLABELLED, own.get(_plain(path).suffix))
-        for path, domain in zip(paths, _domains(paths, formats, named), strict=True)
+    listing = _list_inputs(inputs, readers, every_split=_every_split)
+    if listing.left_out:
+        path, reason = listing.left_out[0]
+        notify(f"Left out {len(listing.left_out)} file(s), such as {path}: {reason}.")
+    return listing.sources
+
+
+def _list_inputs(
+    inputs: Sequence[str],
+    readers: Mapping[str, _Reader] | None = None,
+    domain_from: str | None = None,
+    may_be_empty: bool = False,
+    every_split: bool = False,
+) -> _Listing:
+    own, listing = _by_suffix(readers or {}), _Listing()
+    found: dict[Path, Source] = {}
+    named = [_named(given) for given in inputs]
+    for name, given in named:
+        sources, left_out = _expand(given, own)
+        if not sources and not may_be_empty:
+            such = f" It has {left_out[0][0].name}, but {left_out[0][1]}." if left_out else ""
+            raise InputError(f"{given} holds no corpus file.{such} {_known(own)}")
+        listing.left_out += left_out
+        for source in sources:
+            found.setdefault(source.path.resolve(), replace(source, domain=name, is_labelled=bool(name)))
+    sources, attached = _attachments(list(found.values()))
+    explained = {path for source in sources for path in (source.path.resolve(), *source.parts)}
+    listing.left_out = [one for one in dict.fromkeys(listing.left_out + attached) if one[0].resolve() not in explained]
+    splits = [("", one.path) for one in sources] if every_split else _given_splits([one.path for one in sources])
+    listing.left_out += [
+        (source.path, "it is the test split, which is never trained on")
+        for source, (split, _) in zip(sources, splits, strict=True)
+        if split == "test"
     ]
+    kept = [
+        (replace(one, split=split), whole)
+        for one, (split, whole) in zip(sources, splits, strict=True)
+        if split != "test"
+    ]
+    unnamed = [(source, whole) for source, whole in kept if not source.is_labelled]
+    if domain_from:
+        domains = [_domain_alone(source, whole, domain_from) for source, whole in unnamed]
+    else:
+        are_files = all(Path(given).is_file() for name, given in named if not name)
+        domains, listing.notices = _default_domains(unnamed, are_files)
+    names = iter(domains)
+    for source, _ in kept:
+        if not source.is_labelled:
+            is_given = source.root is None
+            inner = domain_from if domain_from == "file" or is_given else ""
+            inner = inner or "subfolder" * (is_given and len(unnamed) == 1)
+            source = replace(source, domain=next(names), is_labelled=bool(domain_from), inner_domains=inner)
+        listing.sources.append(source)
+    listing.sources.sort(key=lambda source: source.split != "validation")  # so that it keeps what both splits hold
+    return listing
 
 
 def _by_suffix(readers: Mapping[str, _Reader]) -> dict[str, _Reader]:
@@ -65,66 +116,50 @@ def _by_suffix(readers: Mapping[str, _Reader]) -> dict[str, _Reader]:
     return {"." + suffix.lower().lstrip("."): read for suffix, read in readers.items()}
 
 
-def _plain(path: Path) -> Path:
-    name = Path(path.name.lower())
-    return name.with_suffix("") if name.suffix in COMPRESSIONS else name
+def _named(given: str) -> tuple[str, str]:
+    """Split NAME=PATH, unless the whole is a path, as the folder year=2020 is."""
+    name, _, path = given.partition("=")
+    is_named = _label(name) and path and "/" not in name and not _matches(Path(given).expanduser())
+    return (_label(name), path) if is_named else ("", given)
 
 
-def _expand(given: str, formats: dict[str, str], notify: Callable[[str], None]) -> list[Path]:
+def _known(own: Mapping[str, _Reader]) -> str:
+    return f"Nexa reads {' '.join(_FORMATS | dict.fromkeys(own))}, each also as {' '.join(COMPRESSIONS)}."
+
+
+def _expand(given: str, own: Mapping[str, _Reader]) -> tuple[list[Source], list[tuple[Path, str]]]:
+    """One input's sources, as yet without domains, and its other files with the reason for each."""
     path = Path(given).expanduser()
-    known = f"Nexa reads {' '.join(formats)}, each also as {' '.join(COMPRESSIONS)}."
     if path.is_file():
-        if _plain(path).suffix not in formats:
-            raise InputError(f"{path}: the name does not tell its format. {known} Rename or convert it.")
-        return [path]
+        kind, reader = _format_of(path, own)
+        if not kind:
+            raise InputError(f"{path}: the name does not tell its format. {_known(own)} Rename or convert it.")
+        return [Source(path, kind, "", reader)], []
     if not (matches := _matches(path)):
         raise InputError(f"{given}: no such file or folder, and no file matches it as a pattern. Check the path.")
-    found = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
-    usable = [file for file in found if _plain(file).suffix in formats and not _NOT_DATA.fullmatch(file.name)]
-    if not usable:
-        raise InputError(f"{given} holds no corpus file. {known}")
-    if ignored := sorted(set(found) - set(usable)):
-        notify(f"Left out {len(ignored)} file(s) in {given} that are not corpus data, such as {ignored[0].name}.")
-    return usable
+    root = path if path.exists() else Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
+    sources, left_out = [], list[tuple[Path, str]]()
+    files = [file for match in matches for file in (_walk(match, left_out) if match.is_dir() else [match])]
+    for file, reason in zip(files, _not_data(files), strict=True):
+        kind, reader = _format_of(file, own)
+        if reason or not kind:
+            left_out.append((file, reason or "Nexa has no reader for its type"))
+        else:
+            sources.append(Source(file, kind, "", reader, root=root, is_optional=kind == "workbook"))
+    return sources, left_out
 
 
 def _matches(path: Path) -> list[Path]:
-    return [path] if path.exists() else [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
+    if os.path.exists(path):
+        return [path]
+    return [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
+
+
+def _files_of(given: str) -> list[Path]:
+    matches = _matches(Path(_named(given)[1]).expanduser())
+    return [file for match in matches for file in (_walk(match, []) if match.is_dir() else [match])]
 
 
 def _all_files(inputs: Sequence[str]) -> set[Path]:
     """Every file that the inputs name, whether or not a reader takes it."""
-    matches = [match for given in inputs for match in _matches(Path(given).expanduser())]
-    files = (file for match in matches for file in (_walk(match) if match.is_dir() else [match]))
-    return {file.resolve() for file in files if file.is_file()}
-
-
-def _walk(root: Path) -> list[Path]:
-    found = []
-    for folder, folders, names in os.walk(root, followlinks=True):
-        if (
-            {"manifest.json", "tokenizer.json"} <= set(names)
-            or ".lock" in names
-            or "model.safetensors" in names
-            or "study.jsonl" in names
-        ):
-            folders.clear()  # a corpus, a run, a model or a study
-            continue
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-        found += [Path(folder, name) for name in names if not name.startswith(".")]
-    return sorted(found)
-
-
-def _domains(paths: list[Path], formats: dict[str, str], named: bool) -> list[str]:
-    """Name each file's domain: its folder if there are several or it is one of many texts, and else its own name."""
-    folders = [path.absolute().parent for path in paths]
-    root = Path(os.path.commonpath(folders))
-    domains = []
-    for path, folder in zip(paths, folders, strict=True):
-        collection = formats[_plain(path).suffix] == "text" and (not named or len(paths) > _FEW_TEXTS)
-        if folder != root:
-            domains.append(folder.relative_to(root).parts[0])
-        else:
-            stem = "" if collection else _SHARD_NUMBER.sub("", _plain(path).stem)
-            domains.append(stem or folder.resolve().name)
-    return domains
+    return {file.resolve() for given in inputs for file in _files_of(given) if file.is_file()}

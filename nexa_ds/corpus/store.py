@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from nexa_ds.corpus.chunks import Chunk, chunks_starting_in, make_chunk
+from nexa_ds.corpus.boundaries import UNTRAINED
+from nexa_ds.corpus.chunks import IGNORED, Chunk, chunks_starting_in, make_chunk
 from nexa_ds.corpus.matching import _check_alike
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
 from nexa_ds.errors import InputError
@@ -51,6 +52,7 @@ class Shard:
 
     def __init__(self, directory: Path, entry: dict[str, Any], dtype: str) -> None:
         self.length: int = entry["tokens"]
+        self._keeps_prompts: bool = entry.get("conversations", False)  # a released corpus is cut as it always was
         self._files = [
             (directory / f"{entry['shard']}.{suffix}", np.dtype(kind), entry[count])
             for suffix, kind, count in (
@@ -80,7 +82,10 @@ class Shard:
         return digest.hexdigest()[:16]
 
     def read_slot(self, domain: int, slot: int, seq_len: int) -> list[Chunk]:
-        """Read the chunks that start in the `slot`-th window of `seq_len` tokens."""
+        """Read the chunks that start in the `slot`-th window of `seq_len` tokens.
+
+        A longer conversation gives only its first chunk, if a reply begins there: the rest would lack the prompt.
+        """
         tokens, marks, ends = self.arrays
         window = range(slot * seq_len, min((slot + 1) * seq_len, self.length))
         first, last = np.searchsorted(ends, [window.start, window.stop - 1], side="right").tolist()
@@ -89,7 +94,10 @@ class Shard:
             document = range(int(ends[index - 1]) if index else 0, int(ends[index]))
             for span in chunks_starting_in(marks, document, window, seq_len):
                 reach = slice(span.start, min(span.stop + 1, document.stop))
-                chunks.append(make_chunk(domain, tokens[reach], marks[reach], len(span)))
+                chunk = make_chunk(domain, tokens[reach], marks[reach], len(span))
+                is_cut = self._keeps_prompts and len(document) > seq_len and marks[document.start] >= UNTRAINED
+                if not is_cut or (span.start == document.start and (chunk.labels != IGNORED).any()):
+                    chunks.append(chunk)
         return chunks
 
     def read_marks(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

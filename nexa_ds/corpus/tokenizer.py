@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 from tokenizers import Regex, decoders, models, pre_tokenizers, processors, trainers
 from tokenizers import Tokenizer as Backend
 
-from nexa_ds.corpus.chat import CHAT_TEMPLATE, response_template
+from nexa_ds.corpus.chat import CHAT_TEMPLATE, render, response_template
 from nexa_ds.corpus.chat_template import _Template
 from nexa_ds.corpus.tokenizer_files import _ROLES, _STOPS, _TEMPLATES, _read_tokenizer
 from nexa_ds.errors import InputError
@@ -19,6 +20,9 @@ from nexa_ds.files import write_json, write_text
 
 END_TOKEN = "<|endoftext|>"
 _USUAL_END_TOKENS = (END_TOKEN, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
+_PIECE_CHARS = 2**17
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
+_LONG_RUN = re.compile(r"((?<!\S)\S{1000}(?=\S)|(?<!\s)\s{1000}(?=\s))(?:\S+|\s+)")  # training is quadratic in these
 
 
 @dataclass(frozen=True)
@@ -120,8 +124,13 @@ class Tokenizer:
 
     def _chat_ids(self, messages: Sequence[dict[str, str]]) -> list[int]:
         """Encode a conversation, up to where the assistant's reply begins."""
-        text = self._chat.render(messages, asks=True)
-        return (self.backend if self._chat.is_nexas else self._served).encode(text, add_special_tokens=False).ids
+        if not self._chat.is_nexas:
+            return self._served.encode(self._chat.render(messages, asks=True), add_special_tokens=False).ids
+        texts = [span.text for span in render([*messages, {"role": "assistant", "content": ""}])]
+        if self._chat.ends_only_the_last:
+            return self.encode("".join(texts))
+        exchanges = (context + reply for context, reply in zip(texts[::2], texts[1::2], strict=True))
+        return [one for text in exchanges for one in (*self.encode(text), self.end_id)][:-1]
 
     def _decode_after_text(self, ids: Iterable[int]) -> str:
         """Decode tokens that go on from others. Some decoders drop the space that a text begins with."""
@@ -146,6 +155,17 @@ class Tokenizer:
         write_json(directory / "tokenizer_config.json", settings | ({"model_max_length": context} if context else {}))
 
 
+def _pieces(text: str) -> Iterator[str]:
+    """Cut a long text, since `tokenizers` needs 200 bytes a character. A cut between two words changes no token."""
+    start = 0
+    while len(text) - start > _PIECE_CHARS:
+        limit = start + _PIECE_CHARS
+        cut = _BETWEEN_WORDS.search(text, limit - _PIECE_CHARS // 2, limit)
+        yield text[start : (end := cut.start() if cut else limit)]
+        start = end
+    yield text[start:]
+
+
 def train_tokenizer(texts: Iterable[str], vocab_size: int, residues: bool = False) -> Tokenizer:
     """Train a byte-level BPE with one token per digit. With `residues`, runs of capitals get one token per letter."""
     splits = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
@@ -158,7 +178,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, residues: bool = Fals
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size, special_tokens=[END_TOKEN], initial_alphabet=alphabet, show_progress=False
     )
-    backend.train_from_iterator(texts, trainer)
+    backend.train_from_iterator((piece for text in texts for piece in _pieces(_LONG_RUN.sub(r"\1", text))), trainer)
     backend.pre_tokenizer = pre_tokenizers.Sequence(splits)
     return Tokenizer(backend.to_str(), END_TOKEN)
 

@@ -10,7 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from nexa_ds.corpus.account import _Ledger
+from nexa_ds.corpus.boundaries import UNTRAINED
 from nexa_ds.corpus.encoding import Encoded
+from nexa_ds.corpus.filters import _NearDuplicates
 from nexa_ds.errors import InputError
 from nexa_ds.files import sync
 
@@ -22,7 +25,7 @@ DROPS = ("empty", "duplicate", "broken")
 class ShardWriter:
     """Deduplicates documents and appends them to shards, so that an interrupted `nexa prepare` can resume.
 
-    One SQLite transaction covers the document hashes seen, the shards' lengths and the position in the inputs.
+    One SQLite transaction covers the hashes seen, the account, the shards' lengths and the position in the inputs.
     """
 
     def __init__(self, directory: Path, dtype: str) -> None:
@@ -38,21 +41,40 @@ class ShardWriter:
         self.domains: dict[str, dict[str, Any]] = state["domains"]
         self.place: tuple[int, int] = tuple(state["place"])  # the next file, and the next record in it
         self.fingerprint: str = state["fingerprint"]
+        # The domains whose validation split was given, and those with a conversation of several replies.
+        self._marked: dict[str, list[str]] = state.get("marked", {"validated": [], "dialogues": []})
+        self._ledger, self._alike = _Ledger(self._database), _NearDuplicates(self._database)
         self._unsynced: set[Path] = set()
         self._cut_back()
 
     def count_drop(self, domain: str, reason: str) -> None:
-        self._entry(domain)["dropped"][reason] += 1
+        dropped = self._entry(domain)["dropped"]
+        dropped[reason] = dropped.get(reason, 0) + 1
 
     def append(self, documents: list[tuple[str, str, bytes, Encoded]]) -> None:
         """Append (domain, split, digest, (tokens, marks)) tuples, keeping only the first of any duplicates."""
-        by_shard = defaultdict(list)
+        kept = []
         for domain, split, digest, encoded in documents:
-            if not self._database.execute("INSERT OR IGNORE INTO seen VALUES (?)", (digest,)).rowcount:
+            if self._is_new(digest):
+                kept.append((domain, split, encoded))
+            else:
                 self.count_drop(domain, "duplicate")
-                continue
+        self._store(kept)
+
+    def _mark(self, kind: str, domain: str) -> None:
+        if domain not in self._marked[kind]:
+            self._marked[kind].append(domain)
+
+    def _is_new(self, digest: bytes) -> bool:
+        return bool(self._database.execute("INSERT OR IGNORE INTO seen VALUES (?)", (digest,)).rowcount)
+
+    def _store(self, documents: list[tuple[str, str, Encoded]]) -> None:
+        by_shard = defaultdict(list)
+        for domain, split, encoded in documents:
             by_shard[domain, split].append(encoded)
-            self._entry(domain)
+            shard = self._entry(domain)[split]
+            if encoded[1][0] >= UNTRAINED:
+                shard["conversations"] = True
             link = f"{self.fingerprint}{domain}{split}".encode() + encoded[0].tobytes()
             self.fingerprint = hashlib.sha256(link + encoded[1].tobytes()).hexdigest()
         for (domain, split), members in by_shard.items():
@@ -63,7 +85,7 @@ class ShardWriter:
         while self._unsynced:
             sync(self._unsynced.pop())
         self.place = place
-        state = {"domains": self.domains, "place": place, "fingerprint": self.fingerprint}
+        state = {"domains": self.domains, "place": place, "fingerprint": self.fingerprint, "marked": self._marked}
         self._database.execute("DELETE FROM progress")
         self._database.execute("INSERT INTO progress VALUES (?)", (json.dumps(state),))
         self._database.commit()
@@ -73,11 +95,11 @@ class ShardWriter:
 
         Validation is filled only if `validate`, and never with the only training document.
         """
-        for entry in self.domains.values():
+        for name, entry in self.domains.items():
             train, validation = entry["train"], entry["validation"]
             if validate and not validation["documents"] and train["documents"] > 1:
                 self._move_last(train, validation)
-            elif not train["documents"] and validation["documents"]:
+            elif not train["documents"] and validation["documents"] and name not in self._marked["validated"]:
                 self._move_last(validation, train)
         self.commit(self.place)
         self._cut_back()
@@ -112,6 +134,7 @@ class ShardWriter:
         start = int(np.memmap(f"{stem}.ends", "<i8", "r")[-2]) if giver["documents"] > 1 else 0
         tokens = np.fromfile(f"{stem}.tokens", self._dtype, offset=start * self._dtype.itemsize)
         self._write(taker, [(tokens, np.fromfile(f"{stem}.marks", np.uint8, offset=start))])
+        taker.update({key: giver[key] for key in ("conversations",) if key in giver})
         giver.update(documents=giver["documents"] - 1, tokens=start)
 
     def _cut_back(self) -> None:

@@ -115,12 +115,20 @@ def _locate_in_shard(shard: Shard, slots: np.ndarray, seq_len: int) -> _Spans:
         sources, begins, cuts = map(np.append, found, (long[source], *bounds))
         order = np.lexsort((begins, sources))
         found = sources[order], begins[order], cuts[order]
-    sources, starts, cuts = found
-    spans, owners = _Spans.zeros(len(sources)), owners[sources]
-    spans.start, spans.length, spans.continues, spans.slot = starts, cuts - starts, cuts < ends[sources], owners
-    # A slot's chunks follow one another in the shard.
-    spans.offset = starts - starts[np.maximum.accumulate(_first_of_each(owners))]
-    spans.predicted = _count_predicted(shard, starts, spans.length + spans.continues)
+    sources, begins, cuts = found
+    spans = _Spans.zeros(len(sources))
+    spans.start, spans.length, spans.continues, spans.slot = (
+        begins,
+        cuts - begins,
+        cuts < ends[sources],
+        owners[sources],
+    )
+    spans.predicted = _count_predicted(shard, begins, spans.length + spans.continues)
+    if shard._keeps_prompts and long.size:
+        is_cut = is_long[sources] & (marks.take(starts[sources]) >= UNTRAINED)
+        spans = spans[np.flatnonzero(~is_cut | ((begins == starts[sources]) & (spans.predicted > 0)))]
+    before = spans.length.cumsum() - spans.length
+    spans.offset = before - before[np.maximum.accumulate(_first_of_each(spans.slot))]
     return spans
 
 

@@ -11,6 +11,7 @@ from nexa_ds.checkpoint.restore import _recipe_changes, _resumed_state
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.corpus.kept import _saved_corpus
+from nexa_ds.corpus.long_prompts import _check_conversations
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.domain_order import _DomainHistory
 from nexa_ds.dispatch.mixture import _Mixtures, _mixtures, _on_new_shares, _shares_text
@@ -59,6 +60,7 @@ def _fresh_start(
         notices.append(
             ("data", f"Warning: --data holds the same text twice, so it is read twice, in: {', '.join(twice)}.")
         )
+    notices += [("data", notice) for notice in _check_conversations(corpus.domains, split, used, nexa.batch)]
     return start, notices
 
 

@@ -1,5 +1,6 @@
 """Find a task, and write and read its folder: train.jsonl for `nexa prepare`, and test.jsonl."""
 
+import glob
 import importlib.util
 import json
 import sys
@@ -39,6 +40,10 @@ def make_task(
 ) -> tuple[int, int]:
     """Write train.jsonl and test.jsonl, and return their sizes. No test prompt or group occurs in training."""
     task = find_task(name)
+    if source and name in ("physics", "symbolic"):
+        raise InputError(f"The {name} task makes its own examples, and would not read {source}. Leave out --source.")
+    if source and not source.exists() and not glob.has_magic(str(source)):
+        raise InputError(f"--source {source} does not exist. Check the path.")
     if not is_vacant(out):
         raise InputError(f"{out} already exists. Choose another --out, or remove it.")
     train: list[Example] = []

@@ -64,4 +64,8 @@ def _from_file(path: Path) -> Iterator[Example]:
             turn = re.fullmatch(r"(?s)User:\n(.*)\nAssistant:\n", document.spans[0].text)
             if len(document.spans) != 2 or not turn:
                 raise InputError(f"{source.path} must hold one question and one answer a record, as GSM8K does.")
-            yield Example(turn[1], document.spans[1].text)
+            reply = document.messages[-1]
+            answer, steps = re.sub(r"<<[^<>\n]*>>", "", reply["content"]), reply.get("reasoning_content", "")
+            if not steps and (worked := re.fullmatch(r"(?s)(.*\S)\s*(####[^\n]*)\s*", answer)):  # GSM8K's layout
+                steps, answer = worked.groups()
+            yield Example(turn[1], answer, steps)

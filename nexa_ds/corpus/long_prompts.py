@@ -1,0 +1,66 @@
+"""Count the conversations that do not fit in a chunk, before a run trains on them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nexa_ds.config.nexa_section import Batch
+from nexa_ds.corpus.boundaries import UNTRAINED
+from nexa_ds.corpus.chunks import chunks_starting_in
+from nexa_ds.corpus.store import Shard, Split
+from nexa_ds.errors import InputError
+
+_PROBES = 16  # documents of a released shard, whose manifest does not say if it holds conversations
+
+
+def _check_conversations(domains: Sequence[str], split: Split, used: Sequence[str], batch: Batch) -> list[str]:
+    """Return a notice for each domain with conversations that are cut. Raise if that leaves nothing to train on."""
+    notices = []
+    for name, shards in zip(domains, split._shards, strict=True):
+        if name not in used or not (own := [shard for shard in shards if _has_conversations(shard)]):
+            continue
+        is_released = not all(shard._keeps_prompts for shard in own)
+        if batch.seq_len_warmup and not is_released:
+            raise InputError(
+                f"nexa.batch.seq_len_warmup would cut the responses of {name} from their prompts. Unset it."
+            )
+        total, long, lost, longest = np.array([_count(shard, split.seq_len) for shard in own]).T
+        if not long.any():
+            continue
+        problem = (
+            f"{long.sum():,} of the {total.sum():,} documents of {name} are conversations longer than "
+            f"nexa.batch.seq_len ({split.seq_len:,}), with up to {longest.max():,} tokens"
+        )
+        if is_released:
+            notices.append(
+                f"Warning: {problem}, so responses lose their prompts. Raise it, or prepare the corpus again."
+            )
+        elif lost.sum() == total.sum() and len(own) == len(shards):
+            raise InputError(f"{problem}, and no response begins within it. Raise nexa.batch.seq_len.")
+        else:
+            notices.append(
+                f"Warning: {problem}. {lost.sum():,} are left out, since the prompt alone fills it, and the rest lose "
+                "their ends. Raise it to train on all."
+            )
+    return notices
+
+
+def _has_conversations(shard: Shard) -> bool:
+    if shard._keeps_prompts:
+        return True
+    (_, _, _), (marks, _, _), (ends, _, count) = shard._files
+    starts = [0, *np.fromfile(ends, "<i8", min(_PROBES, count - 1)).tolist()]
+    return any(np.fromfile(marks, np.uint8, 1, offset=start)[0] >= UNTRAINED for start in starts)
+
+
+def _count(shard: Shard, seq_len: int) -> tuple[int, int, int, int]:
+    """Documents, conversations that are too long, those without a reply in their first chunk, and the longest."""
+    _, marks, ends = shard.arrays
+    lengths = np.diff(ends, prepend=0)
+    long = np.flatnonzero(lengths > seq_len)
+    long = long[marks[ends[long] - lengths[long]] >= UNTRAINED]
+    lost = 0
+    for start, end in zip((ends - lengths)[long].tolist(), ends[long].tolist(), strict=True):
+        (first,) = chunks_starting_in(marks, range(start, end), range(start, start + 1), seq_len)
+        lost += bool(marks[start : first.stop + 1].min() >= UNTRAINED)
+    return len(ends), len(long), lost, int(lengths[long].max(initial=0))
