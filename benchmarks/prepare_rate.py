@@ -6,6 +6,7 @@ import random
 import resource
 import subprocess
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
@@ -26,11 +27,11 @@ def write_input(path: Path, paragraphs: list[str], megabytes: int) -> None:
             file.write(json.dumps({"text": text, "domain": rng.choice("abcdef")}) + "\n")
 
 
-def run_prepare(source: Path, tokenizer: Path, out: Path) -> tuple[float, float, int]:
+def run_prepare(source: Path, tokenizer: Path, out: Path, flags: Sequence[str] = ()) -> tuple[float, float, int]:
     """Seconds, the share of all cores used, and the peak memory of all its processes together."""
     before, started, peak = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter(), 0
     process = psutil.Popen(
-        [*NEXA, "prepare", source, "--out", out, "--tokenizer", tokenizer], stdout=subprocess.DEVNULL
+        [*NEXA, "prepare", source, "--out", out, "--tokenizer", tokenizer, *flags], stdout=subprocess.DEVNULL
     )
     while process.poll() is None:
         try:

@@ -86,7 +86,7 @@ class _EntryReader:
                 yield from self._members(source, pool, allowance or _Allowance(source.path, source.path), depth)
                 return
             if source.is_optional:  # a first look, since what is not data must not count as broken
-                next(_read_file(source, reading, lambda message: None, self.template), None)
+                next(_read_file(source, reading, lambda message: None, None), None)
                 has_documents = True
             for one in _read_file(source, self.reading, notices.append, self.template):
                 while notices:
@@ -98,7 +98,8 @@ class _EntryReader:
                 else:
                     yield _Entry(name, "document", "", one.outcome.domain, one.line, one.outcome, one.position)
         except InputError as error:
-            yield self._failure(source, error, source.is_optional and not has_documents)
+            is_aside = source.is_optional and (source.format != "workbook" or isinstance(error, _Unclear))
+            yield self._failure(source, error, is_aside and not has_documents)
         else:
             if is_empty:
                 yield _Entry(name, "left out", "it holds no record")

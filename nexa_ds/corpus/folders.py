@@ -101,7 +101,7 @@ def _attachments(sources: list["Source"]) -> tuple[list["Source"], list[tuple[Pa
             left_out.append((path, reason))
         else:
             own = tuple(dict.fromkeys(projects[path].inputs)) if path in projects else ()
-            is_aside = bool(near) and path.suffix.lower() in (".json", ".csv", ".tsv", ".xml")
+            is_aside = bool(near) and path.suffix.lower() in (".json", ".csv", ".tsv")
             kept.append(replace(source, parts=own, is_optional=source.is_optional or is_aside))
     return kept, left_out
 

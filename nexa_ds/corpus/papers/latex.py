@@ -58,6 +58,8 @@ _SIGNS |= {
     "\\@": "",
     "\\and": ", ",
 }
+_SIGNS |= {"\\" + sign: sign for sign in "%&_#${}"}
+_FORMULAS = {"\\SI": 2, "\\qty": 2, "\\SIrange": 3, "\\si": 1, "\\unit": 1, "\\num": 1, "\\ce": 1}  # siunitx, mhchem
 _DASHES_AND_QUOTES = {"---": "—", "--": "–", "``": "“", "''": "”", "`": "‘"}
 _SCRIPTS = {"\\textsuperscript": "^", "\\textsubscript": "_"}
 _PROTECTED = frozenset(_LEVELS) | frozenset(_DROPPED) | _CROSS_REFERENCES
@@ -171,6 +173,9 @@ class _Converter:
             return "".join(self._argument())
         elif name == "\\ensuremath":
             tokens.push(["$", *tokens.argument(), "$"])
+        elif name in _FORMULAS:
+            groups = [token for _ in range(_FORMULAS[name]) for token in ("{", *self._argument(), "}")]
+            tokens.push(["$", name, *groups, "$"])
         elif name in _SCRIPTS:
             return f"{_SCRIPTS[name]}{{{self._line(tokens.argument())}}}"
         elif name[1:] in _ACCENTS:
