@@ -75,6 +75,12 @@ def make(tmp_path, corpus):
             {"prompt_field": ["story", "ask"]},
             "User:\ns\n\nq\nAssistant:\n[a$]",
         ),
+        ({"question": "q", "options": ["A) x", "B) y"], "answer": 0}, {}, "User:\nq\nA. x\nB. y\nAssistant:\n[A. x$]"),
+        (
+            {"messages": [one | {"weight": index // 2} for index, one in enumerate(turns("q", "a", "r", "b"))]},
+            {},
+            "User:\nq\nAssistant:\na$\nUser:\nr\nAssistant:\n[b$]",
+        ),
         ({"contents": "t"}, {}, "[t$]"),
         ({"id": 1, "smiles": "CCO"}, {}, "[CCO$]"),
     ],
@@ -136,7 +142,9 @@ def test_unused_fields_are_named_once_and_keyed_records_are_all_read(make, capsy
     assert len(made.texts) == 1001 and said.count("doi") == 1 and "note" not in said
 
 
-@pytest.mark.parametrize("pattern", ["{}-00000-of-00001.jsonl", "qa_{}.jsonl", "{}/data.jsonl"])
+@pytest.mark.parametrize(
+    "pattern", ["{}-00000-of-00001.jsonl", "qa_{}.jsonl", "{}/data.jsonl", "{}/pos/a.jsonl", "{}Set.jsonl"]
+)
 def test_given_splits(make, pattern):
     texts = {"train": [*map(str, range(50)), "both"], "validation": ["both", "held"], "test": ["secret"]}
     made = make(
@@ -144,6 +152,23 @@ def test_given_splits(make, pattern):
     )
     assert made.texts == texts["train"][:-1] and [text for _, text in made.validation] == texts["validation"]
     assert len(made.corpus.domains) == 1 and sum("test split" in row.get("reason", "") for row in made.inputs) == 1
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train.csv": "text\na", "validation_matched.jsonl": [{"text": "b"}], "test_matched.jsonl": [{"text": "c"}]},
+        {"auxiliary_train/x.txt": "a", "dev/y_dev.txt": "b", "test/y_test.txt": "c"},
+        {"all.json": json.dumps({"train": [{"text": "a"}], "dev": [{"text": "b"}], "test": [{"text": "c"}]})},
+    ],
+)
+def test_splits_that_are_not_named_alike(make, files):
+    made = make(files)
+    assert (made.texts, made.validation) == (["a"], [(made.train[0][0], "b")])
+
+
+def test_papers_about_training_and_tests_are_no_splits(make):
+    assert make({"test of gravity.txt": "a", "training dogs.txt": "b"}).texts == ["a", "b"]
 
 
 def test_a_split_column_and_a_test_file_alone(make, tmp_path):
@@ -190,6 +215,9 @@ def test_domains_that_the_user_controls(tmp_path, capsys, monkeypatch):
     assert domains("raw", "more", domain_from="folder") == (["biology", "more", "physics"], 0)
     assert domains("a/x/text", "b/y/seqs.fasta", domain_from="file") == (["d", "seqs"], 0)
     assert domains("raw", "Art=more", "own=year=2020") == (["art", "biology", "own", "physics"], 0)
+    assert domains("all=raw", "own=raw/physics") == (["all", "own"], 0)
+    write(tmp_path, {"n/sars-cov-1.txt": "1", "n/sars-cov-2.txt": "2", "n/web-00001-of-00002.txt": "3"})
+    assert domains("n", domain_from="file") == (["sars-cov-1", "sars-cov-2", "web"], 0)
     assert domains("year=2020") == (["caf\xe9"], 0)
 
 

@@ -65,9 +65,10 @@ def test_a_shared_system_prompt_or_a_similar_molecule_is_no_copy(corpus, tmp_pat
     assert Made(folder, tmp_path / "out", tokenizer=corpus, drop_near_duplicates=True).dropped == []
 
 
-@pytest.mark.parametrize("name", ["test.jsonl", "test.txt", "test.csv"])
+@pytest.mark.parametrize("name", ["test.jsonl", "test.txt", "test.csv", "test.ndjson"])
 def test_questions_go_whatever_their_case_and_punctuation(corpus, tmp_path, name):
     content = {"jsonl": [{"question": one, "answer": 1} for one in QUESTIONS], "txt": "\n".join(QUESTIONS)}
+    content["ndjson"] = [{"instruction": "Answer.", "input": one} for one in QUESTIONS[:2]] + content["jsonl"][2:]
     content["csv"] = "Question,answer\n" + "".join(f'"{one}",1\n' for one in QUESTIONS)
     benchmark = write(tmp_path, {name: content[name.rpartition(".")[2]]}) / name
     spellings = (

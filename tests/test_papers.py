@@ -206,6 +206,27 @@ $\R^{\half{n}}$---see Figure~\ref{f}.\iffalse hidden\fi\input{../../secret}\inpu
     assert all(cause in made.account[name]["reason"] for name, cause in reasons.items())
 
 
+@pytest.mark.parametrize(
+    ("preamble", "body", "expected"),
+    [
+        ("", r"p \textless{} 0.05, 3\textdegree, a \& b\_c", "p < 0.05, 3°, a & b_c"),
+        ("", "Use \\lstinline|a%b| here.", "Use `a%b` here."),
+        (r"\newif\ifdraft\newif\iflong\longtrue", r"\ifdraft A\else B\iflong C\else D\fi\fi", "B C"),
+        (r"\NewDocumentCommand{\twice}{m}{#1#1}", r"\twice{a}", "aa"),
+        ("", r"\section{\texorpdfstring{$\alpha$}{alpha} decay}Fast.", "## $\\alpha$ decay\n\nFast."),
+        (r"\newenvironment{eq}{\begin{equation}}{\end{equation}}", r"\begin{eq}a^2\end{eq}", "$$a^2$$"),
+    ],
+)
+def test_latex_commands(read, preamble, body, expected):
+    files = {"a.tex": f"\\input{{shared}}\\begin{{document}}{body}\\end{{document}}"}
+    assert read(files | {"shared.tex": "\\documentclass{article}" + preamble}).texts == [expected]
+
+
+def test_a_comment_is_not_taken_for_the_article(read):
+    page = "<h1>Ions</h1><div><p>The long text of the page.</div></html><article><p>Nice</article>"
+    assert read({"a.html": page}).texts == ["# Ions\n\nThe long text of the page.\n\nNice"]
+
+
 def test_html_notebooks_workbooks_and_smiles(read):
     page = """<html><head><title>Site</title><script>x()</script></head><body><nav>Home</nav><article><h1>Ions</h1>
       <p>Na<sup>+</sup> has <math alttext="\\alpha"><mi>α</mi></math> &amp;

@@ -81,7 +81,7 @@ def _message(message: Any) -> _Message:
     if role not in _ROLES:
         raise ValueError(f"a message needs text and a role of system, user or assistant, not {role!r}")
     if not isinstance(content, str):
-        raise ValueError(f"a message of the {_ROLES[role]} has no text as its content")
+        raise ValueError(f"a message of the {_ROLES[role]} has no text as its content, or more than text")
     reasoning = _ROLES[role] == "assistant" and (message.get("reasoning") or message.get("reasoning_content"))
     return {"role": _ROLES[role], "content": content} | ({"reasoning_content": str(reasoning)} if reasoning else {})
 

@@ -54,7 +54,7 @@ def _read_file(
 ) -> Iterator[_Read]:
     fields = replace(reading.fields, domain=source.domain) if source.is_labelled else reading.fields
     understood, unclear, named = False, None, set[str]()
-    has_split_column = _split_in(source.path)[0] != "test"  # a file called test that is read was asked for
+    has_split_column = _split_in(source)[0] != "test"  # a file called test that is read was asked for
     with open_bytes(source.path) as (stream, raw):
         position = 0
         records = read_records(source, stream, fields.wanted(), reading.encoding, notify)

@@ -183,6 +183,8 @@ def _asked_in(value: Any) -> list[str]:
     record = _Record(value)
     if not (names := record.present(_QUESTION) or record.present((*_MESSAGES, *_TEXT, *_SEQUENCE, *_OTHER_TEXT))):
         raise ValueError(f"no field is called question, prompt or text. The fields are: {', '.join(value)[:200]}")
+    if len(names) > 1 and "input" in names and (extra := record.text("input")):  # the instruction may be any record's
+        return [f"{record.text(names[0])} {extra}", *[extra] * (len(extra.split()) >= _FEWEST_GRAM_WORDS)]
     asked = record.take(names[0])
     if _is_messages(asked):
         return [message["content"] for message in map(_message, asked) if message["role"] == "user"]

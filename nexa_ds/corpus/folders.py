@@ -100,10 +100,14 @@ def _attachments(sources: list["Source"]) -> tuple[list["Source"], list[tuple[Pa
         if reason:
             left_out.append((path, reason))
         else:
-            own = tuple(dict.fromkeys(projects[path].inputs)) if path in projects else ()
+            own = _parts_as_given(projects[path]) if path in projects else ()
             is_aside = bool(near) and path.suffix.lower() in (".json", ".csv", ".tsv")
             kept.append(replace(source, parts=own, is_optional=source.is_optional or is_aside))
     return kept, left_out
+
+
+def _parts_as_given(project: _Project) -> tuple[Path, ...]:
+    return tuple(project.root / part.relative_to(project.root.resolve()) for part in dict.fromkeys(project.inputs))
 
 
 def _is_in_parts(project: _Project) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.corpus.fields import field_key
+from nexa_ds.corpus.labels import _SPLITS
 from nexa_ds.corpus.records import Broken, Record
 from nexa_ds.corpus.streams import MAX_RECORD_CHARS, too_large
 from nexa_ds.errors import InputError
@@ -55,6 +56,12 @@ def _unwrapped(records: Iterator[Record | Broken], wanted: Collection[str]) -> I
             values = list(record.value.values())
             lists = [value for value in values if isinstance(value, list)]
             inner = lists[0] if len(lists) == 1 else values
+            if len(lists) > 1 and all(name.lower() in _SPLITS for name in record.value):
+                splits = ((name, one) for name, own in record.value.items() for one in own)
+                inner = [
+                    one | {"split": name} if isinstance(one, dict) else {"text": one, "split": name}
+                    for name, one in splits
+                ]
             if not (inner and all(isinstance(value, dict) for value in inner) and inner[0].keys() & inner[-1].keys()):
                 inner = []
         yield from (Record(record.line, value) for value in inner) if inner else [record]

@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation")
-_SPLIT_WORD = re.compile(rf"(?i)(^|[-_. ])({'|'.join(_SPLITS)})(?=$|[-_. \d])")
+_SPLIT_WORD = re.compile(rf"(?i)(^|[-_. ])({'|'.join(_SPLITS)})(_?set)?(?=$|[-_. \d])")
 _SHARD_NUMBER = re.compile(r"((^|[-_. ])(part|shard|chunk)?[-_]?\d+(-of-\d+(-[0-9a-f]+)?)?)+$")
+_SURELY_A_SHARD = re.compile(r"(^|[-_ ])((part|shard|chunk)[-_]?\d+|0\d+|\d+(?=-of-)|^0)(-of-\d+(-[0-9a-f]+)?)?$")
 _FEW_TEXTS = 8
 _REMEDY = "To choose, write NAME=PATH, or pass --domain-from folder or file to `nexa prepare`."
 
@@ -27,33 +28,44 @@ def _label(text: str) -> str:
     return domain_name(unicodedata.normalize("NFC", text))
 
 
-def _given_splits(paths: Sequence[Path]) -> list[tuple[str, Path]]:
+def _given_splits(sources: Sequence["Source"]) -> list[tuple[str, Path]]:
     """Each file's split, and its path without the split's name.
 
-    Splits count only among files that are named alike, with a training split and another. Without a validation
-    split, the training files get "", so that a share of them is held out as usual.
+    Splits count only where a folder holds a training split and another. Texts and papers, whose names are free, must
+    also be named alike. Without a validation split the training files get "", so that a share is held out as usual.
     """
-    found = list(map(_split_in, paths))
-    keys = [(whole.parent, _own_name(whole), _plain(whole).suffix) for _, whole in found]
-    groups = defaultdict[tuple[Path, str, str], set[str]](set)
-    for key, (split, _) in zip(keys, found, strict=True):
-        groups[key] |= {split} - {""}
-    return [
-        (split * (split != "train" or "validation" in groups[key]), whole)
-        if split and "train" in groups[key] and len(groups[key]) > 1
-        else ("", path)
-        for path, key, (split, whole) in zip(paths, keys, found, strict=True)
-    ]
+    found = list(map(_split_in, sources))
+    groups: dict[tuple[Path, str], dict[str, set[Path]]] = {}
+    for split, whole, group in found:
+        if split:
+            groups.setdefault(group, {}).setdefault(split, set()).add(_unsharded(whole))
+    given = []
+    for source, (split, whole, group) in zip(sources, found, strict=True):
+        if not split or "train" not in (splits := groups[group]) or len(splits) == 1:
+            given.append(("", source.path))
+        else:  # validation_matched.jsonl goes with the only training file
+            whole = min(splits["train"]) if len(splits["train"]) == 1 and whole.parent == group[0] else whole
+            given.append((split * (split != "train" or "validation" in splits), whole))
+    return given
 
 
-def _split_in(path: Path) -> tuple[str, Path]:
-    plain = _plain(path)
-    if path.parent.name.lower() in _SPLITS:  # as `save_to_disk` writes them
-        return _SPLITS[path.parent.name.lower()], path.parent.parent / f"0{plain.suffix}"
+def _split_in(source: "Source") -> tuple[str, Path, tuple[Path, str]]:
+    """The split that a path names, the path without that name, and what the other splits would have in common."""
+    path, plain = source.path, _plain(source.path)
+    depth = len(path.parts) - len(source.root.parts) if source.root else 1
+    for folder in path.parents[:depth]:
+        if split := _SPLITS.get(folder.name.lower().removeprefix("auxiliary_")):
+            rest = f"0{plain.suffix}" if folder == path.parent else path.relative_to(folder)
+            return split, folder.parent / rest, (folder.parent, "")
     if word := _SPLIT_WORD.search(plain.stem):
         rest = (plain.stem[: word.start()] + plain.stem[word.end() :]).lstrip("-_. ")
-        return _SPLITS[word[2]], path.with_name((rest or "0") + plain.suffix)
-    return "", path
+        whole, is_free = path.with_name((rest or "0") + plain.suffix), source.format in ("text", *_PAPERS)
+        return _SPLITS[word[2]], whole, (path.parent, _unsharded(whole).name * is_free)
+    return "", path, (path, "")
+
+
+def _unsharded(path: Path) -> Path:
+    return path.with_name(f"{_own_name(path) or 0}.data")
 
 
 def _own_name(path: Path) -> str:
@@ -67,7 +79,7 @@ def _domain_alone(source: "Source", path: Path, rule: str) -> str:
     is_archive = source.format == "archive"
     if rule == "folder":
         return _label(_stem(path) if is_archive and not source.root else folder) or UNLABELLED
-    name = _stem(path) if is_archive else _plain(path).stem if source.format in _PAPERS else _own_name(path)
+    name = _stem(path) if is_archive else _SURELY_A_SHARD.sub("", _plain(path).stem)
     return _label(name or path.parent.resolve().name) or UNLABELLED
 
 

@@ -73,11 +73,13 @@ def _list_inputs(
             raise InputError(f"{given} holds no corpus file.{such} {_known(own)}")
         listing.left_out += left_out
         for source in sources:
-            found.setdefault(source.path.resolve(), replace(source, domain=name, is_labelled=bool(name)))
+            first = found.get(file := source.path.resolve())
+            if not first or (name and (not first.is_labelled or _depth(source) > _depth(first))):
+                found[file] = replace(source, domain=name, is_labelled=bool(name))
     sources, attached = _attachments(list(found.values()))
-    explained = {path for source in sources for path in (source.path.resolve(), *source.parts)}
+    explained = {path for source in sources for path in map(Path.resolve, (source.path, *source.parts))}
     listing.left_out = [one for one in dict.fromkeys(listing.left_out + attached) if one[0].resolve() not in explained]
-    splits = [("", one.path) for one in sources] if every_split else _given_splits([one.path for one in sources])
+    splits = [("", one.path) for one in sources] if every_split else _given_splits(sources)
     listing.left_out += [
         (source.path, "it is the test split, which is never trained on")
         for source, (split, _) in zip(sources, splits, strict=True)
@@ -104,6 +106,11 @@ def _list_inputs(
         listing.sources.append(source)
     listing.sources.sort(key=lambda source: source.split != "validation")  # so that it keeps what both splits hold
     return listing
+
+
+def _depth(source: Source) -> int:
+    """Of two inputs that hold a file, the inner one labels it."""
+    return len((source.root or source.path).resolve().parts)
 
 
 def _by_suffix(readers: Mapping[str, _Reader]) -> dict[str, _Reader]:

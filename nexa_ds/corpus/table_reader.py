@@ -12,6 +12,7 @@ from typing import Any
 
 from nexa_ds.corpus.archives import _Allowance
 from nexa_ds.corpus.fields import field_key
+from nexa_ds.corpus.labels import _SPLITS
 from nexa_ds.corpus.records import Broken, Record
 from nexa_ds.corpus.streams import MAX_RECORD_CHARS, too_large
 from nexa_ds.errors import InputError
@@ -68,11 +69,12 @@ def _read_workbook(file: Path, path: Path, wanted: Collection[str], notify: Call
                     notify(f"{path}: left out the sheet {title!r}, in which no column is known to hold text.")
             for title in chosen or filled[:1]:
                 above, header = headers[title]
+                split = {"split": title} if len(chosen) > 1 and title.strip().lower() in _SPLITS else {}
                 _check_header(header, wanted, f"{path}:{above + 1}")
                 for line, row in enumerate(book[title].iter_rows(min_row=above + 2, values_only=True), above + 2):
                     if any(cells := _cells(row)):
                         named = zip(header, chain(cells, repeat("")), strict=False)
-                        yield Record(line, {name: cell for name, cell in named if name.strip()})
+                        yield Record(line, split | {name: cell for name, cell in named if name.strip()})
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, SyntaxError, TypeError, IndexError, OSError) as error:
         raise InputError(f"{path} is not a whole workbook, or has a password ({error}). Save it again.") from None
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from functools import cache
 
-from pylatexenc import latex2text
+from pylatexenc import latex2text, latexencode
 
 from nexa_ds.corpus.papers.latex_files import _VERB, _VERBATIM
 from nexa_ds.corpus.papers.latex_macros import _Tokens
@@ -32,7 +32,7 @@ _WITHOUT_TEXT = {  # by how many arguments they have
         "setlength addtolength setcounter addtocounter markboth multicolumn multirow resizebox rule fontsize "
         "numberwithin newcolumntype addtocontents"
     ),
-    3: _commands("addcontentsline definecolor newenvironment renewenvironment"),
+    3: _commands("addcontentsline definecolor"),
 }
 _DROPPED = {name: count for count, names in _WITHOUT_TEXT.items() for name in names}
 _WITH_A_LENGTH = _commands("vskip hskip kern parindent parskip baselineskip itemsep tabcolsep epsfxsize epsfysize")
@@ -59,7 +59,18 @@ _SIGNS |= {
     "\\and": ", ",
 }
 _SIGNS |= {"\\" + sign: sign for sign in "%&_#${}"}
-_FORMULAS = {"\\SI": 2, "\\qty": 2, "\\SIrange": 3, "\\si": 1, "\\unit": 1, "\\num": 1, "\\ce": 1}  # siunitx, mhchem
+_SIGNS |= {"\\textless": "<", "\\textgreater": ">", "\\textbar": "|", "\\textunderscore": "_"}
+_FORMULAS = {
+    "\\ang": 1,
+    "\\SI": 2,
+    "\\qty": 2,
+    "\\SIrange": 3,
+    "\\si": 1,
+    "\\unit": 1,
+    "\\num": 1,
+    "\\ce": 1,
+}  # siunitx, mhchem
+_BY_COMMAND = {name: chr(code) for code, name in latexencode.get_builtin_uni2latex_dict().items()}
 _DASHES_AND_QUOTES = {"---": "—", "--": "–", "``": "“", "''": "”", "`": "‘"}
 _SCRIPTS = {"\\textsuperscript": "^", "\\textsubscript": "_"}
 _PROTECTED = frozenset(_LEVELS) | frozenset(_DROPPED) | _CROSS_REFERENCES
@@ -176,6 +187,9 @@ class _Converter:
         elif name in _FORMULAS:
             groups = [token for _ in range(_FORMULAS[name]) for token in ("{", *self._argument(), "}")]
             tokens.push(["$", name, *groups, "$"])
+        elif name == "\\texorpdfstring":
+            first, _ = tokens.argument(), tokens.argument()
+            tokens.push(first)
         elif name in _SCRIPTS:
             return f"{_SCRIPTS[name]}{{{self._line(tokens.argument())}}}"
         elif name[1:] in _ACCENTS:
@@ -278,7 +292,8 @@ class _Converter:
 def _symbol(name: str) -> str:
     """The character that a command such as \\ss or \\% stands for, or ""."""
     replacement = getattr(_symbols().get_macro_spec(name[1:]), "simplify_repl", "")
-    return replacement if isinstance(replacement, str) and len(replacement) < 4 and "%s" not in replacement else ""
+    is_plain = isinstance(replacement, str) and len(replacement) < 4 and "%s" not in replacement
+    return replacement if is_plain and replacement else _BY_COMMAND.get(name, "")
 
 
 _symbols = cache(latex2text.get_default_latex_context_db)

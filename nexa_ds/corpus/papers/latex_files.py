@@ -13,14 +13,14 @@ from nexa_ds.errors import InputError
 _MAX_INPUTS = 10_000
 _MAX_DEPTH = 20
 _VERBATIM = r"\\begin\{(?P<name>[vV]erbatim\*?|lstlisting|minted|alltt|comment)\}(?P<code>.*?)(?:\\end\{(?P=name)\}|\Z)"
-_VERB = r"\\verb\*?(?P<mark>[^\sA-Za-z])(?P<inline>[^\n]{0,999}?)(?P=mark)"
+_VERB = r"\\(?:verb\*?|lstinline(?!\{|\[))(?P<mark>[^\sA-Za-z])(?P<inline>[^\n]{0,999}?)(?P=mark)"
 _SCAN = re.compile(
     rf"(?s){_VERBATIM}|{_VERB}|\\(?:url|href)\{{[^{{}}\n]*\}}|(?P<comment>%[^\n]*(?:\n[ \t]*(?![ \t\n]))?)"
-    r"|\\(?:(?:input|include|subfile)\s*|(?:sub)?import\*?\{(?P<folder>[^{}\n]*)\})\{(?P<file>[^{}\n#]+)\}"
+    r"|\\(?:(?:input|include|subfile|InputIfFileExists)\s*|(?:sub)?import\*?\{(?P<folder>[^{}\n]*)\})\{(?P<file>[^{}\n#]+)\}"
     r"|\\input[ \t]+(?P<bare>[\w./-]+)|(?P<end>\\endinput\b)|\\[%\\]"
 )
 _FIGURE = re.compile(r"\\include(?:graphics|pdf)\*?\s*(?:\[[^\]]{0,999}\])?\s*\{+([^{}]+)\}")
-_CLASS = re.compile(r"\\document(?:class|style)\b(?!(?:\[[^\]]*\])?\{(?:subfiles|standalone)\})")
+_PART_CLASS = re.compile(r"\\documentclass(?:\[[^\]]*\])?\{(?:subfiles|standalone)\}")
 
 
 @dataclass
@@ -83,7 +83,7 @@ class _Project:
 
 
 def _is_main(source: str) -> bool:
-    return bool(_CLASS.search(source)) or ("\\begin{document}" in source and "\\documentclass" not in source)
+    return "\\begin{document}" in source and not _PART_CLASS.search(source)
 
 
 def _figure_stems(source: str) -> set[str]:

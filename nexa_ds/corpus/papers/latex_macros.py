@@ -12,6 +12,7 @@ _TOKEN = re.compile(
     r"|\s+|[^\\{}\[\]$#&~*=\s]+|."
 )
 _DEFINERS = {f"\\{kind}command" for kind in ("new", "renew", "provide")} | {"\\DeclareRobustCommand"}
+_KEPT_ENVIRONMENTS = ("abstract", "thebibliography", "figure", "table", "proof")
 _WORK_A_TOKEN = 30
 _ENDLESS = "its macros expand without end, or its braces do not close"
 
@@ -24,6 +25,7 @@ class _Tokens:
         self._budget = min(_WORK_A_TOKEN * len(self._stack), 3 * len(self._stack) + 2_000_000) + 100_000
         self._macros: dict[str, tuple[int, list[str] | None, list[str]]] = {}  # arguments, the first's default, body
         self._protected = protected
+        self._flags = {"\\iftrue": True, "\\iffalse": False}  # and those of \newif
 
     def next(self) -> str:
         """The next token after expansion, or "" at the end."""
@@ -87,12 +89,7 @@ class _Tokens:
         return []
 
     def _expand(self, name: str) -> bool:
-        if name == "\\iffalse":
-            depth = 1
-            while depth and self._stack:
-                token = self._stack.pop()
-                depth += token.startswith("\\if") and token not in ("\\iff", "\\ifthenelse")
-                depth -= token == "\\fi" or (token == "\\else" and depth == 1)
+        if self._follow_condition(name):
             return True
         if name not in self._macros:
             return False
@@ -103,17 +100,50 @@ class _Tokens:
         self.push([inner for token in body for inner in by_mark.get(token, (token,))])
         return True
 
+    def _follow_condition(self, name: str) -> bool:
+        """Set a flag, or keep the branch that one chooses. Of a condition that Nexa cannot judge, both are kept."""
+        if name == "\\newif":
+            self._flags["".join(self.argument())] = False
+        elif (setting := re.fullmatch(r"\\(\w+?)(true|false)", name)) and f"\\if{setting[1]}" in self._flags:
+            self._flags[f"\\if{setting[1]}"] = setting[2] == "true"
+        elif name in self._flags:
+            branches: list[list[str]] = [[]]
+            depth = 1
+            while self._stack:
+                token = self._stack.pop()
+                depth += (token.startswith("\\if") and token not in ("\\iff", "\\ifthenelse")) - (token == "\\fi")
+                if not depth:
+                    break
+                if token == "\\else" and depth == 1:
+                    branches.append([])
+                else:
+                    branches[-1].append(token)
+            self.push([*branches, []][not self._flags[name]])
+        else:
+            return False
+        return True
+
     def _define(self, token: str) -> bool:
         default = None
         if token in _DEFINERS or token == "\\DeclareMathOperator":
             self.take("*")
             name, digits = "".join(self.argument()).strip(), "".join(self.option() or "0").strip()
-            count, default, body = int(digits) if digits in list("0123456789") else 0, self.option(), self.argument()
+            count, default, body = _count(digits), self.option(), self.argument()
             body = body if token in _DEFINERS else ["\\operatorname", "{", *body, "}"]
         elif token in ("\\def", "\\gdef", "\\edef", "\\xdef"):
             name, pattern = "".join(self.argument()), [one for one in self.until("{") if one.strip()]
             count, body = len(pattern), self.until("}")
             name *= all(one[0] == "#" for one in pattern)
+        elif token in ("\\newenvironment", "\\renewenvironment"):
+            kind, digits = "".join(self.argument()), "".join(self.option() or "0")
+            name, count, default, body = f"\\begin{{{kind}}}", _count(digits), self.option(), self.argument()
+            closing = self.argument()
+            if not any(one.startswith(("\\begin", "\\[", "$")) for one in body) or kind in _KEPT_ENVIRONMENTS:
+                return True
+            self._macros[f"\\end{{{kind}}}"] = 0, None, closing
+        elif token in ("\\NewDocumentCommand", "\\RenewDocumentCommand"):
+            name, kinds, body = "".join(self.argument()), "".join(self.argument()).replace(" ", ""), self.argument()
+            count, name = len(kinds), name * (set(kinds) <= {"m"})
         elif token == "\\let":
             name, _, other = "".join(self.argument()), self.take("="), self.argument()
             count, default, body = self._macros.get("".join(other), (0, None, other))
@@ -127,3 +157,7 @@ class _Tokens:
         if name.startswith("\\") and name not in self._protected and is_plain:
             self._macros[name] = count, default, body
         return True
+
+
+def _count(digits: str) -> int:
+    return int(digits) if re.fullmatch("[0-9]", digits) else 0

@@ -29,6 +29,11 @@ def _parts_of(cell: dict[str, Any], language: str) -> list[str]:
     if cell["cell_type"] != "code" or not source.strip():
         return [source]
     shown = (output.get("data", output) for output in cell.get("outputs", ()))
-    texts = ["".join(one.get("text/plain") or one.get("text") or "") for one in shown if "image/png" not in one]
+    texts = [
+        "".join(one.get("text/latex") or one.get("text/plain") or one.get("text") or "")
+        for one in shown
+        if "image/png" not in one
+    ]
+    texts = [re.sub(r"(?m)^.*\r", "", text.replace("\r\n", "\n")) for text in texts]  # a progress bar's last state
     outputs = [text for text in texts if text.strip() and len(text) <= _LONGEST_OUTPUT]
     return [_fenced(source, language), *(_fenced(text, "output") for text in outputs)]

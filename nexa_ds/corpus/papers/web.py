@@ -19,9 +19,11 @@ _FURNITURE = re.compile(
 
 class _Html(_Markup):
     skipped = frozenset(
-        "head script style noscript template nav footer aside button select textarea iframe svg canvas dialog".split()
+        "head script style noscript template nav footer button select textarea iframe svg canvas dialog".split()
     )
-    blocks = frozenset("p div section article header ul ol dl dt dd table caption figure figcaption blockquote".split())
+    blocks = frozenset(
+        "p div aside section article header ul ol dl dt dd table caption figure figcaption blockquote".split()
+    )
 
     def __init__(self) -> None:
         super().__init__()
@@ -60,6 +62,8 @@ class _Html(_Markup):
             return ""
         if _FURNITURE.search(names) and (tag != "a" or "headerlink" in names):  # Sphinx calls any link a reference
             return ""
+        if tag == "aside" and not element.xpath("ancestor::article"):
+            return ""
         if tag in ("d-math", "dt-math"):
             return _delimited(_bare("".join(element.itertext())), element.get("block") is not None)
         if tag == "tr" and any(_tag(inner) in ("h1", "h2", "h3") for inner in element.iter()):  # a table for layout
@@ -71,16 +75,22 @@ def _read_html(text: str, path: Path) -> str:
     """Return the text of the page's <article> or <main>, or else of its body."""
     parser = etree.HTMLParser(encoding="utf-8", no_network=True, huge_tree=True)
     try:
-        root = etree.fromstring(text.encode(), parser)
+        root = etree.fromstring(re.sub(r"(?i)</(body|html)\s*>", "", text).encode(), parser)  # else it ends there
     except UnicodeEncodeError:
         raise InputError(f"{path} is not valid UTF-8. If it has another encoding, pass --encoding.") from None
     if fatal := parser.error_log.filter_from_fatals():
         raise InputError(f"{path} is not readable HTML ({fatal[0].message.strip()}). Save it again.")
     if root is None:
         return ""
-    articles = root.xpath("//article[not(ancestor::article)]")
-    parts = articles if len(articles) == 1 else root.xpath("(//main | //*[@role='main'])[1]") or root.xpath("body")
+    marked = root.xpath("//article[not(ancestor::article)]") + root.xpath("//main | //*[@role='main']")
+    most = 0.6 * _prose_length(root)  # a comment or a teaser is an article too
+    parts = [part for part in marked if _prose_length(part) > most][:1] or root.xpath("body")
     page = _Html()
     title = page.line(next(iter(root.xpath("//h1") or root.xpath("head/title")), None))
     has_title = any(part.xpath(".//h1") for part in parts)
     return page.text(_heading(1, title * (not has_title)), *map(page.inside, parts))
+
+
+def _prose_length(element: Any) -> int:
+    outside = "ancestor::script or ancestor::style or ancestor::nav or ancestor::a or ancestor::head"
+    return sum(len(text.strip()) for text in element.xpath(f".//text()[not({outside})]"))

@@ -1,0 +1,108 @@
+"""Look up a record's fields, whatever their case and spacing."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+_PASSAGE = ("context", "contexts", "passage", "passages")
+_NOTHING: tuple[Any, ...] = (None, "", [], {})
+_MISSING = object()
+
+
+class UnclearFields(ValueError):
+    """The record does not say where its text or label is."""
+
+
+@lru_cache(maxsize=4096)
+def field_key(name: str) -> str:
+    """Normalise a field name, so that case and separators do not matter."""
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+class _Record:
+    """A record's fields, and which of them have been used."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.fields, self._keys, self.used = fields, set(map(field_key, fields)), set[str]()
+
+    def present(self, names: Sequence[str]) -> list[str]:
+        return [
+            name for name in names if name in self._keys or ("." in name and _lookup(self.fields, name) is not _MISSING)
+        ]
+
+    def unread(self, names: Sequence[str]) -> list[str]:
+        return [name for name in self.present(names) if name not in self.used]
+
+    def one_of(self, usual: Sequence[str], otherwise: Sequence[str], role: str) -> str:
+        names = self.present(usual) or self.present(otherwise)[:1]
+        if not names:
+            flags = "--text-field, or --prompt-field and --response-field"
+            raise _unclear(self.fields, "no field is known to hold text", flags)
+        if len(names) > 1:
+            raise _unclear(self.fields, f"the {role} could be {' or '.join(names)}", f"--{role}-field")
+        return names[0]
+
+    def take(self, name: str, flag: str = "") -> Any:
+        if (value := _lookup(self.fields, name)) is _MISSING:
+            raise _unclear(self.fields, f"there is no field {name!r}", flag)
+        self.used.update((field_key(name), field_key(name.partition(".")[0])))
+        return value
+
+    def text(self, name: str) -> str:
+        """A passage's text, which may be a list, or stand within an object as PubMedQA's does."""
+        value = _lookup(self.fields, name)
+        if isinstance(value, dict) and (inner := _Record(value).present((*_PASSAGE, "text"))):
+            value = _lookup(value, inner[0])
+        if isinstance(value, list) and all(isinstance(part, dict) and "text" in part for part in value):
+            value = [part["text"] for part in value]
+        self.used.add(name)
+        return _as_words(name, value)
+
+    def unused(self) -> list[str]:
+        return [
+            name for name, value in self.fields.items() if field_key(name) not in self.used and value not in _NOTHING
+        ]
+
+
+def _lookup(value: Any, path: str) -> Any:
+    if isinstance(value, list) and value:
+        value = value[0]
+    if not isinstance(value, dict):
+        return _MISSING
+    if path in value:
+        return value[path]
+    head, _, rest = path.partition(".")
+    for name, inner in value.items():
+        if field_key(name) == field_key(path):
+            return inner
+        if rest and field_key(name) == field_key(head):
+            return _lookup(inner, rest)
+    return _MISSING
+
+
+def _as_text(name: str, value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "surrogateescape")
+    if isinstance(value, list) and all(isinstance(part, str) for part in value):
+        return "\n\n".join(value)
+    raise ValueError(f"{name} holds {type(value).__name__}, not text")
+
+
+def _as_words(name: str, value: Any) -> str:
+    return str(value) if isinstance(value, int | float) else _as_text(name, value)
+
+
+def _paths(record: dict[str, Any]) -> list[str]:
+    return [
+        path
+        for name, value in record.items()
+        for path in ([f"{name}.{inner}" for inner in _paths(value)] if isinstance(value, dict) else [name])
+    ]
+
+
+def _unclear(record: dict[str, Any], problem: str, flag: str) -> UnclearFields:
+    listed = ", ".join(path[:40] for path in _paths(record)[:40])
+    return UnclearFields(f"{problem}. The fields are: {listed}. Choose with {flag}")
