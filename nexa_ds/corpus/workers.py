@@ -3,7 +3,9 @@
 import multiprocessing
 import os
 import resource
+import shutil
 import signal
+import tempfile
 import threading
 import time
 from collections import deque
@@ -50,6 +52,7 @@ class _Guarded(Generic[_Task, _Result]):
     def __init__(self, work: Callable[[_Task], _Result], workers: int) -> None:
         self._work, self._workers = work, workers
         self._pool: ProcessPoolExecutor | None = None
+        self._scratch = ""  # the workers' temporary files, which a killed one leaves
 
     def results(self, tasks: Iterable[_Task | None]) -> Iterator[_Result | None]:
         """Yield each task's result. It is None for no task, or for one that kills its process when tried alone."""
@@ -66,14 +69,16 @@ class _Guarded(Generic[_Task, _Result]):
             for process in list(self._pool._processes.values()):  # one may be minutes from its end
                 process.kill()
             self._pool.shutdown(cancel_futures=True)
+            shutil.rmtree(self._scratch, ignore_errors=True)
         self._pool = None
 
     def _submit(self, task: _Task | None) -> Future[_Result] | None:
         if task is None:
             return None
-        self._pool = self._pool or _pool(self._work, self._workers)
+        if not self._pool:
+            self._pool, self._scratch = _pool(self._work, self._workers), tempfile.mkdtemp(prefix="nexa-")
         try:
-            return self._pool.submit(_run_within_limits, task)
+            return self._pool.submit(_run_within_limits, task, self._scratch)
         except BrokenProcessPool as error:
             failed = Future[_Result]()
             failed.set_exception(error)
@@ -120,7 +125,8 @@ def _run(task: Any) -> Any:
     return _work(task)
 
 
-def _run_within_limits(task: Any) -> Any:
+def _run_within_limits(task: Any, scratch: str) -> Any:
+    tempfile.tempdir = scratch
     wanted, most = psutil.Process().memory_info().vms + _BYTES_A_FILE, resource.getrlimit(resource.RLIMIT_AS)[1]
     resource.setrlimit(resource.RLIMIT_AS, (wanted if most < 0 else min(wanted, most), most))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)

@@ -25,7 +25,7 @@ class _Jats(_Markup):
         "element-citation CopyrightInformation".split()
     )
     blocks = frozenset(
-        "p sec app abstract list table table-wrap-foot def-item disp-quote disp-formula boxed-text statement fn".split()
+        "p sec app abstract list table table-wrap-foot def-item disp-quote disp-formula boxed-text statement".split()
     )
 
     def render(self, element: Any) -> str:
@@ -36,7 +36,8 @@ class _Jats(_Markup):
             if _tag(element.getparent()) not in ("sec", "app"):
                 return f" {self.line(element)} " * (self.line(element).lower() != "abstract")
             return _heading(
-                1 + sum(_tag(outer) in ("sec", "app") for outer in element.iterancestors()), self.line(element)
+                1 + sum(_tag(outer) in ("sec", "app", "abstract") for outer in element.iterancestors()),
+                self.line(element),
             )
         if tag == "label":
             return "" if _tag(element.getparent()) in ("sec", "app", "list-item") else f"{self.line(element)} "
@@ -50,6 +51,8 @@ class _Jats(_Markup):
                 child.clear(keep_tail=True)
                 child.tag = "media"
             return super().render(element) + after
+        if tag == "fn":
+            return f"\n\n{self.line(element)}\n\n"
         if tag == "AbstractText":
             label = element.get("Label", "").capitalize()
             return f"\n\n{label}{': ' * bool(label)}{self.inside(element)}\n\n"
