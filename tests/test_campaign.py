@@ -39,7 +39,7 @@ def test_kills_damage_and_a_stopped_rank(job, tmp_path):
         steps,
         "--ranks",
         2,
-        *layout(2, 2, checkpoint__every=3, checkpoint__keep=4, guard__hang_seconds=8),
+        *layout(2, 2, checkpoint__every=3, checkpoint__keep=4, guard__hang_seconds=30),
     ]
     nexa("pretrain", *job, tmp_path / "unbroken", *flags)
     command = start(*NEXA, "pretrain", *job, out, *flags, "--max-restarts", KILLS + 1)

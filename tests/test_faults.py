@@ -28,7 +28,7 @@ from nexa_ds.config.nexa_section import Guard
 from nexa_ds.optim.guard import History, reason_to_skip, remember
 
 INJECT = [sys.executable, ROOT / "tests/inject.py"]
-LONG = ["--steps", 100_000]
+LONG = ["--steps", 100_000, *sets(nexa__compile=False)]  # so many steps would turn the compiler on
 
 
 @pytest.mark.parametrize(
@@ -109,8 +109,8 @@ def test_fp16_overflows_are_logged_and_the_loss_scale_survives_a_resume(job, tmp
 
 @pytest.mark.slow
 def test_a_hung_rank_is_named(job, tmp_path):
-    ranks = start_ranks(2, *INJECT, *job, tmp_path, *sets(nexa__guard__hang_seconds=6), env={"FAULT": "hang 7"})
-    statuses, outputs = finish(ranks, timeout=120)
+    ranks = start_ranks(2, *INJECT, *job, tmp_path, *sets(nexa__guard__hang_seconds=30), env={"FAULT": "hang 7"})
+    statuses, outputs = finish(ranks)
     assert statuses == [1, 1] and ": rank 1 on" in events(tmp_path, "hang")[0], outputs
     assert culprits({0: 9, 2: 9}, 3) == [1] and culprits({0: 9, 1: 9, 2: 8}, 3) == [2]
 

@@ -76,7 +76,7 @@ def test_a_job_on_one_machine_listens_on_loopback_alone(job, tmp_path, launcher)
     command = [*NEXA, "pretrain", "--ranks", 2]
     if launcher == "deepspeed":
         command = [*local_deepspeed(tmp_path / "hosts"), ROOT / "launch/pretrain.py"]
-    started = start(*command, *job, tmp_path / "run", "--steps", 100_000)
+    started = start(*command, *job, tmp_path / "run", "--steps", 100_000, "--set", "nexa.compile=false")
     try:
         wait_until(lambda: log(tmp_path / "run") or started.poll() is not None)
         assert started.poll() is None, printed(started)

@@ -61,7 +61,8 @@ def test_a_slurm_array_prepares_parts_and_the_time_limit_is_read(config, tmp_pat
         write_jsonl(tmp_path / f"raw/shard-{index}.jsonl", sample_records(10, seed=index))
     script = """
         sbatch --wait --array 0-1 --wrap 'nexa prepare raw --out corpus --vocab-size 400 --part $SLURM_ARRAY_TASK_ID/2'
-        srun --time 1 nexa pretrain --config $1 --data corpus --out run --steps 1000000 || echo "status $?"
+        srun --time 1 nexa pretrain --config $1 --data corpus --out run --steps 1000000 \\
+            --set nexa.compile=false || echo "status $?"
     """
     done = in_testbed("slurm", script, config, cwd=tmp_path)
     corpus = Corpus([tmp_path / "corpus"])
