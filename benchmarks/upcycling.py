@@ -36,6 +36,7 @@ if __name__ == "__main__":
     flags.add_argument("--steps", type=int, default=140)
     flags.add_argument("--experts", type=int, nargs="+", default=[4, 1])
     flags.add_argument("--keep", type=Path, help="a folder for the runs, so that the same command goes on from them")
+    flags.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change the recipe")
     options = flags.parse_args()
     if not options.data:
         flags.error("give --data: the built-in corpus serves as the other text")
@@ -48,7 +49,11 @@ if __name__ == "__main__":
         _report("the parent", options.model, corpus, other)
         for count in options.experts:
             run = folder / f"experts-{count}"
-            settings = {"nexa.model.num_experts": count, "nexa.eval.tokens_per_domain": _SCORED_TOKENS}
+            settings = [
+                f"nexa.model.num_experts={count}",
+                f"nexa.eval.tokens_per_domain={_SCORED_TOKENS}",
+                *options.set,
+            ]
             with redirect_stdout(sys.stderr):
                 Trainer(data=corpus, out=run, steps=options.steps, overrides=settings, init_from=options.model).train()
             _report(f"{count} expert(s)", run, corpus, other)

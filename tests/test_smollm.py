@@ -31,5 +31,7 @@ def test_smollm2_is_upcycled_by_name_and_still_answers(raw, tmp_path, monkeypatc
         assert "Paris" in nexa("chat", model, "--max-new-tokens", 16, input="What is the capital of France?").stdout
     nexa("export", tmp_path / "run", "--out", tmp_path / "model.gguf", "--format", "gguf")
     assert_same_ids(tmp_path / "model.gguf", source)
-    theirs, ours = perplexities(tmp_path / "model.gguf", Generator(tmp_path / "run", "float32"), "\n".join(documents()))
+    generator = Generator(tmp_path / "run", "float32")
+    # conda-forge's build has no AVX, and takes half a minute for each chunk.
+    theirs, ours = perplexities(tmp_path / "model.gguf", generator, "\n".join(documents()), chunks=3)
     assert theirs == pytest.approx(ours, rel=0.01)
