@@ -70,7 +70,9 @@ class Watchdog:
             with contextlib.suppress(OSError):  # a full disk must not keep the job alive
                 if self._idle_seconds > self._hang_seconds / 2:
                     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
-                    self._note.write_text(str(sum(group._get_sequence_number_for_group() for group in groups)))
+                    draft = self._note.with_name(f".{self._note.name}")  # another rank may be reading the note
+                    draft.write_text(str(sum(group._get_sequence_number_for_group() for group in groups)))
+                    draft.replace(self._note)
                     noted = True
                 elif noted:
                     self._note.unlink()
