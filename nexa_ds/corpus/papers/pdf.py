@@ -77,10 +77,10 @@ def _read_page(document: Any, number: int) -> tuple[list[_Line], str]:
             area = sum((right - left) * (top - bottom) for left, bottom, right, top in images)
             if area > (0.7 if text else 0.1) * page.get_width() * page.get_height():
                 return lines, "scanned"
-    if _is_garbled(text[len(text) // 4 :][:1200] if len(text) > 1600 else text):
+    if _is_garbled(text[len(text) // 4 :][:600] if len(text) > 800 else text):
         return lines, "garbled"
     if _UNREADABLE.search(text):  # perhaps one font of several
-        lines = [line for line in lines if not _is_garbled(line.text)]
+        lines = [line for line in lines if not (_UNREADABLE.search(line.text) and _is_garbled(line.text))]
     return lines, ""
 
 
@@ -99,7 +99,7 @@ def _is_garbled(text: str) -> bool:
 def _unwrapped(paragraphs: list[list[str]]) -> str:
     """Join lines. A hyphen at a line's end stays if the paper has the word with it, or only its halves, elsewhere."""
     whole = " ".join(line for lines in paragraphs for line in lines).lower()
-    words = set(whole.translate(dict.fromkeys(b".,;:()[]/", " ")).split())
+    words = {word.strip(".,;:()[]") for word in set(whole.split())}
     halves = {half for word in words if "-" in word for half in word.split("-") if len(half) > 2}
     texts = []
     for lines in paragraphs:

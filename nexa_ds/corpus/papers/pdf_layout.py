@@ -135,7 +135,9 @@ def _starts_a_block(first: _Line, before: _Line, line: _Line, right: float, body
     ):
         return True
     is_short = before.right < max(right, line.right) - 2.5 * line.size
-    if _FINISHED.search(before.text[-24:]) and not line.text[0].islower():
+    if line.text[0].islower() and len(before.text) > 30:
+        return False
+    if not line.text[0].islower() and _FINISHED.search(before.text[-24:]):
         return (
             is_short or line.left > before.left + 0.6 * line.size or _stands_out(line, body) > _stands_out(first, body)
         )

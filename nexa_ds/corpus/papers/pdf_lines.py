@@ -6,9 +6,10 @@ A call into PDFium for each character would double the time, so only lines that 
 import ctypes
 import math
 import re
+from array import array
 from collections import Counter
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, repeat
 from typing import Any
 
 import pypdfium2.raw as pdfium
@@ -16,6 +17,20 @@ import pypdfium2.raw as pdfium
 _BREAK = "\ufffe"  # PDFium's mark for a hyphen at the end of a line
 _LINE = re.compile(f"[^\\s{_BREAK}](?:[^\r\n{_BREAK}]*[^\\s{_BREAK}])?{_BREAK}?")
 _GUTTER = 0.9  # the least gap between columns, in font sizes
+_NAME_BYTES = ctypes.c_ulong(128)
+
+
+def _unchecked(name: str) -> Any:
+    """One of PDFium's text functions, without the conversion of arguments that takes most of a call's time."""
+    checked = getattr(pdfium, f"FPDFText_{name}")
+    function = ctypes.cast(checked, type(checked))
+    function.restype = checked.restype
+    return function
+
+
+_unicode, _char_origin, _char_matrix, _font_size, _font_info, _count_rects, _rect = map(
+    _unchecked, ("GetUnicode", "GetCharOrigin", "GetMatrix", "GetFontSize", "GetFontInfo", "CountRects", "GetRect")
+)
 
 
 @dataclass(slots=True)
@@ -40,11 +55,13 @@ class _PageReader:
         self._textpage, self._number, self._middle = page.get_textpage(), number, page.get_width() / 2
         self._raw, self._matrix = self._textpage.raw, pdfium.FS_MATRIX()
         self._numbers = [ctypes.c_double() for _ in range(4)]
-        self._name, self._flags = ctypes.create_string_buffer(128), ctypes.c_int()
+        self._name, self._flags = ctypes.create_string_buffer(_NAME_BYTES.value), ctypes.byref(ctypes.c_int())
+        self._to_numbers, self._to_matrix = list(map(ctypes.byref, self._numbers)), ctypes.byref(self._matrix)
+        self._style: tuple[bytes, float, bool] = b"", 0, True  # of the line before
         self._text = self._textpage.get_text_range(errors="replace")
         if len(self._text) != (count := self._textpage.count_chars()):  # it hides some, so indices would be off
-            codes = (pdfium.FPDFText_GetUnicode(self._raw, index) for index in range(count))
-            self._text = "".join(_BREAK if code == 2 else chr(min(code or 0xFFFD, 0x10FFFF)) for code in codes)
+            codes = array("I", map(_unicode, repeat(self._raw), range(count))).tobytes()
+            self._text = codes.decode("utf-32", "replace").replace("\2", _BREAK).replace("\0", "\ufffd")
 
     def lines(self) -> list[_Line]:
         """The lines that run in the page's main direction. Margin stamps and axis labels do not."""
@@ -68,30 +85,31 @@ class _PageReader:
 
     def _line(self, start: int, end: int) -> tuple[_Line, int]:
         """A line, and the index at which it seems to cross into a second column, or 0."""
-        text = self._text[start:end]
+        text, raw = self._text[start:end], self._raw
         middle = (start + end) // 2
         while middle > start and not self._text[middle].isalpha():
             middle -= 1
-        (size, angle), base = self._size(middle), middle
-        if middle > start and (first := self._size(start)[0]) > 1.15 * size and self._size(end - 1)[0] > 1.15 * size:
-            size, base = first, start  # the middle is a script
-        y = self._origin(base, angle)[1]
-        left, right = self._origin(start, angle)[0], self._origin(end - 1, angle)[0] + size / 2
-        gutter = 0
-        if not angle and (runs := pdfium.FPDFText_CountRects(self._raw, start, end - start)) > 1:
-            has_scripts, has_gutter = self._look_at_runs(runs, y, size)
+        size, angle = self._size(middle)
+        (left, y), right = self._origin(start, angle), self._origin(end - 1, angle)[0] + size / 2
+        gutter, runs = 0, _count_rects(raw, start, end - start)
+        if runs > 1:
+            first_y, y = y, self._origin(middle, angle)[1]
+            if y != first_y and min(first := self._size(start)[0], self._size(end - 1)[0]) > 1.15 * size:
+                size, y = first, first_y  # the middle is a script
+            has_scripts, has_gutter = (False, False) if angle else self._look_at_runs(runs, y, size)
             text = self._with_scripts(start, end, y, size) if has_scripts else text
             gutter = self._gutter(start, end) if has_gutter else 0
         font = self._font(middle)
-        is_one_font = len(text) > 150 or self._font(start) == font == self._font(end - 1)
-        return _Line(text.rstrip(), left, right, y, size, font, angle, self._number, is_one_font), gutter
+        if (font, size) != self._style[:2]:
+            self._style = font, size, runs == 1 or self._font(start) == font == self._font(end - 1)
+        return _Line(text.rstrip(), left, right, y, size, font, angle, self._number, self._style[2]), gutter
 
     def _look_at_runs(self, runs: int, y: float, size: float) -> tuple[bool, bool]:
         """Whether any run of one font is raised or lowered, and whether a gap parts the line in mid-page."""
         left, top, right, bottom = self._numbers
         has_scripts, has_gutter, edge = False, False, math.inf
         for run in range(runs):
-            pdfium.FPDFText_GetRect(self._raw, run, left, top, right, bottom)
+            _rect(self._raw, run, *self._to_numbers)
             low, high = (bottom.value - y) / size, (top.value - y) / size
             has_scripts |= (low > 0.1 and high > 0.55) or (low < -0.04 and 0.1 < high < 0.5 and high - low < 0.65)
             has_gutter |= left.value - edge > _GUTTER * size and abs(left.value / self._middle - 1.05) < 0.12
@@ -104,31 +122,34 @@ class _PageReader:
         return found if found - start > 15 and end - found > 5 else 0
 
     def _with_scripts(self, start: int, end: int, y: float, size: float) -> str:
-        x, height, origin, levels = *self._numbers[:2], pdfium.FPDFText_GetCharOrigin, []
-        for index in range(start, end):
-            level = ""
-            if self._text[index] != " ":
-                origin(self._raw, index, x, height)
-                if 0.08 * size < abs(height.value - y) < 0.7 * size and self._size(index)[0] < 0.9 * size:
-                    level = "^" if height.value > y else "_"
-            levels.append(level)
-        runs = groupby(zip(self._text[start:end], levels, strict=True), key=lambda pair: pair[1])
-        return "".join(_script(level, "".join(letter for letter, _ in run)) for level, run in runs)
+        raw, height, (to_x, to_y) = self._raw, self._numbers[1], self._to_numbers[:2]
+        heights = [(_char_origin(raw, index, to_x, to_y), height.value)[1] for index in range(start, end)]
+        parts, at = [], start
+        for own, run in groupby(heights):
+            text = self._text[at : at + len(list(run))]
+            shown = text.strip()
+            first = at + text.find(shown)
+            if shown and 0.08 * size < abs(own - y) < 0.7 * size and self._size(first)[0] < 0.9 * size:
+                parts.append(text.replace(shown, _script("^" if own > y else "_", shown)))
+            else:
+                parts.append(text)
+            at += len(text)
+        return "".join(parts)
 
     def _size(self, index: int) -> tuple[float, int]:
         """A character's size on the page, and its direction in quarter turns."""
         matrix = self._matrix
-        pdfium.FPDFText_GetMatrix(self._raw, index, matrix)
-        size = abs(pdfium.FPDFText_GetFontSize(self._raw, index)) * math.hypot(matrix.c, matrix.d)
+        _char_matrix(self._raw, index, self._to_matrix)
+        size = abs(_font_size(self._raw, index)) * math.hypot(matrix.c, matrix.d)
         return round(size, 1) or 1.0, round(math.atan2(matrix.b, matrix.a) / (math.pi / 2)) % 4 if matrix.b else 0
 
     def _origin(self, index: int, angle: int) -> tuple[float, float]:
-        pdfium.FPDFText_GetCharOrigin(self._raw, index, *self._numbers[:2])
+        _char_origin(self._raw, index, self._to_numbers[0], self._to_numbers[1])
         x, y = self._numbers[0].value, self._numbers[1].value
-        return ((x, y), (y, -x), (-x, -y), (-y, x))[angle]
+        return ((y, -x), (-x, -y), (-y, x))[angle - 1] if angle else (x, y)
 
     def _font(self, index: int) -> bytes:
-        pdfium.FPDFText_GetFontInfo(self._raw, index, self._name, len(self._name), self._flags)
+        _font_info(self._raw, index, self._name, _NAME_BYTES, self._flags)
         return self._name.value.rpartition(b"+")[2]
 
 
