@@ -100,7 +100,7 @@ def test_one_rank_out_of_memory_has_both_save_and_raise(config, corpus, tmp_path
 
 
 def test_a_hung_rank_is_named_and_the_other_raises(config, corpus, tmp_path):
-    command = [sys.executable, "-c", WITH_FAULT, config, corpus, tmp_path, "nexa.guard.hang_seconds=30"]
+    command = [sys.executable, "-c", WITH_FAULT, config, corpus, tmp_path, "nexa.guard.hang_seconds=15"]
     waiting, hung = start_ranks(2, *command, env={"FAULT": "hang 7"})
     try:
         statuses, outputs = finish([waiting])
