@@ -4,7 +4,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock
 # Most of a test's time goes to starting Python, on one core, so two run at once.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
-.PHONY: install demo test test-slow test-gpu gpu-report lint lock
+LEARNING := Applies a convolution over an input tensor with several channels and a bias.
+GRAPHS := Find the shortest path between two nodes of a directed graph with weighted edges.
+
+.PHONY: install demo demo-upcycle test test-slow test-gpu gpu-report lint lock
 
 install: .venv/.installed
 
@@ -28,7 +31,17 @@ install: .venv/.installed
 demo: install
 	$(BIN)/nexa pretrain --steps 160 --out runs/demo
 	$(BIN)/nexa export runs/demo --out models/demo
-	$(BIN)/nexa generate models/demo --prompt "Returns the" --max-new-tokens 60 --temperature 0.7 --top-k 20
+	$(BIN)/nexa eval runs/demo --tokens-per-domain 16384
+	$(BIN)/nexa experts models/demo --layer -1 --prompt "$(LEARNING)" --prompt "$(GRAPHS)"
+	$(BIN)/nexa generate models/demo --prompt "Returns the" --max-new-tokens 40 --temperature 0.7 --top-k 20
+
+# It downloads 270 MB, and needs 10 GB of memory.
+demo-upcycle: install
+	$(BIN)/nexa pretrain --init-from HuggingFaceTB/SmolLM2-135M-Instruct --steps 24 --out runs/demo-upcycle \
+		--set nexa.batch.tokens=1024 --set nexa.batch.seq_len=256 --set nexa.eval.tokens_per_domain=1024 \
+		--set nexa.compile=false --set nexa.schedule.name=linear
+	$(BIN)/nexa experts runs/demo-upcycle --layer -1 --prompt "$(LEARNING)" --prompt "$(GRAPHS)"
+	echo "In two sentences, what is the Hamiltonian of a quantum system?" | $(BIN)/nexa chat runs/demo-upcycle --max-new-tokens 100
 
 test: install
 	$(PYTEST)

@@ -54,6 +54,7 @@ setup(
             "types-PyYAML",
             "types-psutil",
             "ipykernel",
+            "playwright",
             "zstandard",
         ],
         "clients": ["transformers[serving]", "lm-eval", "accelerate"],  # what the slow tests try an export with

@@ -123,21 +123,26 @@ def evaluate(
     seq_len: int | None = None,
     tokens_per_domain: int | None = None,
     dtype: str = "float32",
+    split: str = "validation",
+    benchmarks: _AnyPath | Sequence[_AnyPath] | None = None,
 ) -> dict[str, Any]:
-    """Measure the validation loss and expert use of a run, checkpoint or export. Returns `nexa eval --json`'s object.
+    """Measure a run, an export or any causal model. Returns `nexa eval --json`'s object.
 
-    `data` is a corpus or raw files, and by default the corpus that the run trained on.
+    `data` is a corpus or raw files, and by default the corpus that the run trained on. `split` is validation or all.
+    `benchmarks` are files of multiple-choice questions.
     """
-    source, paths = _path("model", model), _paths("data", data)
+    source, paths, files = _path("model", model), _paths("data", data), _paths("benchmarks", benchmarks or None)
     _check_number("seq_len", seq_len, 2)
     _check_number("tokens_per_domain", tokens_per_domain, 1)
     with _library_call():
         from nexa_ds.cluster.process import _torch_defaults
-        from nexa_ds.inference import evaluation
+        from nexa_ds.inference.evaluation import _evaluations
 
         _bring_up_to_date(source)
         with _torch_defaults():
-            return evaluation.evaluate(source, paths, str(dtype).removeprefix("torch."), seq_len, tokens_per_domain)
+            name = str(dtype).removeprefix("torch.")
+            (result,) = _evaluations([source], paths, name, seq_len, tokens_per_domain, split, files)
+    return result
 
 
 def export(

@@ -44,6 +44,12 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1) + "\n")
 
 
+def _write_page(path: Path, text: str) -> None:
+    """Write a page where the user asked for it. A name that is not UTF-8 stays visible in it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, "utf-8", "backslashreplace")
+
+
 def publish(draft: Path, target: Path) -> None:
     """Rename a finished directory to `target`. An existing one is deleted only once the new one is in place."""
     sync(draft)
@@ -81,6 +87,13 @@ def exclusive(directory: Path, patience_seconds: float = 0.0, name: str = ".lock
                     "Wait for it, stop it, or choose another --out."
                 )
         time.sleep(0.1)
+
+
+def _is_locked(lock: Path) -> bool:
+    """Whether a job holds the lock of `exclusive`. Asking takes no lock, so it never turns a job away."""
+    with suppress(OSError), open(lock, "rb") as file:
+        return struct.unpack_from("h", fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE))[0] != fcntl.F_UNLCK
+    return False
 
 
 def _try_to_lock(file: IO[str], directory: Path) -> bool:

@@ -23,7 +23,7 @@ from nexa_ds.session.progress import Progress
 from nexa_ds.session.registry import _bring_up_to_date, _open_trainers
 from nexa_ds.session.request import _request
 from nexa_ds.session.saved import _parse_branch
-from nexa_ds.session.startup import _announce_end, _latest_metrics, _open_run, _OpenRun
+from nexa_ds.session.startup import _announce_end, _latest_metrics, _log_failure, _open_run, _OpenRun
 
 if TYPE_CHECKING:
     from nexa_ds.engine.engine import Engine
@@ -64,6 +64,7 @@ class Trainer:
         if not self._process.is_ours:  # the caller may change its directory between steps
             request = replace(request, out=request.out.absolute())
         self.out, self._key, self._in_call = request.out, request.out.resolve(), False
+        self._stopped_at: int | None = None
         with self._process.borrowed(), torch.random.fork_rng(devices=[]), ExitStack() as resources:
             if request.branch_from:
                 _bring_up_to_date(_parse_branch(request.branch_from)[0])
@@ -150,6 +151,8 @@ class Trainer:
         """Save any unsaved steps, unlock the run directory and free the model."""
         if self._run:
             self.save()
+            if not self.done and self.step != self._stopped_at:
+                self._run.opened.recorder.event("close", f"Its Trainer was closed, and saved at step {self.step}.")
             self._release()
 
     def __enter__(self) -> Self:
@@ -172,11 +175,12 @@ class Trainer:
                 f"The Trainer of {self.out} is in the middle of a step or a save, so its state is not whole. From a "
                 "signal handler, an extension or another thread, call request_stop()."
             )
-        self._in_call = True
+        self._in_call, opened = True, self._run.opened
         try:
             with self._process.borrowed(), self._run.timed():
                 yield self._run
-        except BaseException:
+        except BaseException as error:
+            _log_failure(opened, error)
             self._release()
             raise
         finally:
@@ -184,7 +188,7 @@ class Trainer:
 
     def _end(self, opened: _OpenRun, state: Progress, stop: Stop) -> None:
         """Say why training has ended. A signal that came too late to stop the run must still stop the caller."""
-        message = _announce_end(opened, state, stop)
+        message, self._stopped_at = _announce_end(opened, state, stop), state.step
         if self.done:
             self.close()
         was_signalled = self._process.stop._take_signal()

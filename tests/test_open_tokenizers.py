@@ -146,8 +146,10 @@ def test_a_corpus_that_was_encoded_otherwise_is_refused(upcycled, corpus, raw, t
             untrained_run(source, data, tmp_path / "run")
     with pytest.raises(InputError, match="another chat template"):
         Corpus([right, wrong])
+    chats = write_jsonl(tmp_path / "chats.jsonl", [{"prompt": f"Say {n}.", "response": f"{n}."} for n in range(9)])
     with pytest.raises(InputError, match="another chat template"):
-        evaluate(source, wrong)
+        evaluate(source, prepare(chats, tmp_path / "chats", tokenizer=other))
+    assert evaluate(source, wrong)["val_loss"] == pytest.approx(evaluate(source, right)["val_loss"])
     assert evaluate(source, right)["val_loss"] == pytest.approx(
         evaluate(upcycled("llama") / "run", seq_len=256)["val_loss"]
     )

@@ -1,19 +1,13 @@
-import json
 import math
-import os
-import shutil
 from types import SimpleNamespace
 
 import pynvml
 import pytest
-from helpers import NEXA, log, nexa, printed, run, start, wait_until
+from helpers import log
 
 from nexa_ds.telemetry.gpu import GpuMeter
 from nexa_ds.telemetry.health import health
 from nexa_ds.telemetry.host import Cgroup
-
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
-MARKUP = "<img src=x onerror=document.title='ran'></script><b>x"
 
 
 @pytest.fixture
@@ -95,41 +89,3 @@ def test_phases_fit_in_the_step_and_health_says_what_to_change(expert_parallel):
         for one in health([row | {"compute_seconds": [1, 3], "data_wait_seconds": [9, 0], "host_memory": [0.2, 0.2]}])
     }
     assert "Rank 1" in checks["Load split"].advice and not checks["I/O wait"].healthy and checks["Memory"].healthy
-
-
-def rendered(address, profile):
-    flags = (
-        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-        "--disable-component-update --disable-sync"
-    )
-    flags = [
-        *flags.split(),
-        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        *["--no-sandbox"] * (os.geteuid() == 0),
-    ]
-    page = run(
-        BROWSER, *flags, f"--user-data-dir={profile}", "--virtual-time-budget=4000", "--dump-dom", address
-    ).stdout
-    return page[page.rindex("<body>") : page.rindex("<script>\nconst byId")]
-
-
-@pytest.mark.skipif(not BROWSER and not os.environ.get("CI"), reason="needs Chromium")
-def test_the_dashboard_in_a_browser(expert_parallel, tmp_path):
-    out = shutil.copytree(expert_parallel, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
-    (out / "evals.jsonl").write_text((out / "evals.jsonl").read_text().replace("physics", MARKUP))
-    nexa("dashboard", out, "--html", tmp_path / "page.html")
-    body = rendered((tmp_path / "page.html").as_uri(), tmp_path / "profile")
-    assert body.count("js-plotly-plot") == 8 and "Load split" in body and "20 of 20" in body and "Finished" in body
-    assert body.count("data:image/png") == 2  # both heat maps were drawn
-    assert "&lt;img src=x" in body and '<img src="x"' not in body
-
-    server = start(*NEXA, "dashboard", out, "--port", 0)
-    try:
-        wait_until(lambda: "Serving" in printed(server))
-        with open(out / "metrics.jsonl", "a") as file:
-            file.write(json.dumps(log(out)[-1] | {"step": 21, "loss": None}) + '\n{"step": 22')
-        address = printed(server).split()[1]
-        assert address.startswith("http://127.0.0.1:") and "21 of 20" in rendered(address, tmp_path / "profile")
-    finally:
-        server.kill()
-        server.wait()

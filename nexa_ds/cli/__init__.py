@@ -20,6 +20,7 @@ COMMANDS = (
     "generate",
     "chat",
     "eval",
+    "experts",
     "verify",
     "dashboard",
     "plan",

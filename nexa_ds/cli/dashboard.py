@@ -2,32 +2,41 @@ import contextlib
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from nexa_ds.cli.options import Run
 from nexa_ds.errors import InputError
 
 
 def command(
-    run: Run,
+    run: Annotated[list[Path], Argument(metavar="RUN...", help="Run directories to compare.", show_default=False)],
     html: Annotated[Path | None, Option(metavar="FILE", help="Write the page as one file, and exit.")] = None,
     host: Annotated[str, Option(help="The address to listen on. The page has no password.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65_535, help="0 takes a free one.")] = 8050,
 ) -> None:
-    """Show a run's losses, speed, experts and health, live.
+    """Show runs' states, losses, benchmarks, speed and experts, live.
 
-    Example: nexa dashboard runs/mini
+    Example: nexa dashboard runs/mini runs/mini-annealed
     """
-    from nexa_ds.telemetry.charts import dashboard_content
+    from nexa_ds.files import _write_page, is_vacant
+    from nexa_ds.telemetry.charts import _Dashboard
     from nexa_ds.telemetry.dashboard import make_server, page
+    from nexa_ds.telemetry.terminal import say
 
-    if not (run / "events.jsonl").exists() and not (run / "metrics.jsonl").exists():
-        raise InputError(f"{run} holds no run logs. Give the --out of `nexa pretrain`.")
+    runs = [Path(one).expanduser() for one in ([run] if isinstance(run, str | Path) else run)]
+    unstarted = [
+        one for one in runs if not any((one / name).exists() for name in ("events.jsonl", "metrics.jsonl", ".lock"))
+    ]
+    for folder in unstarted:
+        if any(folder.glob("*/events.jsonl")):
+            raise InputError(f"{folder} is a folder of runs. To compare them, pass {folder}/*")
+        if html or folder.is_file() or (not is_vacant(folder) and any(folder.glob("*.json"))):
+            raise InputError(f"{folder} holds no run logs. Give the --out of `nexa pretrain`.")
     if html:
-        html.parent.mkdir(parents=True, exist_ok=True)
-        html.write_text(page(dashboard_content(run)), encoding="utf-8")
+        _write_page(html, page(_Dashboard(runs).content()))
         print(f"Wrote {html}")
         return
-    with make_server(run, host, port) as server, contextlib.suppress(KeyboardInterrupt):
+    with make_server(runs, host, port) as server, contextlib.suppress(KeyboardInterrupt):
         print(f"Serving http://{host}:{server.server_port}/ until Ctrl-C", flush=True)
+        for folder in unstarted:
+            say(f"No job has opened {folder} yet. The page waits for one.")
         server.serve_forever()

@@ -1,44 +1,116 @@
 import json
-from typing import Annotated
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from typer import Option
+from typer import Argument, Option
 
-from nexa_ds.cli.options import Dtype, Json, Model
+from nexa_ds.cli.options import Dtype, Json
+from nexa_ds.errors import InputError
 
 
 def command(
-    model: Model,
+    model: Annotated[
+        list[Path],
+        Argument(metavar="MODEL...", help="Runs, exports, or causal models by folder or Hub name.", show_default=False),
+    ],
     data: Annotated[
-        list[str] | None, Option(metavar="CORPUS", help="Default: the corpus that the run trained on.")
+        list[str] | None, Option(metavar="CORPUS_OR_FILES", help="Repeatable.  [default: the first run's corpus]")
     ] = None,
     seq_len: Annotated[int | None, Option(min=2, help="The longest chunk.  [default: as in training]")] = None,
     tokens_per_domain: Annotated[int | None, Option(min=1, help="Read a sample.  [default: everything]")] = None,
     dtype: Dtype = "float32",
     as_json: Json = False,
+    split: Annotated[
+        Literal["validation", "all"], Option(help="all scores every document, for text that no model has seen.")
+    ] = "validation",
+    benchmark: Annotated[
+        list[str] | None, Option(metavar="FILE", help="Multiple-choice questions to score. Repeatable.")
+    ] = None,
 ) -> None:
-    """Report loss and expert use by domain, on a corpus's validation split.
+    """Compare models by bits per byte, overall and by domain, and on multiple-choice questions.
 
-    Example: nexa eval models/mini --data corpora/papers
+    Example: nexa eval runs/mini distilbert/distilgpt2 --benchmark questions.jsonl
     """
-    from nexa_ds.telemetry.terminal import print_table, quiet_libraries
+    from nexa_ds.telemetry.logs import _finite
+    from nexa_ds.telemetry.terminal import quiet_libraries
 
+    models = [Path(path).expanduser() for path in ([model] if isinstance(model, str | Path) else model)]
+    if file := next(filter(Path.is_file, models), None):
+        raise InputError(
+            f"{file} is a file, not a model's folder. Give --data and --benchmark once for each file, or quote a glob."
+        )
     quiet_libraries()
+    from nexa_ds.inference.evaluation import _evaluations
+
+    texts, files = ([str(Path(one).expanduser()) for one in given or ()] for given in (data, benchmark))
+    results = []
+    for result in _evaluations(models, texts, dtype, seq_len, tokens_per_domain, split, files):
+        results.append(result)
+        if as_json:
+            print(json.dumps(_finite(result)), flush=True)
+    if not as_json:
+        _print_one(results[0]) if len(results) == 1 else _print_several(results)
+
+
+def _print_one(result: dict[str, Any]) -> None:
     import numpy as np
 
-    from nexa_ds.api import evaluate
+    from nexa_ds.telemetry.terminal import print_table
 
-    result = evaluate(model, data or None, seq_len=seq_len, tokens_per_domain=tokens_per_domain, dtype=dtype)
-    if as_json:
-        print(json.dumps(result))
-        return
+    if "val_loss" in result:
+        has_experts = np.shape(next(iter(result["expert_tokens"].values())))[-1] > 1
+        rows = []
+        for name, loss in result["val_loss_by_domain"].items():
+            rows.append([name, f"{loss:.4f}", _bits(result, name)])
+            if has_experts:
+                shares = np.sum(result["expert_tokens"][name], 0) / np.sum(result["expert_tokens"][name])
+                rows[-1].append(", ".join(f"{expert}: {shares[expert]:.0%}" for expert in np.argsort(-shares)[:4]))
+        header = ["domain", "loss", "bits per byte", *["most used experts"] * has_experts]
+        print_table(header, [*rows, ["all", f"{result['val_loss']:.4f}", _bits(result)]])
+        if has_experts:
+            dead = ", ".join(f"layer {layer} expert {expert}" for layer, expert in result["dead_experts"]) or "none"
+            print(
+                f"specialisation {result['specialisation']:.3f}; "
+                f"busiest expert {result['busiest_expert_load']:.2f} x the mean load; dead experts: {dead}"
+            )
+        print(_scope([result]))
+    if benchmarks := result.get("benchmarks"):
+        rows = [
+            [name, _accuracy(one), f"{one['accuracy_norm']:.1%}", f"{one['chance']:.1%}", one["examples"]]
+            for name, one in benchmarks.items()
+        ]
+        print_table(["benchmark", "accuracy", "by length", "chance", "questions"], rows)
+
+
+def _print_several(results: Sequence[dict[str, Any]]) -> None:
+    from nexa_ds.telemetry.terminal import print_table
+
     rows = []
-    for name, loss in result["val_loss_by_domain"].items():
-        counts = np.sum(result["expert_tokens"][name], 0)
-        favourites = ", ".join(f"{expert}: {counts[expert] / counts.sum():.0%}" for expert in np.argsort(-counts)[:4])
-        rows.append((name, f"{loss:.4f}", favourites))
-    print_table(["domain", "loss", "most used experts"], [*rows, ("all", f"{result['val_loss']:.4f}", "")])
-    dead = ", ".join(f"layer {layer} expert {expert}" for layer, expert in result["dead_experts"]) or "none"
-    print(
-        f"specialisation {result['specialisation']:.3f}; "
-        f"busiest expert {result['busiest_expert_load']:.2f} x the mean load; dead experts: {dead}"
-    )
+    if "val_loss" in results[0]:
+        domains = sorted({name for result in results for name in result["bits_per_byte_by_domain"]})
+        rows.append(["bits per byte", *map(_bits, results)])
+        rows += [[f"  {name}", *(_bits(result, name) for result in results)] for name in domains]
+        rows.append(["context in tokens", *(result["seq_len"] for result in results)])
+    for name, first in results[0].get("benchmarks", {}).items():
+        rows.append(
+            [f"{name} (chance {first['chance']:.0%})", *(_accuracy(one["benchmarks"][name]) for one in results)]
+        )
+    print_table(["", *(result["model"] for result in results)], rows)
+    print(_scope(results) if "val_loss" in results[0] else "± is one standard error.")
+
+
+def _scope(results: Sequence[dict[str, Any]]) -> str:
+    size, split = results[0]["val_bytes"], results[0]["split"]
+    text = f"{size:,} bytes of {'the validation split' if split == 'validation' else 'both splits'}"
+    return f"On {text}. Fewer bits are better, and ± is one standard error."
+
+
+def _bits(result: dict[str, Any], domain: str | None = None) -> str:
+    keys = "bits_per_byte", "bits_per_byte_stderr"
+    value, error = (result[key] if domain is None else result[f"{key}_by_domain"].get(domain) for key in keys)
+    return "" if value is None else f"{value:.3f} ± " + ("    ?" if error is None else f"{error:.3f}")
+
+
+def _accuracy(score: dict[str, Any]) -> str:
+    return f"{score['accuracy']:.1%}" + ("" if score["stderr"] is None else f" ± {score['stderr']:.1%}")

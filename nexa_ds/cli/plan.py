@@ -1,10 +1,14 @@
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from nexa_ds.cli.options import Json, Overrides
+from nexa_ds.cli.options import Json, MoreData, Overrides, all_data
+from nexa_ds.errors import InputError
+
+if TYPE_CHECKING:
+    from nexa_ds.planning.layout import Plan
 
 
 def _this_cpu_has_bf16() -> bool:
@@ -19,9 +23,11 @@ def command(
     config: Annotated[
         str | None, Option(metavar="NAME_OR_FILE", help="As for pretrain.  [default: tiny, or upcycle]")
     ] = None,
-    gpus: Annotated[int, Option(min=1, help="Total number of GPUs.")] = 1,
-    gpu_memory: Annotated[float, Option(min=0.1, metavar="GIB", help="Memory per GPU.")] = 80,
-    gpus_per_node: Annotated[int, Option(min=1, help="GPUs that share fast links.")] = 8,
+    gpus: Annotated[int | None, Option(min=1, max=2**20, help="Total number of GPUs.  [default: 1]")] = None,
+    gpu_memory: Annotated[
+        float | None, Option(min=0.1, max=2**20, metavar="GIB", help="Memory per GPU.  [default: that of --gpu]")
+    ] = None,
+    gpus_per_node: Annotated[int, Option(min=1, max=2**10, help="GPUs that share fast links.")] = 8,
     cpu: Annotated[bool, Option("--cpu", help="The devices are CPU ranks, on processors like this one.")] = False,
     as_is: Annotated[bool, Option("--as-is", help="Estimate the config's own layout, and recommend none.")] = False,
     overrides: Overrides = None,
@@ -29,51 +35,118 @@ def command(
     init_from: Annotated[
         Path | None, Option(metavar="RUN_OR_MODEL", help="Plan a run that starts from this model.")
     ] = None,
+    gpu: Annotated[
+        str | None, Option(metavar="NAME", help="Such as A100-80GB, L40S or RTX4090.  [default: H100]")
+    ] = None,
+    mfu: Annotated[float | None, Option(help="The share of the GPU's peak rate to assume.  [default: 0.25]")] = None,
+    from_run: Annotated[
+        Path | None, Option(metavar="RUN", help="Take the speed, and by default the settings, of this run.")
+    ] = None,
+    steps: Annotated[int | None, Option(min=1, help="The length of the schedule.")] = None,
+    data: Annotated[
+        list[str] | None, Option(metavar="CORPUS_OR_FILES", help="Count epochs, and suggest a size for this text.")
+    ] = None,
+    more_data: MoreData = None,
 ) -> None:
-    """Estimate memory and communication, and recommend a parallel layout.
+    """Estimate a run's hours, memory, disk space and epochs, and recommend a parallel layout.
 
-    Example: nexa plan --config ultramax --gpus 16 --gpu-memory 80
+    Example: nexa plan --config cot --gpus 8 --gpu A100-80GB --data corpora/papers
     """
+    from nexa_ds.arguments import _check_number
+    from nexa_ds.config import parse_config
     from nexa_ds.model.sizes import model_sizes
+    from nexa_ds.planning.cost import _ASSUMED_MFU, _measured
+    from nexa_ds.planning.hardware import _gpu_named
     from nexa_ds.planning.layout import Cluster, assess, recommend
     from nexa_ds.planning.memory import vocabulary
+    from nexa_ds.planning.report import _cost_report, _data_report
     from nexa_ds.session.init_source import _new_config, _Source
-    from nexa_ds.telemetry.terminal import print_table, quiet_libraries
+    from nexa_ds.telemetry.terminal import quiet_libraries
 
     quiet_libraries()
-    loaded = _new_config(config, overrides or (), _Source.at(init_from.expanduser()) if init_from else None)
-    device = "cpu" if cpu else "cuda"
-    width = 4 if loaded.precision(device, fast_bf16=not cpu or _this_cpu_has_bf16()) == "fp32" else 2
-    cluster = Cluster(gpus, gpu_memory * 2**30, gpus_per_node, device, width)
+    _check_number("--gpu-memory", gpu_memory, 0.1)
+    if (from_run or cpu) and (gpu or mfu is not None):
+        raise InputError("--gpu and --mfu assume a GPU's speed, so they cannot go with --cpu or --from-run.")
+    texts, card, source = all_data(data, more_data), _gpu_named(gpu or "H100"), init_from and init_from.expanduser()
+    measured, settings = (
+        _measured(from_run) if from_run else None,
+        [*(overrides or ()), *[f"nexa.steps={steps}"] * bool(steps)],
+    )
+    if measured and not config and not source:
+        loaded = parse_config(measured.config.model_dump(), settings, f"{from_run}/config.json")
+    else:
+        loaded = _new_config(config, settings, _Source.at(source) if source else None)
+    report: dict[str, Any] = {}
+    if texts:
+        loaded, report = _data_report(loaded, config or "upcycle", texts, source)
+    ranks, cpu = gpus or (measured.ranks if measured else 1), cpu or bool(measured and measured.device == "cpu")
+    device, gib = "cpu" if cpu else "cuda", gpu_memory or card.gib
+    has_bf16 = _this_cpu_has_bf16() if cpu else True
+    cluster = Cluster(
+        ranks, gib * 2**30, gpus_per_node, device, 4 if loaded.precision(device, has_bf16) == "fp32" else 2
+    )
     if as_is:
-        loaded.check_ranks(gpus)
-    plan = (assess if as_is else recommend)(loaded, cluster)
-    memory, sizes = plan.memory, model_sizes(loaded.nexa.model, vocabulary(loaded))
+        loaded.check_ranks(ranks)
+    plan, sizes = (assess if as_is else recommend)(loaded, cluster), model_sizes(loaded.nexa.model, vocabulary(loaded))
+    speed = measured or (None if cpu else (card, _ASSUMED_MFU if mfu is None else mfu))
+    report |= _cost_report(loaded, ranks, speed, len(report.get("epochs_by_domain", ())) or 1)
     if as_json:
         totals = {"parameters": sizes.total, "active_parameters": sizes.active, "fits": plan.fits, "flags": plan.flags}
-        estimates = {"peak_bytes": plan.peak_bytes, "host_bytes": memory.offloaded, "sent_bytes": plan.traffic}
-        print(json.dumps(totals | {"micro_tokens": plan.micro_tokens, "estimates": estimates}))
+        estimates = {"peak_bytes": plan.peak_bytes, "host_bytes": plan.memory.offloaded, "sent_bytes": plan.traffic}
+        print(json.dumps(totals | {"micro_tokens": plan.micro_tokens, "estimates": estimates} | report))
         return
+    name = "CPU rank" if cpu else "GPU" if measured or (gpu_memory and not gpu) else card.name
+    print(
+        f"{init_from or config or from_run or 'tiny'}: {sizes.total / 1e6:,.0f}M parameters, "
+        f"{sizes.active / 1e6:,.0f}M active, on {ranks} x {name} with {gib:g} GiB\n"
+    )
+    _print_cost(report, "rank" if cpu else "GPU")
+    if texts:
+        _print_data(report)
+    _print_layout(plan, as_is)
+
+
+def _print_cost(report: dict[str, Any], device: str) -> None:
+    from nexa_ds.telemetry.terminal import duration
+
+    time = "unknown"
+    if hours := report["hours"]:
+        time = f"{hours:,.2f} hours ({duration(3600 * hours)}), or {report['gpu_hours']:,.2f} {device} hours"
+    each, space = (report[key] / 2**30 for key in ("checkpoint_bytes", "checkpoint_space_bytes"))
+    print(f"Training     {report['steps']:,} steps, {report['tokens']:,} tokens")
+    print(f"Checkpoints  {each:,.2f} GiB each, and up to {space:,.2f} GiB at once")
+    print(f"Time         {time}\n{report['basis']}\n")
+
+
+def _print_data(report: dict[str, Any]) -> None:
+    from nexa_ds.telemetry.terminal import _printable, print_table
+
+    rows = [*report["epochs_by_domain"].items(), (f"all {report['corpus_tokens']:,} tokens", report["epochs"])]
+    print_table(["Domain", "Epochs"], [(name, f"{epochs:,.2f}") for name, epochs in rows])
+    for warning in report["warnings"]:
+        print(_printable(warning))
+    suggestion = report["suggestion"]
+    print("At this mixture, the text is enough for: --config {config} --steps {steps}".format(**suggestion))
+    if suggestion["open_model"]:
+        print("That is too little for a useful model from nothing. Start from an open one, with --init-from MODEL.")
+    print()
+
+
+def _print_layout(plan: "Plan", as_is: bool) -> None:
+    from nexa_ds.telemetry.terminal import print_table
+
+    memory = plan.memory
     parts = {
         "weights": memory.weights,
         "gradients": memory.gradients,
         "optimizer state": memory.optimizer,
         "runtime": memory.runtime,
     }
-    parts[f"activations and buffers ({plan.micro_tokens:,} tokens a micro-batch)"] = plan.peak_bytes - sum(
-        parts.values()
-    )
-    parts["peak memory"] = plan.peak_bytes
-    others = {"offloaded to the host": memory.offloaded} | {
-        f"sent in a step: {name}": size for name, size in plan.traffic.items()
-    }
-    print(
-        f"{init_from or config or 'tiny'}: {sizes.total / 1e6:,.0f}M parameters, {sizes.active / 1e6:,.0f}M active, "
-        f"on {gpus} x {gpu_memory:g} GiB\n"
-    )
-    print_table(
-        ["Estimates for each device", "GiB"], [(name, f"{size / 2**30:.2f}") for name, size in (parts | others).items()]
-    )
+    rest = plan.peak_bytes - sum(parts.values())
+    parts |= {f"activations and buffers ({plan.micro_tokens:,} tokens a micro-batch)": rest}
+    parts |= {"peak memory": plan.peak_bytes, "offloaded to the host": memory.offloaded}
+    parts |= {f"sent in a step: {name}": size for name, size in plan.traffic.items()}
+    print_table(["Estimates for each device", "GiB"], [(name, f"{size / 2**30:.2f}") for name, size in parts.items()])
     if not plan.fits:
         print("\nThis is estimated not to fit. Use more devices, or a shorter nexa.batch.seq_len.")
     print(f"\n{'Layout' if as_is else 'Recommended' if plan.fits else 'Leanest layout'}:\n  {plan.flags}")

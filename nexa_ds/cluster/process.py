@@ -99,7 +99,7 @@ def _torch_defaults() -> Iterator[None]:
         yield
 
 
-def _known_cause(error: Exception) -> str:
+def _known_cause(error: BaseException) -> str:
     """Put a library's error into a sentence, if it is one that a healthy job can meet. Otherwise return ""."""
     if is_out_of_memory(error):
         return (

@@ -40,9 +40,12 @@ class Team:
         """A faster `gather`, for a list of one length on every rank."""
         rows = torch.zeros(self.size, len(numbers), dtype=torch.float64)
         rows[self.rank] = torch.tensor(numbers, dtype=torch.float64)
+        return self._sum(rows).tolist()
+
+    def _sum(self, values: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
-            dist.all_reduce(rows, group=self._group)
-        return rows.tolist()
+            dist.all_reduce(values, group=self._group)
+        return values
 
     def from_first(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0. Every rank gets its result, or raises its error."""
@@ -54,7 +57,10 @@ class Team:
                 outcome = error
             except OSError as error:
                 outcome = from_os_error(error)
-        outcome = self.gather(outcome)[0]
+        if self.size > 1:
+            dist.barrier(self._group)  # callers count on rank 0 waiting for the others too
+            dist.broadcast_object_list(sent := [outcome], 0, self._group)
+            outcome = sent[0]
         if isinstance(outcome, NexaError):
             raise outcome
         return outcome

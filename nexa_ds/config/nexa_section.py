@@ -1,5 +1,6 @@
 """The `nexa` section of a config. docs/configuration.md lists the same keys."""
 
+import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -254,10 +255,19 @@ class Checkpoint(Section):
 
 
 class Evaluation(Section):
-    """When to measure validation loss, and on how much text."""
+    """When to measure validation loss, on how much text, and which benchmarks to score then."""
 
     every: Whole = 500
     tokens_per_domain: Count = 65_536
+    benchmarks: list[str] = []
+
+    @field_validator("benchmarks", mode="before")
+    @classmethod
+    def _from_any_folder(cls, files: Any) -> Any:
+        listed = [files] if isinstance(files, str) else files
+        if not isinstance(listed, list):
+            return listed
+        return [os.path.abspath(os.path.expanduser(file)) if isinstance(file, str) else file for file in listed]
 
 
 class Guard(Section):

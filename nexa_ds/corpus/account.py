@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.files import sync
-from nexa_ds.telemetry.terminal import print_table
+from nexa_ds.telemetry.terminal import _printable, print_table
 
 _INPUTS, _DROPPED = "inputs.jsonl", "dropped.jsonl"
 _REASONS = ("empty", "duplicate", "broken", "near-duplicate", "contaminated", "test")
@@ -123,10 +123,3 @@ def _print_domains(manifest: dict[str, Any]) -> None:
         rows.append([_printable(name), kept["documents"], kept["tokens"], kept["validation"]["documents"], *counts])
     total = ["total", *(sum(row[column] for row in rows) for column in range(1, 4 + len(reasons)))]
     print_table(["domain", "documents", "tokens", "validation", *reasons], [*rows, total])
-
-
-def _printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    if text.isprintable():
-        return text
-    return "".join(one if one.isprintable() or one in "\n\t" else ascii(one)[1:-1] for one in text)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nexa_ds.corpus.account import _REASONS, _printable
+from nexa_ds.corpus.account import _REASONS
 from nexa_ds.corpus.encoding import Encoded
 from nexa_ds.corpus.entries import _Entry
 from nexa_ds.corpus.fields import Document
@@ -13,6 +13,7 @@ from nexa_ds.corpus.filters import _Screening
 from nexa_ds.corpus.sources import Source
 from nexa_ds.corpus.tokenizer import _pieces
 from nexa_ds.corpus.writer import SPLITS, ShardWriter
+from nexa_ds.telemetry.terminal import _printable
 
 _BATCH_CHARS = 2**19
 _LISTED = 20  # notices and skips, of each

@@ -1,6 +1,7 @@
 """Split documents into training sequences ("chunks") at read time, for any `seq_len` and without an index."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -68,6 +69,29 @@ def chunks_starting_in(marks: np.ndarray, document: range, window: range, seq_le
             chunks.append(range(start, cut))
         start = cut
     return chunks
+
+
+def _chunks_of(
+    domain: int,
+    tokens: Any,
+    marks: Any,
+    seq_len: int,
+    keeps_prompts: bool,
+    document: range | None = None,
+    window: range | None = None,
+) -> Iterator[Chunk]:
+    """Yield a document's chunks that start in `window`. By default the arrays are one document, and all are wanted.
+
+    With `keeps_prompts`, a longer conversation gives only its first chunk, if a reply begins there: the rest would lack
+    the prompt.
+    """
+    document = document or range(len(tokens))
+    is_cut = keeps_prompts and len(document) > seq_len and marks[document.start] >= UNTRAINED
+    for span in chunks_starting_in(marks, document, window or document, seq_len):
+        reach = slice(span.start, min(span.stop + 1, document.stop))
+        chunk = make_chunk(domain, tokens[reach], marks[reach], len(span))
+        if not is_cut or (span.start == document.start and (chunk.labels != IGNORED).any()):
+            yield chunk
 
 
 def _strongest(marks: np.ndarray, first: int, last: int) -> int:

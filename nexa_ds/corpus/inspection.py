@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from nexa_ds.corpus.account import _print_inputs, _printable, _read_inputs
+from nexa_ds.corpus.account import _print_inputs, _read_inputs
 from nexa_ds.corpus.boundaries import UNTRAINED
 from nexa_ds.corpus.store import Corpus, Shard, _read_manifest
 from nexa_ds.corpus.writer import SPLITS
-from nexa_ds.telemetry.terminal import print_table
+from nexa_ds.telemetry.terminal import _printable, print_table
 
 _MEASURED_DOCUMENTS, _MEASURED_TOKENS = 200, 2000  # of each domain and document, for bytes a token
 _LENGTHS_KEPT = 100_000  # of each shard

@@ -1,10 +1,11 @@
 """Resolve `--data` to prepared corpora."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from nexa_ds.corpus.account import _printable, _read_inputs
+from nexa_ds.corpus.account import _read_inputs
 from nexa_ds.corpus.builtin import builtin_file
 from nexa_ds.corpus.matching import _difference
 from nexa_ds.corpus.prepare import Options, describe_job, prepare
@@ -13,6 +14,7 @@ from nexa_ds.corpus.store import _read_manifest, corpus_parts, is_corpus
 from nexa_ds.corpus.tokenizer import Tokenizer
 from nexa_ds.errors import InputError
 from nexa_ds.files import exclusive
+from nexa_ds.telemetry.terminal import _printable, say
 
 
 def locate_corpus(
@@ -31,6 +33,11 @@ def locate_corpus(
     inputs = list(data) or [str(builtin_file())]
     sources, name = find_sources(inputs, lambda message: None), "" if data else "the built-in corpus"
     return [_prepared_in(home, inputs, sources, options, notify, progress, name)]
+
+
+def _passing_notice(message: str) -> None:
+    """Print a notice about a corpus that lasts only for this command, without its place."""
+    say(re.sub(r"^(Preparing .*) into \S.*$| `nexa inspect .*", r"\1", message))
 
 
 def _check_tokenizer(paths: Sequence[Path], tokenizer: Tokenizer, owner: object, is_new_model: bool = False) -> None:

@@ -10,14 +10,12 @@ from nexa_ds.corpus.chunks import chunks_starting_in
 from nexa_ds.corpus.store import Shard, Split
 from nexa_ds.errors import InputError
 
-_PROBES = 16  # documents of a released shard, whose manifest does not say if it holds conversations
-
 
 def _check_conversations(domains: Sequence[str], split: Split, used: Sequence[str], batch: Batch) -> list[str]:
     """Return a notice for each domain with conversations that are cut. Raise if that leaves nothing to train on."""
     notices = []
     for name, shards in zip(domains, split._shards, strict=True):
-        if name not in used or not (own := [shard for shard in shards if _has_conversations(shard)]):
+        if name not in used or not (own := [shard for shard in shards if shard._has_conversations]):
             continue
         is_released = not all(shard._keeps_prompts for shard in own)
         if batch.seq_len_warmup and not is_released:
@@ -43,14 +41,6 @@ def _check_conversations(domains: Sequence[str], split: Split, used: Sequence[st
                 "their ends. Raise it to train on all."
             )
     return notices
-
-
-def _has_conversations(shard: Shard) -> bool:
-    if shard._keeps_prompts:
-        return True
-    (_, _, _), (marks, _, _), (ends, _, count) = shard._files
-    starts = [0, *np.fromfile(ends, "<i8", min(_PROBES, count - 1)).tolist()]
-    return any(np.fromfile(marks, np.uint8, 1, offset=start)[0] >= UNTRAINED for start in starts)
 
 
 def _count(shard: Shard, seq_len: int) -> tuple[int, int, int, int]:

@@ -7,20 +7,22 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nexa_ds.corpus.boundaries import UNTRAINED
-from nexa_ds.corpus.chunks import IGNORED, Chunk, chunks_starting_in, make_chunk
+from nexa_ds.corpus.chunks import Chunk, _chunks_of
 from nexa_ds.corpus.matching import _check_alike
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
 from nexa_ds.errors import InputError
 
 FORMAT_VERSION = 1
 _SAMPLE_BYTES = 2**15
+_ENDS_AT_ONCE = 2**16
+_PROBES = 16  # documents of a released shard, whose manifest does not say if it holds conversations
 _BLOCK_TOKENS = 64  # many ranges are read as whole blocks, since copying rows is faster than picking elements
 
 
@@ -82,23 +84,31 @@ class Shard:
         return digest.hexdigest()[:16]
 
     def read_slot(self, domain: int, slot: int, seq_len: int) -> list[Chunk]:
-        """Read the chunks that start in the `slot`-th window of `seq_len` tokens.
-
-        A longer conversation gives only its first chunk, if a reply begins there: the rest would lack the prompt.
-        """
+        """Read the chunks that start in the `slot`-th window of `seq_len` tokens."""
         tokens, marks, ends = self.arrays
         window = range(slot * seq_len, min((slot + 1) * seq_len, self.length))
-        first, last = np.searchsorted(ends, [window.start, window.stop - 1], side="right").tolist()
-        chunks = []
-        for index in range(first, last + 1):
-            document = range(int(ends[index - 1]) if index else 0, int(ends[index]))
-            for span in chunks_starting_in(marks, document, window, seq_len):
-                reach = slice(span.start, min(span.stop + 1, document.stop))
-                chunk = make_chunk(domain, tokens[reach], marks[reach], len(span))
-                is_cut = self._keeps_prompts and len(document) > seq_len and marks[document.start] >= UNTRAINED
-                if not is_cut or (span.start == document.start and (chunk.labels != IGNORED).any()):
-                    chunks.append(chunk)
-        return chunks
+        first, last = ends.searchsorted(np.array([window.start, window.stop - 1]), side="right").tolist()
+        edges = [0] * (not first) + ends[max(0, first - 1) : last + 1].tolist()
+        return [
+            chunk
+            for document in pairwise(edges)
+            for chunk in _chunks_of(domain, tokens, marks, seq_len, self._keeps_prompts, range(*document), window)
+        ]
+
+    def _documents(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield each document's tokens and marks."""
+        (tokens, marks, ends), start = self.arrays, 0
+        for first in range(0, len(ends), _ENDS_AT_ONCE):
+            for end in ends[first : first + _ENDS_AT_ONCE].tolist():
+                yield tokens[start:end], marks[start:end]
+                start = end
+
+    @cached_property
+    def _has_conversations(self) -> bool:
+        if self._keeps_prompts:
+            return True
+        _, marks, ends = self.arrays
+        return any(marks[start] >= UNTRAINED for start in [0, *ends[: min(_PROBES, len(ends) - 1)].tolist()])
 
     def read_marks(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Read many ranges into one array, with gaps between. Returns where each starts in it, and the marks."""

@@ -21,6 +21,7 @@ from nexa_ds.files import write_json, write_text
 END_TOKEN = "<|endoftext|>"
 _USUAL_END_TOKENS = (END_TOKEN, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
 _PIECE_CHARS = 2**17
+_MAX_PROMPT_CHARS = 2**21
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
 _LONG_RUN = re.compile(r"((?<!\S)\S{1000}(?=\S)|(?<!\s)\s{1000}(?=\s))(?:\S+|\s+)")  # training is quadratic in these
 
@@ -153,6 +154,14 @@ class Tokenizer:
             settings["add_prefix_space"] = True
         write_text(directory / "tokenizer.json", self.definition)
         write_json(directory / "tokenizer_config.json", settings | ({"model_max_length": context} if context else {}))
+
+
+def _check_prompt(text: str) -> None:
+    """Refuse a prompt before it is encoded, which takes 200 bytes a character."""
+    if len(text) > _MAX_PROMPT_CHARS:
+        raise InputError(f"A prompt has {len(text):,} characters, and the limit is {_MAX_PROMPT_CHARS:,}. Shorten it.")
+    if stray := re.search("[\ud800-\udfff]", text):
+        raise InputError(f"A prompt is not UTF-8, at character {stray.start() + 1:,}. Convert it, such as with iconv.")
 
 
 def _pieces(text: str) -> Iterator[str]:

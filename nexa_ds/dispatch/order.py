@@ -1,7 +1,7 @@
 """The data order: each global batch is a pure function of corpus, seed, mixture, schedule and cursor."""
 
 import heapq
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -141,13 +141,15 @@ def validation_chunks(split: Split, tokens_per_domain: int | None, keys: Sequenc
 
     `keys` seed each domain's sample in place of its index, so that a new domain does not change the others'.
     """
-    read, chunks = _Shuffled(split, 0, keys=keys), []
+    return list(_sampled_chunks(split, tokens_per_domain, keys))
+
+
+def _sampled_chunks(split: Split, tokens_per_domain: int | None, keys: Sequence[int | str] = ()) -> Iterator[Chunk]:
+    read = _Shuffled(split, 0, keys=keys)
     for domain, slots in enumerate(split.slots):
         taken = 0
         for nth in range(slots):
-            found = read(domain, nth)
-            chunks += found
+            yield from (found := read(domain, nth))
             taken += sum(len(chunk.tokens) for chunk in found)
             if tokens_per_domain and taken >= tokens_per_domain:
                 break
-    return chunks

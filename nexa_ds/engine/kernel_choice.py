@@ -18,9 +18,8 @@ from nexa_ds.files import cache_directory, write_json
 from nexa_ds.keys import key64
 from nexa_ds.model.attention import _attention_choices
 from nexa_ds.model.kernels import _missing_build_tools
-from nexa_ds.model.sizes import model_sizes
+from nexa_ds.model.sizes import _pays_to_compile
 
-_COMPILE_FROM_WORK = 2e12  # active parameters times tokens; a shorter run is over before compiling pays off
 _TRIAL_SECONDS = 600
 _PACKAGES = ("torch", "triton", "transformers", "deepspeed", "flash")
 DEVICE_OPENED, VERDICT = "DEVICE OPENED", "VERDICT "  # what a trial prints
@@ -72,11 +71,10 @@ def _choose_kernels(config: RunConfig, precision: str, device: torch.device) -> 
 def _kernel_choices(config: RunConfig, precision: str, device: torch.device) -> tuple[dict[str, list[str]], str]:
     """The candidates for each key of `nexa.kernels`, best first and plain last; and why nothing is compiled."""
     nexa, missing = config.nexa, _missing_build_tools(device)
-    work = model_sizes(nexa.model, nexa.model.vocab_size or 0).active * nexa.batch.tokens * nexa.steps
     obstacle = missing
     if nexa.compile is False:
         obstacle = "nexa.compile is false"
-    elif nexa.compile == nexa.kernels.fusion == "auto" and work < _COMPILE_FROM_WORK:
+    elif nexa.compile == nexa.kernels.fusion == "auto" and not _pays_to_compile(nexa):
         obstacle = "the run is too short for it to pay off"
     experts, fusion = ["loop"], ["elementwise", "off"]
     if device.type == "cuda":

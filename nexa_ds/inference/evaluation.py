@@ -1,31 +1,35 @@
-"""`nexa eval`: validation loss and expert use of a stored model, in one process."""
+"""`nexa eval`: a stored model's loss, bits per byte, expert use and benchmark scores, in one process."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from nexa_ds.batching.packing import pack
-from nexa_ds.batching.split import split_step
 from nexa_ds.checkpoint.lineage import _run_of
+from nexa_ds.checkpoint.store import candidates
+from nexa_ds.corpus.chunks import IGNORED, Chunk
 from nexa_ds.corpus.kept import _saved_corpus
-from nexa_ds.corpus.locate import _check_tokenizer, locate_corpus
+from nexa_ds.corpus.locate import _passing_notice, locate_corpus
 from nexa_ds.corpus.prepare import Options
+from nexa_ds.corpus.questions import _read_benchmarks
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.order import validation_chunks
-from nexa_ds.errors import InputError
-from nexa_ds.inference.preload import preload
-from nexa_ds.model.attention import choose_attention
-from nexa_ds.model.objective import Objective, TokenSums
-from nexa_ds.model.routing import ownership
+from nexa_ds.errors import InputError, did_you_mean
+from nexa_ds.inference.bits import _BitsByDocument, _nats_and_bytes, _token_bytes
+from nexa_ds.inference.judged import _Judged, _judged
+from nexa_ds.inference.multiple_choice import _Exam
+from nexa_ds.inference.passages import _passages
+from nexa_ds.inference.preload import _check_dtype
+from nexa_ds.model.objective import TokenSums
+from nexa_ds.session.saved import _newest_manifest
 from nexa_ds.telemetry.terminal import say
 
-_MICRO_TOKENS = 4096
+_SPLITS = {"validation": ("validation",), "all": ("train", "validation")}
 
 
-@torch.no_grad()
 def evaluate(
     path: Path,
     data: Sequence[str],
@@ -34,29 +38,79 @@ def evaluate(
     tokens_per_domain: int | None = None,
 ) -> dict[str, Any]:
     """Evaluate a stored model on the validation split of `data`, or by default of the corpus it was trained on."""
-    model, stored = preload(path, dtype)
-    context = stored.model._longest_chunk
-    seq_len = seq_len or stored.seq_len
-    if seq_len > context:
-        raise InputError(f"--seq-len {seq_len} exceeds the model's context or sliding window of {context}. Lower it.")
-    if not data and not stored.manifest:
-        raise InputError(f"{path} does not record its corpus. Pass --data CORPUS.")
+    (result,) = _evaluations([path], data, dtype, seq_len, tokens_per_domain)
+    return result
+
+
+def _evaluations(
+    models: Sequence[Path],
+    data: Sequence[str],
+    dtype: str,
+    seq_len: int | None,
+    tokens_per_domain: int | None,
+    split: str = "validation",
+    benchmarks: Sequence[str] = (),
+) -> Iterator[dict[str, Any]]:
+    """Evaluate models one at a time, all on the same text. Without `data`, that is the first run's corpus."""
+    _check_dtype(dtype)
+    if split not in _SPLITS:
+        raise InputError(f"--split is {split}. {did_you_mean(str(split), _SPLITS)}")
+    questions, data = _read_benchmarks(benchmarks, say), data or _own_corpus(models, split)
+    sample = None
     with tempfile.TemporaryDirectory() as scratch:
-        inputs = data or list(map(str, _saved_corpus(stored.manifest["corpus"], _run_of(stored.path))))
-        corpus = Corpus(locate_corpus(inputs, Path(scratch), Options(tokenizer=str(stored.path)), say))
-        if data or corpus.tokenizer_fingerprint != stored.tokenizer.fingerprint:
-            _check_tokenizer(corpus.paths, stored.tokenizer, path)
-        chunks = validation_chunks(corpus.split("validation", seq_len), tokens_per_domain)
-    if not chunks:
-        raise InputError("The corpus has no validation documents. Prepare it with more than one document a domain.")
-    device, experts = model.device, stored.model.num_experts
-    objective = Objective(
-        model, choose_attention(device, model.dtype).bind, ownership(corpus.domains, {}, experts).to(device)
-    )
-    objective.listen_to_stock_routers()
-    load = torch.zeros(stored.model.num_hidden_layers, experts, device=device)
-    cut = split_step([len(chunk.tokens) for chunk in chunks], [list(range(len(chunks)))], max(seq_len, _MICRO_TOKENS))[
-        0
-    ]
-    parts = [objective(pack([chunks[index] for index in micro], device), load, load.new_zeros(4))[1] for micro in cut]
-    return TokenSums.unflatten(torch.stack(parts).sum(0).cpu(), len(corpus.domains), experts).evaluation(corpus.domains)
+        for source in models:
+            model = _judged(source, dtype)
+            if not data and not questions:
+                raise InputError(f"{source} does not record its corpus. Pass --data CORPUS, or --benchmark FILE.")
+            if (length := seq_len or model.seq_len) > model.context:
+                raise InputError(
+                    f"--seq-len {length} exceeds the context or sliding window of {source}, {model.context}. Lower it."
+                )
+            exams = [_Exam(name, own, model.tokenizer, seq_len or model.context) for name, own in questions.items()]
+            result: dict[str, Any] = {"model": str(source)} | (
+                {"step": model.manifest["step"]} if model.manifest else {}
+            )
+            if data:
+                if not sample:  # a sample is drawn once, from the first model's tokens
+                    options = Options(tokenizer=str(model.path))
+                    corpus = Corpus(locate_corpus(data, Path(scratch), options, _passing_notice))
+                    sample = (tokens_per_domain, length) if tokens_per_domain else None
+                chunks = _passages(corpus, _SPLITS[split], model.tokenizer, source, length, sample)
+                result |= {"split": split, "seq_len": length} | _losses(model, corpus.domains, chunks)
+            for exam in exams:
+                exam.warn(say)
+                likelihoods = [
+                    -float(losses.sum(dtype=float)) for _, _, losses, _ in model.read(enumerate(exam.chunks))
+                ]
+                result.setdefault("benchmarks", {})[exam.name] = exam.grade(likelihoods)
+            del model
+            yield result
+
+
+def _own_corpus(models: Sequence[Path], split: str) -> list[str]:
+    for source in models:
+        if manifest := _newest_manifest(source):
+            if len(models) > 1:
+                say(f"Every model reads the corpus of {source}. --data names other text.")
+            if split == "all":
+                say(f"Warning: --split all includes the text that {source} was trained on.")
+            return list(map(str, _saved_corpus(manifest["corpus"], _run_of(candidates(source)[0]))))
+    return []
+
+
+def _losses(model: _Judged, domains: Sequence[str], chunks: Iterable[tuple[int, Chunk]]) -> dict[str, Any]:
+    """Read the chunks as a stream, so that memory does not follow their number."""
+    (layers, experts), token_bytes, bits = model.routing, _token_bytes(model.tokenizer), _BitsByDocument(domains)
+    sums, choices = np.zeros((2, len(domains))), np.zeros((len(domains), layers, experts))
+    for _, passage in groupby(model.read(chunks), lambda read: read[0]):
+        own = np.zeros(2)
+        for _, chunk, losses, chosen in passage:
+            own += _nats_and_bytes(losses, chunk.labels, token_bytes).sum(1)
+            sums[:, chunk.domain] += losses.sum(dtype=float), (chunk.labels != IGNORED).sum()
+            cells = (chosen + experts * np.arange(layers)[:, None, None]).ravel()
+            choices[chunk.domain] += np.bincount(cells, minlength=layers * experts).reshape(layers, experts)
+        bits.add(chunk.domain, *own)
+    if not sums[1].any():
+        raise InputError("The text has no validation documents. To score every document, pass --split all.")
+    totals = TokenSums(torch.tensor(sums[0]), torch.tensor(sums[1]), torch.zeros(0), torch.tensor(choices))
+    return totals.evaluation(domains) | bits.result()

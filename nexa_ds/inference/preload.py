@@ -21,8 +21,7 @@ def preload(path: Path, dtype: str) -> tuple[Any, StoredModel]:
 
     `auto` is bfloat16 where the hardware has it, unless the model is too small for that to save much.
     """
-    if dtype not in DTYPES:
-        raise InputError(f"{dtype} is not a weight format. {did_you_mean(dtype, DTYPES)}")
+    _check_dtype(dtype)
     device = torch.device("cuda" if _usable_gpus() else "cpu")
     stored = open_model(path, say)
     if dtype == "auto":
@@ -30,3 +29,8 @@ def preload(path: Path, dtype: str) -> tuple[Any, StoredModel]:
     compute = torch.float32 if dtype == "float32" else torch.bfloat16
     model = load_stock_model(stored, compute, quantize_layer if dtype == "int8" else lambda layer: None)
     return model.to(device), stored
+
+
+def _check_dtype(dtype: str) -> None:
+    if dtype not in DTYPES:
+        raise InputError(f"{dtype} is not a weight format. {did_you_mean(dtype, DTYPES)}")

@@ -1,6 +1,7 @@
 """A stock model's forward pass on packed chunks, with the losses and counts that training needs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -90,6 +91,7 @@ class Objective(torch.nn.Module):
         self._logits: list[Tensor] = []
         self._chosen: list[Tensor] = []
         self._listening = False  # off during recomputation, which would count every token twice
+        self._on_losses: Callable[[MicroBatch, Tensor], None] | None = None
 
     def note_logits(self, logits: Tensor) -> None:
         if self._listening:
@@ -122,13 +124,10 @@ class Objective(torch.nn.Module):
 
         `load` is the previous step's expert load. `weights` scales the cross-entropy and each further term.
         """
-        self._listening = True
-        try:
-            hidden = self.hidden_states(batch)
-            logits, chosen = torch.stack(self._logits), torch.stack(self._chosen)
-        finally:
-            self._listening, self._logits, self._chosen = False, [], []
+        hidden, logits, chosen = self._routed(batch)
         loss, token_losses = self.lm_head(hidden, batch.labels)
+        if self._on_losses:
+            self._on_losses(batch, token_losses)
         if by_token:
             return loss, token_losses
         router = self.router_losses(logits, batch.domains, load, self._owned)
@@ -139,6 +138,23 @@ class Objective(torch.nn.Module):
         sums = per_token.new_zeros(len(self._owned), 2).index_add_(0, batch.domains % len(self._owned), per_token)[:-1]
         totals = TokenSums(sums[:, 0], sums[:, 1], router, count_choices(chosen, batch.domains, self._owned))
         return loss * weights[0] + (router * weights[1:]).sum(), totals.flat()
+
+    def _routed(self, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor]:
+        """The hidden states, and the routers' logits and choices as [layers, tokens, experts or experts used]."""
+        self._listening = True
+        try:
+            return self.hidden_states(batch), torch.stack(self._logits), torch.stack(self._chosen)
+        finally:
+            self._listening, self._logits, self._chosen = False, [], []
+
+    @contextmanager
+    def _showing_losses_to(self, observer: Callable[[MicroBatch, Tensor], None]) -> Iterator[None]:
+        """Within this block, pass each micro-batch and its tokens' cross-entropy to `observer`."""
+        self._on_losses = observer
+        try:
+            yield
+        finally:
+            self._on_losses = None
 
     def _extra_loss(self, name: str, outputs: TokenOutputs) -> Tensor:
         return self._extra_losses[name](outputs).float().where(outputs.domains != NO_DOMAIN, 0).sum()

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from nexa_ds.config.nexa_section import Model
+from nexa_ds.config.nexa_section import Model, Nexa
 from nexa_ds.model.architectures import _architecture
 
 BLOCK_LOGITS = {"cpu": 2**25, "cuda": 2**27}  # the most that the loss holds at once
 KEEP_UP_TO = 2048  # on a CPU, longer chunks recompute attention's probabilities, which keeps memory linear in length
+_COMPILE_FROM_WORK = 2e12  # active parameters times tokens; a shorter run is over before compiling pays off
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Sizes:
     def attention_tokens(self) -> float:
         """The chunk length at which attention costs as much as all else."""
         return 6 * self.active / self.attention_flops
+
+
+def _pays_to_compile(nexa: Nexa) -> bool:
+    active = model_sizes(nexa.model, nexa.model.vocab_size or 0).active
+    return active * nexa.batch.tokens * nexa.steps >= _COMPILE_FROM_WORK
 
 
 def model_sizes(model: Model, vocab_size: int) -> Sizes:

@@ -1,6 +1,9 @@
-"""Peak FLOP/s of GPUs from their datasheets, for MFU."""
+"""Peak FLOP/s and memory of GPUs, from their datasheets."""
 
 import re
+from typing import NamedTuple
+
+from nexa_ds.errors import InputError
 
 # Dense bf16 TFLOP/s with fp32 accumulation; fp16 for the V100 and T4.
 # The first entry whose words are all in the GPU's name applies.
@@ -29,6 +32,16 @@ _TERAFLOPS = {
     "T4": 65,
 }
 _OTHER_PRODUCTS = {"MIG", "LAPTOP", "TI", "D"}  # a slice or a variant does not have its namesake's rate
+# Where a GPU comes in two sizes, the smaller.
+_GIGABYTES = {"GB200": 186, "B200": 180, "GH200": 96, "H200": 141, "H100 NVL": 94, "H100": 80, "A100": 40, "A40": 48}
+_GIGABYTES |= {"A30": 24, "A10": 24, "L40S": 48, "L40": 48, "L4": 24, "V100": 16, "T4": 16}
+_GIGABYTES |= {"RTX A6000": 48, "RTX 5090": 32, "RTX 4090": 24, "RTX 3090": 24}
+
+
+class _Gpu(NamedTuple):
+    name: str
+    flops: float
+    gib: float
 
 
 def _datasheet_flops(gpu_name: str) -> float | None:
@@ -37,3 +50,17 @@ def _datasheet_flops(gpu_name: str) -> float | None:
     if words & _OTHER_PRODUCTS:
         return None
     return next((1e12 * rate for name, rate in _TERAFLOPS.items() if words >= set(name.split())), None)
+
+
+def _gpu_named(typed: str) -> _Gpu:
+    """Look a GPU up by a name such as H100, A100-80GB or RTX4090. A size in the name is its memory."""
+    spaced = re.sub(r"RTX(?=\w)", "RTX ", typed.upper().replace("_", " "))
+    words, size = set(re.split(r"[\s-]+", spaced)), re.search(r"(\d{1,3}) ?GI?B\b", spaced)
+    name = next((name for name in _TERAFLOPS if words >= set(name.split())), None)
+    if name is None or words & _OTHER_PRODUCTS:
+        raise InputError(
+            f"--gpu {typed} is not listed. Choose from: {', '.join(_TERAFLOPS)}. For any other, train there with "
+            "--stop-after 20, and pass --from-run RUN and --gpu-memory."
+        )
+    gib = _GIGABYTES.get(name) or _GIGABYTES[name.split()[0]]
+    return _Gpu(name, 1e12 * _TERAFLOPS[name], int(size[1]) if size else gib)

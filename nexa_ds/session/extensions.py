@@ -14,6 +14,7 @@ from nexa_ds.keys import key64
 from nexa_ds.model.objective import TokenOutputs
 from nexa_ds.model.routing import TERMS
 from nexa_ds.optim.external import _ExternalOptimizer
+from nexa_ds.session.validation import _log_likelihoods
 from nexa_ds.telemetry.terminal import say
 
 if TYPE_CHECKING:
@@ -115,13 +116,4 @@ def _score(run: "_Run", pairs: Iterable[tuple[str, str]]) -> list[float]:
         chunks.append(Chunk(0, tokens, labels, np.zeros(len(tokens), np.uint8)))
     if len(set(team.gather(key64([chunk.labels.tolist() + chunk.tokens.tolist() for chunk in chunks])))) > 1:
         raise InputError("The ranks gave score different pairs. Give each the same list, in the same order.")
-    if not chunks:
-        return []
-    micro_batches, parts = run.shaper.micro_batches(chunks), nexa.sequence_parallel
-    index, totals = {id(chunk): at for at, chunk in enumerate(chunks)}, torch.zeros(len(chunks) + 1).double()
-    for own, batch in zip(micro_batches, run.packed(micro_batches, training=False), strict=True):
-        # Padding chunks follow the real ones, and count towards the last total.
-        owners = [index[id(chunk)] for chunk in own] + [len(chunks)] * (len(batch.lengths) - len(own))
-        by_token = torch.tensor(owners).repeat_interleave(torch.tensor(batch.lengths)).view(parts, -1)
-        totals.index_add_(0, by_token[team.rank % parts], run.engine._token_losses(batch).cpu().double())
-    return [-sum(column) for column in zip(*team.exchange(totals[:-1].tolist()), strict=True)]
+    return _log_likelihoods(run, chunks) if chunks else []

@@ -3,12 +3,14 @@
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NoReturn, cast
 
 from nexa_ds.batching.shaper import Shaper
 from nexa_ds.cluster.rescue import MICRO_TOKENS_CAP, RETURN_FREED_PAGES, Rescue, _SaveAndRaise, is_out_of_memory
+from nexa_ds.errors import NexaError
 from nexa_ds.planning.layout import Cluster, advice
 from nexa_ds.session.origin import NOTES
-from nexa_ds.session.startup import _OpenRun
+from nexa_ds.session.startup import _log_failure, _OpenRun
 
 
 class _OutOfMemory:
@@ -24,8 +26,14 @@ class _OutOfMemory:
             save()
             run.recorder.close()
 
+        def log_and_fail(error: NexaError) -> NoReturn:
+            _log_failure(run, error)
+            cast(Callable[[NexaError], NoReturn], fail)(error)
+
         notes, fail, seconds = run.out / NOTES, run.process.fail, run.start.config.nexa.guard.hang_seconds
-        self._rescue = Rescue(notes, log_and_save, fail, seconds) if fail else _SaveAndRaise(notes, log_and_save)
+        self._rescue = (
+            Rescue(notes, log_and_save, log_and_fail, seconds) if fail else _SaveAndRaise(notes, log_and_save)
+        )
         run.watchdog.on_poll = self._rescue.join_if_started
 
     @contextmanager

@@ -19,12 +19,13 @@ from nexa_ds.cluster.stopping import Stop
 from nexa_ds.corpus.chunks import Chunk
 from nexa_ds.dispatch.feed import Feed
 from nexa_ds.dispatch.mixture import _shares_text
-from nexa_ds.dispatch.order import Step, _Shuffled, validation_chunks
+from nexa_ds.dispatch.order import Step, _Shuffled
 from nexa_ds.engine.engine import Engine
 from nexa_ds.engine.monitor import Monitors
 from nexa_ds.errors import NexaError
 from nexa_ds.model.routing import ownership
 from nexa_ds.optim.schedule import _decay_start
+from nexa_ds.planning.epochs import _repetition_warning
 from nexa_ds.session.continuation import _continued, _with_its_stage
 from nexa_ds.session.extensions import _Extensions, _measure, _score
 from nexa_ds.session.origin import StartingPoint
@@ -33,7 +34,8 @@ from nexa_ds.session.progress import Progress
 from nexa_ds.session.recovery import _discard_after, _divergence_message, _rollback_point, _safer_rate
 from nexa_ds.session.startup import _check_kernels, _check_memory, _OpenRun
 from nexa_ds.session.steering import Steering
-from nexa_ds.session.summary import run_summary
+from nexa_ds.session.summary import _run_epochs, run_summary
+from nexa_ds.session.validation import _Validation
 from nexa_ds.telemetry.profiling import profiled
 
 
@@ -62,8 +64,7 @@ class _Run:
         self._resources = resources
         self._open_dataloader()
         validation = corpus.split("validation", nexa.batch.seq_len)
-        keys = [start.reading.histories[name].groups[0].key for name in corpus.domains]
-        self._validation = validation_chunks(validation, nexa.eval.tokens_per_domain, keys)
+        self._validation = _Validation(opened)
 
         owned, kernels = ownership(corpus.domains, start.experts, nexa.model.num_experts), _check_kernels(opened)
         added = extensions.optimizer, extensions.extra_losses
@@ -77,7 +78,11 @@ class _Run:
             opened.out, nexa.checkpoint, saving, corpus.tokenizer, description, self.state.step, self._report_save
         )
         unvalidated = [name for name, slots in zip(corpus.domains, validation.slots, strict=True) if not slots]
-        recorder.event("start", run_summary(start, world, self.engine, opened.precision, unvalidated))
+        facts = {"launched": opened.process.stop._started, "ranks": world.team.size, "device": world.device.type}
+        facts |= {"compiled": self.engine._compiled}
+        recorder.event("start", run_summary(start, world, self.engine, opened.precision, unvalidated), None, **facts)
+        if warning := _repetition_warning(_run_epochs(start)):
+            recorder.event("data", warning)
         keeps_pages = opened.process.keep_freed_pages(world.device, resources)
         self.steering = Steering(config, world, cluster, opened.precision, self.feed, recorder)
         self.shaper = self.steering.shaper
@@ -164,8 +169,7 @@ class _Run:
     def evaluate(self, step: int) -> dict[str, Any]:
         """Measure validation loss and the user's own evaluations. Logs and returns the line for evals.jsonl."""
         started = time.monotonic()
-        sums = self.engine.evaluate(self.packed(self.shaper.micro_batches(self._validation), training=False))
-        evaluation = sums.evaluation(self.start.corpus.domains)
+        evaluation = self._validation.measure(self)
         self.state = _with_val_loss(self.state, self.start, evaluation["val_loss"])
         try:
             for name, own in self._evaluations.items():
@@ -175,7 +179,8 @@ class _Run:
             self.save()
             raise
         self._recorder.record_evaluation(step, evaluation)
-        self._evaluation_seconds = time.monotonic() - started
+        self._evaluation_seconds = seconds = time.monotonic() - started
+        self._recorder.event("evaluation", f"Evaluated step {step} in {seconds:.1f} s", seconds=round(seconds, 3))
         self.steering.restart_clock()
         return evaluation
 

@@ -1,17 +1,18 @@
 """Open a run directory before the model is built: lock it, find where training starts, and check the hardware."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from nexa_ds.cluster.process import _Process
+from nexa_ds.cluster.process import _known_cause, _Process
 from nexa_ds.cluster.ranks import World
 from nexa_ds.cluster.stopping import Stop
 from nexa_ds.cluster.watchdog import Watchdog
 from nexa_ds.config import RunConfig
 from nexa_ds.engine.kernel_choice import _choose_kernels, _KernelChoice
 from nexa_ds.engine.precision import DTYPES, choose_precision, has_fast_bf16
+from nexa_ds.errors import NexaError
 from nexa_ds.files import exclusive
 from nexa_ds.planning.layout import Cluster, advice, assess
 from nexa_ds.session.origin import NOTES, StartingPoint, check_run_directory, clear_notes, find_starting_point
@@ -20,6 +21,7 @@ from nexa_ds.session.request import Request
 from nexa_ds.telemetry import logs
 from nexa_ds.telemetry.probes import device_bytes
 from nexa_ds.telemetry.recorder import Recorder
+from nexa_ds.telemetry.run_state import _START_ERROR
 from nexa_ds.telemetry.terminal import say
 
 _LOCK_PATIENCE_SECONDS = 3.0  # a job that was just killed may still be dying
@@ -49,6 +51,13 @@ def _open_run(request: Request, config: RunConfig, world: World, process: _Proce
     team.from_first(lambda: resources.enter_context(exclusive(out, _LOCK_PATIENCE_SECONDS)))
     process.stop.set_time_limit(nexa.time_limit_minutes, ask_slurm=team.is_first)
     team.from_first(lambda: clear_notes(out))
+
+    def note_start_error(_: object, error: BaseException | None, __: object) -> None:
+        if error and team.is_first:
+            with suppress(OSError):  # the logs stay as they were, and the dashboard finds the cause here
+                (out / _START_ERROR).write_text(_cause(error), "utf-8", "backslashreplace")
+
+    resources.push(note_start_error)
 
     def report_hang(message: str) -> None:
         say(message)
@@ -107,6 +116,19 @@ def _announce_end(run: _OpenRun, state: Progress, stop: Stop = Stop.NONE) -> str
     run.recorder.close()
     run.recorder.event(kind, message)
     return message
+
+
+def _log_failure(run: _OpenRun, error: BaseException) -> None:
+    """Say in events.jsonl why training has ended. Nexa's own errors reach all ranks, and any other perhaps one."""
+    team = run.world.team
+    if team.is_first or not (isinstance(error, NexaError) or _known_cause(error)):
+        with suppress(NexaError):
+            place = f"On {run.world.name(team.rank)}: " * (not team.is_first)
+            logs.log_event(run.out, run.recorder.step, "failed", place + _cause(error))
+
+
+def _cause(error: BaseException) -> str:
+    return str(error) if isinstance(error, NexaError) else _known_cause(error) or f"{error!r:.2000}"
 
 
 def _latest_metrics(run: _OpenRun) -> dict[str, Any]:

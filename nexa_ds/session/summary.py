@@ -6,6 +6,7 @@ from nexa_ds.cluster.ranks import World
 from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.engine.engine import Engine
 from nexa_ds.model.sizes import model_sizes
+from nexa_ds.planning.epochs import _Epochs, _epochs
 from nexa_ds.planning.hardware import _datasheet_flops
 from nexa_ds.session.origin import StartingPoint
 
@@ -36,7 +37,7 @@ def run_summary(origin: StartingPoint, world: World, engine: Engine, precision: 
         "model": f"{sizes.total / 1e6:,.1f}M parameters, {sizes.active / 1e6:,.1f}M active; "
         f"{nexa.model.num_experts_per_tok} of {nexa.model.num_experts} experts",
         "corpus": f"{corpus.tokens:,} tokens in {len(corpus.domains)} domain(s); "
-        f"{nexa.steps * nexa.batch.tokens / corpus.tokens:,.1f} epochs planned",
+        f"{_run_epochs(origin).overall:,.1f} epochs planned",
         "recipe": _recipe(nexa),
         "layout": f"{world.team.size} rank(s) on {device}; {', '.join(layout)}",
         "attention": f"{engine.attention.name}: {engine.attention.reason}",
@@ -59,6 +60,14 @@ def run_summary(origin: StartingPoint, world: World, engine: Engine, precision: 
                 f"groups of {group} ranks cross nodes of {world.local_size}, which is slow; see `nexa plan`"
             )
     return "\n".join(f"{name:<10}{text}" for name, text in lines.items())
+
+
+def _run_epochs(start: StartingPoint) -> _Epochs:
+    """How often the run will have read its text by its end, with what it has read so far."""
+    nexa, split = start.config.nexa, start.corpus.split("train", start.config.nexa.batch.seq_len)
+    places = zip(start.progress.cursor, split.slots, split.tokens, strict=True)
+    read = [place.slot / max(1, slots) * tokens for place, slots, tokens in places]
+    return _epochs(nexa, start._mixtures, start.corpus.domains, split.tokens, start.progress.step, read)
 
 
 def _recipe(nexa: Nexa) -> str:

@@ -1,6 +1,9 @@
 """The dashboard as one file, or served live. Neither needs the internet."""
 
 import json
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
@@ -9,7 +12,7 @@ from urllib.parse import urlsplit
 from plotly.offline import get_plotlyjs
 
 from nexa_ds.errors import InputError
-from nexa_ds.telemetry.charts import dashboard_content
+from nexa_ds.telemetry.charts import _Dashboard
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
@@ -20,8 +23,16 @@ def page(content: dict[str, Any] | None) -> str:
     return before.replace("/*PLOTLY*/", get_plotlyjs()) + json.dumps(content).replace("<", "\\u003c") + after
 
 
-def make_server(run: Path, host: str, port: int) -> ThreadingHTTPServer:
-    """Create the HTTP server for a run's live dashboard."""
+def make_server(run: Path | Sequence[Path], host: str, port: int) -> ThreadingHTTPServer:
+    """Create the HTTP server for the live dashboard of one run or several."""
+    dashboard, turn = _Dashboard([run] if isinstance(run, Path) else run), threading.Lock()
+
+    def content() -> str:
+        with turn:
+            try:
+                return json.dumps(dashboard.content())
+            except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+                return json.dumps({"error": f"The run's files cannot be read ({error!r:.300})."})
 
     class Handler(BaseHTTPRequestHandler):
         """Serves the page and its JSON content."""
@@ -34,22 +45,25 @@ def make_server(run: Path, host: str, port: int) -> ThreadingHTTPServer:
             elif path == "/":
                 self._send(page(None), "text/html")
             elif path == "/content.json":
-                self._send(json.dumps(dashboard_content(run)), "application/json")
+                self._send(content(), "application/json")
             else:
                 self.send_error(404)
 
         def _send(self, text: str, kind: str) -> None:
-            self.send_response(200)
-            self.send_header("Content-Type", f"{kind}; charset=utf-8")
-            self.end_headers()
-            self.wfile.write(text.encode())
+            with suppress(ConnectionError):  # the page was closed
+                self.send_response(200)
+                self.send_header("Content-Type", f"{kind}; charset=utf-8")
+                self.end_headers()
+                self.wfile.write(text.encode())
 
         def log_message(self, format: str, *args: Any) -> None:
             """Log nothing, since a line for each poll would fill the terminal."""
 
     try:
-        return ThreadingHTTPServer((host, port), Handler)
+        server = ThreadingHTTPServer((host, port), Handler)
     except OSError as error:
         raise InputError(
             f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port or --host."
         ) from None
+    threading.Thread(target=content, daemon=True).start()  # long logs are read while the browser opens
+    return server

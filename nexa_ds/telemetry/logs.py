@@ -11,6 +11,15 @@ from typing import Any
 from nexa_ds.errors import NexaError
 
 _BY_STEP = ("metrics", "evals", "ranks")
+_NUMBER, _MEASURE = (int, float), (int, float, type(None))
+_BY_RANK = "tokens data_wait_seconds compute_seconds communication_seconds optimizer_seconds step_seconds".split()
+_BY_RANK += "cpu_load io_wait host_memory gpu_load gpu_memory".split()
+_FIELDS: dict[str, list[tuple[str, Any]]] = {
+    "metrics": [("loss", _MEASURE), ("step_seconds", _NUMBER)],
+    "evals": [("val_loss", _MEASURE), ("val_loss_by_domain", dict)],
+    "ranks": [(key, list) for key in _BY_RANK],
+    "events": [("time", _NUMBER), ("kind", str), ("message", str)],
+}
 
 
 def read_log(run: Path, name: str) -> Iterator[dict[str, Any]]:
@@ -33,9 +42,9 @@ def _extend(run: Path, name: str, rows: Iterable[dict[str, Any]]) -> None:
         ) from error
 
 
-def log_event(run: Path, step: int, kind: str, message: str) -> None:
+def log_event(run: Path, step: int, kind: str, message: str, **facts: Any) -> None:
     """Append a timestamped message to events.jsonl."""
-    append(run, "events", {"time": round(time.time(), 3), "step": step, "kind": kind, "message": message})
+    append(run, "events", {"time": round(time.time(), 3), "step": step, "kind": kind, "message": message, **facts})
 
 
 def rewind(run: Path, step: int) -> None:
@@ -55,12 +64,19 @@ def _rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
         end = 0
         for line in file:
             end += len(line)
-            try:
-                row = json.loads(line)
-            except ValueError:
-                continue
-            if line.endswith(b"\n") and isinstance(row, dict) and "step" in row:
+            if row := _parsed(line, path.stem):
                 yield row, end
+
+
+def _parsed(line: bytes, name: str) -> dict[str, Any] | None:
+    """A whole line's row, if it has the fields that readers of the log `name` count on."""
+    try:
+        row = json.loads(line.decode())
+    except (ValueError, RecursionError):
+        return None
+    if not line.endswith(b"\n") or not isinstance(row, dict) or type(row.get("step")) is not int:
+        return None
+    return row if all(isinstance(row.get(key, ...), kind) for key, kind in _FIELDS.get(name, ())) else None
 
 
 def _finite(value: Any) -> Any:

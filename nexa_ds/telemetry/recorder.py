@@ -11,7 +11,8 @@ from nexa_ds.errors import NexaError
 from nexa_ds.telemetry import logs
 from nexa_ds.telemetry.terminal import ProgressBar, duration
 
-_UNPRINTED = ("checkpoint", "shape", "balance", "io", "diverged")  # logged, but not printed as events
+# Logged, but not printed as events.
+_UNPRINTED = ("checkpoint", "shape", "balance", "io", "diverged", "evaluation", "failed", "close")
 _MONITORED = (
     "loss",
     "grad_norm",
@@ -58,13 +59,13 @@ class Recorder:
         if self._active:
             self._bar.print(message)
 
-    def event(self, kind: str, message: str, step: int | None = None) -> None:
+    def event(self, kind: str, message: str, step: int | None = None, **facts: Any) -> None:
         """Add a line to events.jsonl, and print it unless its kind is routine."""
         if self._active:
             if kind not in _UNPRINTED:
                 self._bar.print(message)
             with contextlib.suppress(NexaError):  # a full disk is reported by the next step or save
-                logs.log_event(self._run, self.step if step is None else step, kind, message)
+                logs.log_event(self._run, self.step if step is None else step, kind, message, **facts)
 
     def record_step(self, metrics: dict[str, Any], reports: Sequence[Report], share_tokens: Sequence[int]) -> None:
         """Log a step's metrics and each rank's report, and advance the progress bar."""
@@ -99,7 +100,14 @@ class Recorder:
                 "validation/specialisation": evaluation["specialisation"],
             }
             self.monitor(step, overall | {f"validation_loss/{name}": loss for name, loss in by_domain.items()})
-            self._bar.print(f"step {step}: validation loss {evaluation['val_loss']:.3f}")
+            line = f"step {step}: validation loss {evaluation['val_loss']:.3f}"
+            if bits := evaluation.get("bits_per_byte"):
+                self.monitor(step, {"validation/bits_per_byte": bits})
+                line += f", {bits:.3f} bits per byte"
+            self._bar.print(line)
+        for name, score in evaluation.get("benchmarks", {}).items():
+            self.monitor(step, {f"benchmarks/{name}": score["accuracy"]})
+            self._bar.print(f"step {step}: {name} {score['accuracy']:.1%} of {score['examples']:,} questions")
         for name, value in evaluation.get("custom", {}).items():
             self.monitor(step, {f"custom/{name}": value})
             self._bar.print(f"step {step}: {name} {value:.4g}")

@@ -35,10 +35,17 @@ def quiet_libraries() -> None:
         warnings.simplefilter("ignore")
 
 
+def _printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    if text.isprintable():
+        return text
+    return "".join(one if one.isprintable() or one in "\n\t" else ascii(one)[1:-1] for one in text)
+
+
 def say(message: str) -> None:
     """Print a notice to standard error, so that results on standard output can be piped."""
     with contextlib.suppress(OSError):
-        print(message, file=sys.stderr, flush=True)
+        print(_printable(message), file=sys.stderr, flush=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -47,7 +54,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for index, name in enumerate(header):
         table.add_column(name, justify="right" if index else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else str(cell)) for cell in row))
+        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else _printable(str(cell))) for cell in row))
     _Console(width=None if sys.stdout.isatty() else 200).print(table)
 
 
@@ -74,7 +81,7 @@ class ProgressBar:
 
     def print(self, message: str) -> None:
         with contextlib.suppress(OSError):
-            self._console.print(message)
+            self._console.print(_printable(message))
 
     def update(self, done: float, total: float, text: str) -> None:
         if self._console.is_terminal:

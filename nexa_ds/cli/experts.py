@@ -1,0 +1,45 @@
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from nexa_ds.cli.options import Dtype, Json, Model
+from nexa_ds.errors import InputError
+
+
+def command(
+    model: Model,
+    prompt: Annotated[list[str], Option(metavar="TEXT", help="The text to follow. Repeatable.", show_default=False)],
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a page.")] = None,
+    layer: Annotated[
+        list[int] | None, Option(help="Show this layer; -1 is the last. Repeatable.  [default: all]")
+    ] = None,
+    dtype: Dtype = "float32",
+    as_json: Json = False,
+) -> None:
+    """Colour a text by the experts that take each token, layer by layer.
+
+    Example: nexa experts runs/mini --prompt "The enzyme binds its substrate" --prompt "Let G be a group"
+    """
+    from nexa_ds.telemetry.terminal import quiet_libraries, say
+
+    quiet_libraries()
+    from nexa_ds.files import _write_page
+    from nexa_ds.inference.expert_trace import _follow
+    from nexa_ds.telemetry.expert_view import _print_routing, _routing_page
+
+    routing = _follow(model.expanduser(), prompt, dtype)
+    count = len(routing.traces[0].experts)
+    if not all(-count <= one < count for one in layer or ()):
+        raise InputError(f"{model} has the layers 0 to {count - 1}. Give --layer one of those.")
+    layers = [one % count for one in layer or range(count)]
+    if html:
+        _write_page(html, _routing_page(routing, layers))
+        say(f"Wrote {html}")
+    if as_json:
+        for trace in routing.traces:
+            print(json.dumps(asdict(trace) | {"domains": routing.domains, "shares": routing.shares(trace.experts)}))
+    elif not html:
+        _print_routing(routing, layers)

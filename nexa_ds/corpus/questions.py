@@ -1,0 +1,140 @@
+"""Read a benchmark: a file of multiple-choice questions."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any, NamedTuple
+
+from nexa_ds.corpus.formats import COMPRESSIONS, _format_of
+from nexa_ds.corpus.prompt_parts import _choices
+from nexa_ds.corpus.readers import read_records
+from nexa_ds.corpus.record_fields import _PASSAGE, _as_words, _Record, field_key
+from nexa_ds.corpus.records import Broken
+from nexa_ds.corpus.sources import find_sources
+from nexa_ds.corpus.streams import open_bytes
+from nexa_ds.errors import InputError
+
+_QUESTION = ("question", "question_stem", "prompt", "query")
+_ANSWER = ("answer", "answer_index", "answer_key", "answerkey", "correct_answer", "label", "gold", "target")
+_NUMBERED_CHOICE = re.compile(r"(choice|option)_?([a-z]|\d\d?)")
+_FORMATS = ("json", "table", "parquet", "arrow", "workbook")
+_MAX_QUESTION_CHARS = 2**20
+
+
+class _Question(NamedTuple):
+    """A question in the form that the model reads, its choices, and the index of the right one."""
+
+    prompt: str
+    choices: tuple[str, ...]
+    answer: int
+
+
+class _Draft(NamedTuple):
+    """A question whose answer may have several readings: as an index, a letter or a choice's text."""
+
+    line: int
+    prompt: str
+    choices: tuple[str, ...]
+    readings: dict[str, int]
+    is_a_number: bool  # in the file's own types, which a CSV file lacks
+
+
+def _read_benchmarks(files: Sequence[str], notify: Callable[[str], None]) -> dict[str, list[_Question]]:
+    """Each file's questions, under its name without the suffix."""
+    benchmarks: dict[str, list[_Question]] = {}
+    for path in dict.fromkeys(map(Path, files)):
+        name = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).stem
+        if name in benchmarks:
+            raise InputError(f"Two benchmarks are called {name}, and scores go by that name. Rename {path}.")
+        if not path.is_file() or _format_of(path, {})[0] not in _FORMATS:
+            problem = "is not a file of records" if path.exists() else "does not exist"
+            raise InputError(f"The benchmark {path} {problem}. Give a JSON Lines, CSV or Parquet file of questions.")
+        if not (drafts := list(_drafts(path, notify))):
+            raise InputError(f"The benchmark {path} holds no question. Check the file.")
+        benchmarks[name] = _settled(drafts, path)
+    return benchmarks
+
+
+def _drafts(path: Path, notify: Callable[[str], None]) -> Iterator[_Draft]:
+    unused: dict[str, None] = {}
+    (source,) = find_sources([str(path)], notify, _every_split=True)
+    with open_bytes(source.path) as (stream, _):
+        for row in read_records(source, stream, _QUESTION, None, notify):
+            try:
+                if isinstance(row, Broken):
+                    raise ValueError(row.reason)
+                record = _Record(row.value if isinstance(row.value, dict) else {})
+                yield _draft(row.line, record)
+            except (ValueError, TypeError) as error:
+                raise InputError(
+                    f"{path}:{row.line}: {error}. A record needs `question`, `choices` as a list or as columns A, B "
+                    "and so on, and `answer`: an index from 0, a letter or the choice's text."
+                ) from None
+            unused |= dict.fromkeys(record.unused())
+    if unused:
+        notify(f"{path.name}: fields that are not used: {', '.join(unused)[:200]}.")
+
+
+def _draft(line: int, record: _Record) -> _Draft:
+    for role, names in (("question", _QUESTION), ("answer", _ANSWER)):
+        if not record.present(names):
+            raise ValueError(f"there is no {role} among the fields ({', '.join(record.fields)[:200]})")
+    if not (question := record.text(record.present(_QUESTION)[0]).strip()):
+        raise ValueError("the question is empty")
+    passage = "".join(record.text(name).strip() for name in record.present(_PASSAGE)[:1])
+    choices = [(label, text.strip()) for label, text in _choices(record) or _numbered_choices(record) if text.strip()]
+    if len(choices) < 2:
+        raise ValueError("there are fewer than two choices")
+    prompt, texts = f"{passage}\n" * bool(passage) + f"Question: {question}\nAnswer:", tuple(one[1] for one in choices)
+    if len((prompt + "".join(texts)).encode()) > _MAX_QUESTION_CHARS:
+        raise ValueError(f"the record exceeds the limit of {_MAX_QUESTION_CHARS:,} bytes")
+    answer = record.take(record.present(_ANSWER)[0])
+    return _Draft(line, prompt, texts, _readings(answer, choices), type(answer) in (int, float))
+
+
+def _numbered_choices(record: _Record) -> list[tuple[str, str]]:
+    """Columns such as choice_a or option1. Their own numbers are their labels."""
+    found = [match for name in record.fields if (match := _NUMBERED_CHOICE.fullmatch(field_key(name)))]
+    found.sort(key=lambda match: match[2].zfill(2))
+    return [(match[2].upper(), _as_words(match[0], record.take(match[0]))) for match in found]
+
+
+def _readings(answer: Any, choices: list[tuple[str, str]]) -> dict[str, int]:
+    """The choice that an answer means under each reading that fits it."""
+    typed = _as_words("the answer", answer).strip()
+    labels, texts = [label.upper() for label, _ in choices], [text for _, text in choices]
+    readings = {}
+    if number := re.fullmatch(r"(\d{1,2})(\.0)?", typed):
+        letter = number[1] if labels[0].isdecimal() else ascii_uppercase[int(number[1]) :][:1]
+        with suppress(ValueError):  # by its letter, since an empty choice keeps its place
+            readings["an index"] = labels.index(letter)
+    for index, label in enumerate(labels):
+        if re.fullmatch(rf"(?i)\(?{re.escape(label)}[.):]?( +{re.escape(texts[index])})?", typed):
+            readings["a letter"] = index
+        elif label.isdecimal() and typed.upper() == ascii_uppercase[index : index + 1]:
+            readings.setdefault("a letter", index)
+    alike = [index for index, text in enumerate(texts) if text.casefold() == typed.casefold()]
+    if typed in texts or len(alike) == 1:
+        readings["a choice's text"] = texts.index(typed) if typed in texts else alike[0]
+    if not readings:
+        raise ValueError(f"the answer {typed[:60]!r} is none of the {len(choices)} choices")
+    return readings
+
+
+def _settled(drafts: list[_Draft], path: Path) -> list[_Question]:
+    """Where an answer has two readings, take the one that fits the whole file."""
+    everywhere = set.intersection(*(set(draft.readings) for draft in drafts))
+    questions = []
+    for draft in drafts:
+        kinds = everywhere or set(draft.readings)
+        if draft.is_a_number and "an index" in kinds:
+            kinds = {"an index"}
+        if len(meant := {draft.readings[kind] for kind in kinds}) > 1:
+            raise InputError(
+                f"{path}:{draft.line}: the answer could be {' or '.join(sorted(kinds))}, and those are different "
+                "choices. Write every answer as a letter in brackets, such as (B)."
+            )
+        questions.append(_Question(draft.prompt, draft.choices, meant.pop()))
+    return questions

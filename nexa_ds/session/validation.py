@@ -1,0 +1,77 @@
+"""What a run measures at each evaluation: loss, bits per byte, expert use and benchmarks. The ranks share the work."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from nexa_ds.batching.packing import MicroBatch
+from nexa_ds.corpus.chunks import Chunk
+from nexa_ds.corpus.questions import _read_benchmarks
+from nexa_ds.dispatch.order import validation_chunks
+from nexa_ds.errors import InputError
+from nexa_ds.inference.bits import _bits_per_byte, _nats_and_bytes, _token_bytes
+from nexa_ds.inference.multiple_choice import _Exam
+from nexa_ds.session.startup import _OpenRun
+
+if TYPE_CHECKING:
+    from nexa_ds.session.run import _Run
+
+
+class _Validation:
+    """The validation sample and the benchmarks. The first rank reads them, and sends them to the others."""
+
+    def __init__(self, opened: _OpenRun) -> None:
+        self._opened, self._corpus = opened, opened.start.corpus
+        with opened.watchdog.paused():
+            self._chunks, self._exams = opened.world.team.from_first(self._read)
+
+    def measure(self, run: "_Run") -> dict[str, Any]:
+        """The fields of a line in evals.jsonl."""
+        domains = self._corpus.domains
+        text = np.zeros((len(domains) + 1, 2))  # each domain's nats and bytes; the last row is for padding
+
+        def count(batch: MicroBatch, losses: torch.Tensor) -> None:
+            own = _nats_and_bytes(losses.cpu().numpy(), batch.labels.cpu().numpy(), self._token_bytes)
+            np.add.at(text, batch.domains.cpu().numpy(), own.T)
+
+        with run.engine.objective._showing_losses_to(count):
+            sums = run.engine.evaluate(run.packed(run.shaper.micro_batches(self._chunks), training=False))
+        total = self._opened.world.team._sum(torch.from_numpy(text[:-1])).numpy()
+        evaluation = sums.evaluation(domains) | _bits_per_byte(total, domains)
+        for exam in self._exams:
+            evaluation.setdefault("benchmarks", {})[exam.name] = exam.grade(_log_likelihoods(run, exam.chunks))
+        return evaluation
+
+    @cached_property
+    def _token_bytes(self) -> np.ndarray:
+        return _token_bytes(self._corpus.tokenizer)
+
+    def _read(self) -> tuple[list[Chunk], list[_Exam]]:
+        start, recorder, corpus = self._opened.start, self._opened.recorder, self._corpus
+        nexa = start.config.nexa
+        try:
+            benchmarks = _read_benchmarks(nexa.eval.benchmarks, recorder.say)
+            exams = [_Exam(name, own, corpus.tokenizer, nexa.batch.seq_len) for name, own in benchmarks.items()]
+        except InputError as error:
+            raise InputError(f"{error} To train without benchmarks, pass --set 'nexa.eval.benchmarks=[]'.") from None
+        for exam in exams:
+            exam.warn(lambda message: recorder.event("data", message))
+        keys = [start.reading.histories[name].groups[0].key for name in corpus.domains]
+        split = corpus.split("validation", nexa.batch.seq_len)
+        return validation_chunks(split, nexa.eval.tokens_per_domain, keys), exams
+
+
+def _log_likelihoods(run: "_Run", chunks: Sequence[Chunk]) -> list[float]:
+    """Return the log-likelihood of each chunk's labels. The ranks share the work, and all get the result."""
+    team, parts = run.opened.world.team, run.start.config.nexa.sequence_parallel
+    micro_batches = run.shaper.micro_batches(chunks)
+    index, totals = {id(chunk): at for at, chunk in enumerate(chunks)}, torch.zeros(len(chunks) + 1).double()
+    for own, batch in zip(micro_batches, run.packed(micro_batches, training=False), strict=True):
+        # Padding chunks follow the real ones, and count towards the last total.
+        owners = [index[id(chunk)] for chunk in own] + [len(chunks)] * (len(batch.lengths) - len(own))
+        by_token = torch.tensor(owners).repeat_interleave(torch.tensor(batch.lengths)).view(parts, -1)
+        totals.index_add_(0, by_token[team.rank % parts], run.engine._token_losses(batch).cpu().double())
+    return (-team._sum(totals[:-1])).tolist()

@@ -1,0 +1,106 @@
+"""Tell from a run's folder whether it is waiting, starting, training, stopped, failed or finished, and why."""
+
+import contextlib
+import re
+import socket
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import psutil
+
+from nexa_ds.files import _is_locked
+
+_START_ERROR = Path(".notes", "start-error")
+_ENDINGS = {
+    "done": "finished",
+    "stop": "stopped",
+    "pause": "stopped",
+    "close": "stopped",
+    "diverged": "failed",
+    "failed": "failed",
+    "hang": "failed",
+}
+_QUIET_SECONDS = 60.0
+
+
+class _State(NamedTuple):
+    """`name` is queued, starting, training, stalled, stopped, failed or finished."""
+
+    name: str
+    reason: str
+    last_step_at: float | None  # as time.time() gives it
+
+
+def _run_state(run: Path, events: Sequence[dict[str, Any]], recent: Sequence[dict[str, Any]]) -> _State:
+    """`recent` holds the latest rows of metrics.jsonl. A job that was killed has left no word, but its lock is free."""
+    launched, logged, failed = (_modified(run / name) for name in (".lock", "metrics.jsonl", _START_ERROR))
+    last = _deciding_event(events)
+    kind, since, now = last.get("kind"), last.get("time", 0), time.time()
+    if last.get("step") == (recent[-1]["step"] if recent else None) and kind in _ENDINGS:
+        logged = min(logged, since)  # a resume or a copy has touched the file since
+    pace = median([row["step_seconds"] for row in recent] or [0])
+    evaluating = next((event.get("seconds", 0) for event in reversed(events) if event["kind"] == "evaluation"), 0)
+    is_recent = now - max(launched, logged, since) < max(_QUIET_SECONDS, 10 * pace) + 2 * evaluating
+    is_held = _is_locked(run / ".lock")
+    # Some file systems show a lock on its own node alone. Fresh logs then stand in for it.
+    is_alive = is_held or (is_recent and not _has_died_here(run / ".lock"))
+
+    def state(name: str, reason: str = "") -> _State:
+        return _State(name, reason, logged if recent else None)
+
+    if kind == "done" and not (is_held and launched > since):
+        return state("finished", last["message"])
+    if failed > since:
+        with contextlib.suppress(OSError):
+            return state("failed", f"It could not start: {(run / _START_ERROR).read_text('utf-8', 'replace')}")
+    is_newer_job = is_held and launched > since and not (kind == "start" and logged > launched)
+    if is_newer_job or (kind in (None, "resume") and launched and is_alive):
+        return state("starting", "It is preparing the corpus, or loading the model.")
+    if kind in _ENDINGS and not (kind == "hang" and logged > since):
+        return state(_ENDINGS[kind], last["message"])
+    if not kind and not launched:
+        return state("queued", "No job has opened this folder yet. The page fills in once one does.")
+    if not is_alive:
+        cause = "It was killed, as by the scheduler or for lack of memory, or its node failed."
+        return state("stopped", f"The job is gone, and left no message. {cause} The same command resumes.")
+    if not is_recent:
+        return state("stalled", "The job still holds the run, but has logged nothing for far longer than a step takes.")
+    if logged <= since or not recent:
+        return state("starting", "It is taking its first step, which may compile kernels.")
+    return state("training")
+
+
+def _deciding_event(events: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The latest start or ending. Of several endings in a row, a later failure is only the echo of the first."""
+    found: dict[str, Any] = {}
+    for event in reversed(events):
+        if event["kind"] in ("start", "resume") and not event["message"].startswith("Starting from"):
+            return found or event
+        if event["kind"] in _ENDINGS:
+            if found and _ENDINGS[event["kind"]] != "failed":
+                break
+            found = event
+            if event["kind"] not in ("failed", "close"):
+                break
+    return found
+
+
+def _modified(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return 0.0
+
+
+def _has_died_here(lock: Path) -> bool:
+    """Whether the lock's last holder ran on this host, and is gone."""
+    with contextlib.suppress(OSError):
+        holder = re.fullmatch(r"process (\d{1,9}) on (.*)\n", lock.read_text("utf-8", "replace"))
+        if holder and holder[2] == socket.gethostname():
+            with contextlib.suppress(psutil.Error):
+                return psutil.Process(int(holder[1])).status() == psutil.STATUS_ZOMBIE
+            return True
+    return False
