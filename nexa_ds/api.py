@@ -4,6 +4,7 @@ import codecs
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from pathlib import Path
@@ -67,9 +68,9 @@ def prepare(
             raise InputError(f"{pair} exclude each other. Pass one.")
     if domain_from not in (None, "file", "folder"):
         raise InputError(f"--domain-from is {domain_from}. {did_you_mean(str(domain_from), ('file', 'folder'))}")
-    _check_number("vocab_size", vocab_size, 257)
+    _check_number("vocab_size", vocab_size, 257, 2**24)
     _check_number("validation_fraction", validation_fraction, 0.0, 0.5)
-    _check_number("workers", workers, 1)
+    _check_number("workers", workers, 1, 4096)
     try:
         codecs.lookup(encoding or "utf-8")
     except LookupError:
@@ -217,7 +218,11 @@ def _has_other_ranks() -> bool:
 
 
 def _parse_part(part: str | None) -> tuple[int, int]:
+    from nexa_ds.corpus.manifest import _MAX_PARTS
+
     index, _, parts = str(part or "0/1").partition("/")
-    if not (index.isdigit() and parts.isdigit() and int(index) < int(parts)):
-        raise InputError(f"--part {part}: write I/N with I from 0 to N-1, such as --part 0/8.")
+    if not (re.fullmatch(r"[0-9]{1,9}/[0-9]{1,9}", f"{index}/{parts}") and int(index) < int(parts) <= _MAX_PARTS):
+        raise InputError(
+            f"--part {part}: write I/N with I from 0 to N-1 and N up to {_MAX_PARTS:,}, such as --part 0/8."
+        )
     return int(index), int(parts)

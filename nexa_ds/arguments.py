@@ -5,6 +5,7 @@ import numbers
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import cast
 
 from nexa_ds.errors import InputError
 
@@ -31,6 +32,6 @@ def _check_number(name: str, given: object, least: float, most: float = math.inf
     """Accept None, or a number in the range. If `least` is an int, it must be whole."""
     whole = isinstance(least, int)
     kind = numbers.Integral if whole else numbers.Real
-    if given is not None and not (isinstance(given, kind) and least <= float(given) <= most):
-        limit = f" to {most}" if most < math.inf else " up"
+    if given is not None and not (isinstance(given, kind) and least <= cast(float, given) <= most):
+        limit = f" to {most:,}" if most < math.inf else " up"
         raise InputError(f"{name} is {given!r:.80}. Pass a {'whole ' * whole}number from {least}{limit}.")

@@ -1,22 +1,24 @@
-"""Crash-safe file writes, directory locks and the cache directory."""
+"""Crash-safe writes and consistent reads of files and folders, and the cache directory."""
 
+import ctypes
 import errno
-import fcntl
 import json
 import os
 import shutil
 import socket
-import struct
 import tempfile
-import time
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, TypeVar
 
 from nexa_ds.errors import InputError
+from nexa_ds.locks import exclusive
 
-_WHOLE_FILE = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)  # C's struct flock
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_READ_ATTEMPTS = 10
+_Result = TypeVar("_Result")
 
 
 def sync(path: Path) -> None:
@@ -28,15 +30,37 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_text(path: Path, text: str) -> None:
-    """Replace a file atomically: a reader sees the old content or the new, never a part."""
+class _Descriptor:
+    """A file that is open for reading, until its last user lets go of it."""
+
+    def __init__(self, path: Path) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.number)
+
+    def read_into(self, out: memoryview, offset: int) -> None:
+        """Fill `out` from the byte `offset` on, or raise EOFError."""
+        while (count := os.preadv(self.number, [out], offset)) < len(out):
+            if not count:
+                raise EOFError
+            out, offset = out[count:], offset + count
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """Yield a file to write, which then replaces `path` atomically."""
     draft = path.with_name(f".{path.name}.{socket.gethostname()}.{os.getpid()}.tmp")
     try:
-        draft.write_text(text, encoding="utf-8")
+        yield draft
         sync(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file atomically: a reader sees the old content or the new, never a part."""
+    with _replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -51,86 +75,92 @@ def _write_page(path: Path, text: str) -> None:
 
 
 def publish(draft: Path, target: Path) -> None:
-    """Rename a finished directory to `target`. An existing one is deleted only once the new one is in place."""
+    """Rename a finished directory to `target`. An existing one is deleted only once the new one is in place.
+
+    Where the file system cannot swap two names, as most shared ones cannot, the old one first steps aside. After a
+    kill at that moment, `_mend` brings it back.
+    """
     sync(draft)
-    replaced = target.with_name(f".{target.name}.replaced")
-    shutil.rmtree(replaced, ignore_errors=True)
-    if target.exists():
-        target.rename(replaced)
-    draft.rename(target)
+    _mend(target)
+    removed = target.with_name(f".{target.name}.removed")
+    for leftover in (removed, _aside(target)):
+        shutil.rmtree(leftover, ignore_errors=True)
+    if not (is_swapped := target.exists() and _swap(draft, target)):
+        _replace_in_two_steps(draft, target)
     sync(target.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
+    with suppress(OSError):  # first under another name, so that `_mend` never finds a part of it
+        shutil.rmtree((draft if is_swapped else _aside(target)).rename(removed))
+
+
+def _replace_in_two_steps(draft: Path, target: Path) -> None:
+    while True:
+        if target.exists():
+            target.rename(_aside(target))
+        try:
+            draft.rename(target)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # those mean that a reader has mended it
+                _mend(target)
+                raise
+
+
+def _aside(target: Path) -> Path:
+    return target.with_name(f".{target.name}.replaced")
+
+
+def _swap(first: Path, second: Path) -> bool:
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    return bool(renameat2 and renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)
+
+
+def _mend(target: Path) -> None:
+    """Bring back a directory whose replacement was cut short."""
+    with suppress(OSError, ValueError):
+        if not target.exists():
+            _aside(target).rename(target)
+
+
+def _unmoved(folder: Path, read: Callable[[], _Result]) -> _Result:
+    """Call `read` until `folder` has not been replaced meanwhile, so that all it read belongs together."""
+
+    def identity() -> tuple[int, int]:
+        _mend(folder)
+        found = folder.stat()
+        return found.st_ino, found.st_mtime_ns
+
+    for _ in range(_READ_ATTEMPTS):
+        before = identity()
+        try:
+            result = read()
+        except (InputError, OSError):
+            if identity() == before:
+                raise
+        else:
+            if identity() == before:
+                return result
+    raise InputError(f"{folder} keeps changing while it is read. Wait for the job that writes it.")
+
+
+@contextmanager
+def _drafting(target: Path) -> Iterator[Path]:
+    """Be the only writer of `target`. Yields a free path for its next version, and deletes what is left there."""
+    folder = target.with_name(f".{target.name}.partial")
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(exclusive(folder))
+        except InputError as error:
+            raise InputError(str(error).replace(str(folder), str(target))) from None
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        shutil.rmtree(folder / "draft", ignore_errors=True)
+        (folder / "draft").mkdir()
+        _mend(target)
+        yield folder / "draft" / target.name
 
 
 def is_vacant(path: Path) -> bool:
     """Whether `path` is missing or an empty directory."""
     return not path.exists() or (path.is_dir() and not any(path.iterdir()))
-
-
-@contextmanager
-def exclusive(directory: Path, patience_seconds: float = 0.0, name: str = ".lock") -> Iterator[None]:
-    """Lock a directory against other jobs, through its file `name`. The kernel unlocks it if the holder dies."""
-    directory.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + patience_seconds
-    while True:
-        with open(directory / name, "a+") as lock:
-            if _try_to_lock(lock, directory):
-                lock.truncate(0)
-                lock.write(f"process {os.getpid()} on {socket.gethostname()}\n")
-                lock.flush()
-                yield
-                return
-            if time.monotonic() >= deadline:
-                lock.seek(0)
-                raise InputError(
-                    f"{directory} is in use by another job ({lock.read().strip()}). "
-                    "Wait for it, stop it, or choose another --out."
-                )
-        time.sleep(0.1)
-
-
-def _is_locked(lock: Path) -> bool:
-    """Whether a job holds the lock of `exclusive`. Asking takes no lock, so it never turns a job away."""
-    with suppress(OSError), open(lock, "rb") as file:
-        return struct.unpack_from("h", fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE))[0] != fcntl.F_UNLCK
-    return False
-
-
-def _try_to_lock(file: IO[str], directory: Path) -> bool:
-    """Take both of Linux's kinds of lock, or the one that this file system has.
-
-    An `fcntl` lock holds across nodes where `flock` is local to one (GPFS) or refused (Cray DVS). The OFD kind belongs
-    to the open file, not the process, so it also excludes other threads, outlasts other descriptors of the file, and
-    ends at exec. `flock` excludes jobs of earlier releases, which use only that.
-    """
-
-    def flock() -> None:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-    by_flock = _attempt(flock)
-    if by_flock is False:
-        return False
-    if by_flock:  # where one kind is built on the other, as on NFS, the two could conflict
-        fcntl.flock(file, fcntl.LOCK_UN)
-    by_fcntl = _attempt(lambda: fcntl.fcntl(file, fcntl.F_OFD_SETLK, _WHOLE_FILE))
-    if by_fcntl is False:
-        return False
-    by_flock = _attempt(flock)
-    if by_fcntl is None and by_flock is None:
-        raise InputError(
-            f"{directory} is on a file system without locks, so two jobs could overwrite each other. "
-            "Choose another --out, or have it mounted with the flock option."
-        )
-    return bool(by_fcntl or by_flock)
-
-
-def _attempt(lock: Callable[[], object]) -> bool | None:
-    """Try to take a lock. Returns whether it was free, or None if the file system has no such locks."""
-    try:
-        lock()
-    except OSError as error:
-        return False if error.errno in (errno.EAGAIN, errno.EACCES) else None
-    return True
 
 
 def cache_directory() -> Path:

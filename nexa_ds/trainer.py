@@ -100,7 +100,7 @@ class Trainer:
         """
         with self._running() as run:
             # 1. Data: the global batch, which no layout changes, and then this rank's micro-batches of it.
-            batch = next(run.dataloader)
+            batch = run.next_batch()
             micro_batches = run.shaper.micro_batches(batch.chunks)
             run.state = _entering(run.state, run.start, batch.number)
             with run.profiled(batch.number):

@@ -10,7 +10,7 @@ import time
 
 import psutil
 import pytest
-from helpers import NEXA, assert_identical, events, finish, layout, log, nexa, run, start, state, wait_until
+from helpers import NEXA, ROOT, assert_identical, events, finish, layout, log, nexa, run, start, state, wait_until
 
 pytestmark = pytest.mark.slow
 KILLS = int(os.environ.get("NEXA_CAMPAIGN_KILLS", 4))
@@ -104,3 +104,10 @@ def test_a_really_full_disk(reference, job, tmp_path):
     assert "first status 1" in done.stdout and "no space left" in done.stderr and "Traceback" not in done.text
     assert events(tmp_path / "run", "resume")
     assert_identical(state(reference, 20), state(tmp_path / "run", 20))
+
+
+def test_faults_of_every_kind_in_every_command(tmp_path):
+    count = os.environ.get("NEXA_CAMPAIGN_FAULTS", 16)
+    report = run(sys.executable, ROOT / "tests/campaign.py", tmp_path, count, timeout=60 * int(count)).stdout
+    print(report)
+    assert "('AdamW', 'bit for bit')" in report and "('Azure Sky V2', 'within the promise')" in report

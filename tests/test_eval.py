@@ -144,6 +144,30 @@ def test_an_answer_is_never_guessed(tmp_path, choices, answers, expected):
         assert [question.answer for question in read(file)] == expected
 
 
+def test_choices_keep_their_text_and_numbers_are_not_taken_for_indices(tmp_path):
+    species = {"question": "Which?", "choices": ["A. thaliana", "B. subtilis"], "answer": "B. subtilis"}
+    assert read(write_jsonl(tmp_path / "a.jsonl", [species]))[0][1:] == (("A. thaliana", "B. subtilis"), 1)
+    numbered = [{"question": "Which?", "option1": "x", "option2": "y", "answer": answer} for answer in (1, 2, 0)]
+    assert [one.answer for one in read(write_jsonl(tmp_path / "a.jsonl", numbered[:2]))] == [0, 1]
+    assert [one.answer for one in read(write_jsonl(tmp_path / "a.jsonl", numbered[::2]))] == [1, 0]
+    for record in (numbered[0], {"question": "1 + 1?", "choices": [1, 2, 3, 4], "answer": 2}):
+        with pytest.raises(InputError, match="could be"):
+            read(write_jsonl(tmp_path / "a.jsonl", [record]))
+
+
+def test_text_that_a_model_is_not_scored_on_is_named(exported, gpt2, tmp_path, capsys):
+    chats = [{"prompt": "the cell " * count, "response": "It divides."} for count in (1, 2, 40)]
+    list(_evaluations([exported, gpt2], [str(write_jsonl(tmp_path / "a.jsonl", chats))], "float32", None, None, "all"))
+    said = capsys.readouterr().err
+    assert f"1 conversation(s) are over 64 tokens for {exported}" in said
+
+
+def test_a_start_token_and_its_added_space_are_no_text(upcycled, tmp_path):
+    texts = ["The cell divides", "A polar bond"]
+    file = write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in texts])
+    assert evaluate(upcycled("mistral") / "source", file, split="all")["val_bytes"] == len("".join(texts))
+
+
 def test_benchmarks_change_nothing_and_score_alike_on_two_ranks(
     reference, expert_parallel, job, config, corpus, tmp_path
 ):

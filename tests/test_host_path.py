@@ -32,7 +32,9 @@ def write_shard(folder, name, lengths, rng):
     rng.integers(0, 2**16 if dtype == "<u2" else 2**20, total).astype(dtype).tofile(folder / f"{name}.tokens")
     marks.tofile(folder / f"{name}.marks")
     lengths.cumsum().astype("<i8").tofile(folder / f"{name}.ends")
-    return Shard(folder, {"shard": name, "tokens": int(total), "documents": len(lengths)}, dtype)
+    shard = Shard(folder, {"shard": name, "tokens": int(total), "documents": len(lengths)}, dtype)
+    shard._stored[0]._budget.spare_bytes *= int(total % 2)  # half are read by blocks, as large files are
+    return shard
 
 
 def random_split(folder, rng, seq_len):

@@ -136,7 +136,8 @@ def test_a_corpus_that_was_encoded_otherwise_is_refused(upcycled, corpus, raw, t
     right, wrong = (prepare(raw, tmp_path / f"for-{one.name}", tokenizer=one) for one in (source, other))
     assert Corpus([right]).tokenizer_fingerprint == Corpus([wrong]).tokenizer_fingerprint
     unrecorded = shutil.copytree(right, tmp_path / "unrecorded") / "manifest.json"
-    unrecorded.write_text(unrecorded.read_text().replace("encoding_fingerprint", "other"))
+    unrecorded.write_text(unrecorded.read_text().replace("encoding_fingerprint", "other").replace("checksums", "none"))
+    unrecorded.with_name("checksums.bin").unlink()
     for data, what in (
         (corpus, "tokenizer"),
         (wrong, "chat template"),

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nexa_ds.batching.split import chunk_cost, share_out, split_step
-from nexa_ds.corpus.store import _ranges
+from nexa_ds.corpus.blocks import _ranges
 from nexa_ds.dispatch.spans import _stable_order
 
 _BULK_CHUNKS = 1024

@@ -1,6 +1,7 @@
 """The model card of an export."""
 
 import html
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from nexa_ds.config.nexa_section import Model
 from nexa_ds.dispatch.mixture import _shares_text
 from nexa_ds.model.architectures import _architecture
 from nexa_ds.model.sizes import model_sizes
+from nexa_ds.telemetry.terminal import _printable
 
 CARD_MARK = "Pretrained with Nexa"
 _TUNED_MARK = "Fine-tuned with Nexa"
@@ -100,7 +102,7 @@ def _server_caveats(model: Model) -> list[str]:
 
 def _stage(number: int, stage: dict[str, Any]) -> str:
     """Describe one stage of the lineage: its steps, data, recipe changes and mixtures."""
-    title = f"### {number}. {_KINDS[stage['kind']]}: {html.escape(stage['run'])}"
+    title = f"### {number}. {_KINDS[stage['kind']]}: {_as_text(stage['run'])}"
     if stage["kind"] == "open":
         return f"{title}\n\nTraining began from this model, whose licence applies to the result."
     if stage["kind"] == "unrecorded":
@@ -125,6 +127,9 @@ def _stage(number: int, stage: dict[str, Any]) -> str:
 
 def _table(left: str, right: str, rows: Mapping[str, object]) -> str:
     cells = [(left, right), ("---", "---"), *rows.items()]
-    return "\n".join(
-        "| " + " | ".join(html.escape(str(cell)).replace("|", "\\|") for cell in row) + " |" for row in cells
-    )
+    return "\n".join("| " + " | ".join(_as_text(str(cell)) for cell in row) + " |" for row in cells)
+
+
+def _as_text(name: str) -> str:
+    """Keep Markdown, HTML and a terminal from obeying a name that came with the data."""
+    return re.sub(r"[\\`*~$|\[\]]|\b_|_\b|:(?=//)", r"\\\g<0>", html.escape(_printable(" ".join(name.split()))))

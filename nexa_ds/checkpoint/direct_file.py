@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from nexa_ds.files import _Descriptor
+
 _BUFFER_BYTES = 2**23
 
 
@@ -45,8 +47,12 @@ def write_direct(path: Path, parts: Iterable[np.ndarray]) -> str:
 
 def file_digest(path: Path) -> str:
     """Return a file's XXH128 checksum."""
-    digest = xxhash.xxh3_128()
-    with open(path, "rb") as file:
-        while part := file.read(_BUFFER_BYTES):
-            digest.update(part)
+    return _digest_of(_Descriptor(path))
+
+
+def _digest_of(file: _Descriptor) -> str:
+    digest, offset = xxhash.xxh3_128(), 0
+    while part := os.pread(file.number, _BUFFER_BYTES, offset):
+        digest.update(part)
+        offset += len(part)
     return digest.hexdigest()

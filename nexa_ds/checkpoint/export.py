@@ -2,8 +2,8 @@
 
 import json
 import math
-import shutil
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,13 @@ from transformers import GenerationConfig
 
 from nexa_ds.checkpoint.card import _TUNED_MARK, CARD_MARK, _server_caveats, model_card
 from nexa_ds.checkpoint.export_check import check_export
+from nexa_ds.checkpoint.export_sums import _EXPORT_SUMS, _write_export_sums
 from nexa_ds.checkpoint.lineage import _lineage_of
 from nexa_ds.checkpoint.stored import StoredModel, open_model
 from nexa_ds.checkpoint.tensors import write_tensors
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
-from nexa_ds.files import is_vacant, publish, sync, write_json, write_text
+from nexa_ds.files import _drafting, is_vacant, publish, sync, write_json, write_text
 from nexa_ds.model.architectures import _architecture
 from nexa_ds.model.build import stock_config
 
@@ -37,36 +38,35 @@ def export(run: Path, out: Path, dtype: torch.dtype = torch.float32, notify: Cal
     `out` appears only once the export has passed that comparison.
     """
     out = out.resolve()
-    if not is_vacant(out) and not _is_only_an_export(out):
-        raise InputError(f"{out} holds files other than an earlier export. Choose another --out.")
-    stored = open_model(run, notify)
-    if not stored.manifest:
-        raise InputError(f"{run} is already an export or an open model. Give the --out of `nexa pretrain`.")
-    draft = out.with_name(f".{out.name}.partial")
-    draft.mkdir(parents=True, exist_ok=True)
-    try:
-        _write(stored, draft, dtype)
-        difference = check_export(stored, draft, dtype)
+    with _drafting(out) as draft:
+        if not is_vacant(out) and not _is_only_an_export(out):
+            raise InputError(f"{out} holds files other than an earlier export. Choose another --out.")
+        stored = open_model(run, notify)
+        if not stored.manifest:
+            raise InputError(f"{run} is already an export or an open model. Give the --out of `nexa pretrain`.")
+        with closing(stored.weights._lease):
+            draft.mkdir()
+            _write(stored, draft, dtype)
+            difference = check_export(stored, draft, dtype)
+        stored.weights._close()
         publish(draft, out)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
     for caveat in _server_caveats(stored.model):
         notify(f"Warning: {caveat}")
     return difference
 
 
 def _is_only_an_export(out: Path) -> bool:
-    return (
-        out.is_dir()
-        and {path.name for path in out.iterdir()} == _EXPORT_FILES
-        and any(mark in (out / "README.md").read_text("utf-8") for mark in (CARD_MARK, _TUNED_MARK))
-    )
+    """One with checksums counts even if it has lost a file."""
+    names, card = {path.name for path in out.iterdir()} if out.is_dir() else set(), out / "README.md"
+    is_whole = names == _EXPORT_FILES or (_EXPORT_SUMS in names and names - {_EXPORT_SUMS} <= _EXPORT_FILES)
+    marks = CARD_MARK, _TUNED_MARK
+    return is_whole and card.is_file() and any(mark in card.read_text("utf-8", "replace") for mark in marks)
 
 
 def _write(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
     tensors, tokenizer = list(_hub_tensors(stored.model, stored.manifest["shapes"])), stored.tokenizer
     values = (stored.weights.read(name, shape, start) for _, name, shape, start in tensors)
-    write_tensors(out / "model.safetensors", {key: shape for key, _, shape, _ in tensors}, dtype, values)
+    digest = write_tensors(out / "model.safetensors", {key: shape for key, _, shape, _ in tensors}, dtype, values)
     sync(out / "model.safetensors")
     write_json(out / "config.json", _settings(stored, dtype))
     named = {role: tokenizer._id_of(token) for role, token in tokenizer._named.items()}
@@ -76,6 +76,8 @@ def _write(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
     ).save_pretrained(out)
     tokenizer.save(out, stored.model.max_position_embeddings)
     write_text(out / "README.md", model_card(stored))
+    sync(out / "generation_config.json")
+    _write_export_sums(out, digest)
 
 
 def _settings(stored: StoredModel, dtype: torch.dtype) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from nexa_ds.checkpoint.gguf_vocabulary import _write_vocabulary
 from nexa_ds.checkpoint.stored import StoredModel, open_model
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
-from nexa_ds.files import sync
+from nexa_ds.files import _drafting, sync
 from nexa_ds.model.architectures import _architecture, _parameter_shapes
 from nexa_ds.model.build import empty_model, stock_config
 
@@ -59,7 +60,15 @@ def _export_gguf(run: Path, out: Path, dtype: str, allow_inexact: bool, notify: 
         raise InputError(
             f"{out} is {what}. Choose another --out, such as {out / 'model' if out.is_dir() else 'model'}.gguf."
         )
-    stored = open_model(run, notify)
+    with _drafting(out) as draft:
+        _write_gguf(open_model(run, notify), draft, dtype, allow_inexact, notify)
+        sync(draft)
+        draft.replace(out)
+
+
+def _write_gguf(
+    stored: StoredModel, draft: Path, dtype: str, allow_inexact: bool, notify: Callable[[str], None]
+) -> None:
     model, (wanted, file_type) = stored.model, _FORMATS[dtype]
     if not model.norm_topk_prob and model.num_experts > 1:
         raise InputError(
@@ -67,7 +76,7 @@ def _export_gguf(run: Path, out: Path, dtype: str, allow_inexact: bool, notify: 
         )
     writer = gguf.GGUFWriter(None, _architecture(model).gguf)
     writer.add_bool(_MARK.decode(), True)
-    writer.add_name(out.stem)
+    writer.add_name(draft.stem)
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _write_shape(writer, model)
@@ -78,20 +87,12 @@ def _export_gguf(run: Path, out: Path, dtype: str, allow_inexact: bool, notify: 
     for tensor, kind in tensors:
         size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind))
         writer.add_tensor_info(f"{tensor.name}.weight", tensor.shape, np.dtype(np.float32), size, kind)
-    draft = out.with_name(f".{out.name}.partial")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    try:
+    with closing(writer):
         writer.write_header_to_file(draft)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for tensor, kind in tensors:
             writer.write_tensor_data(_encoded(tensor, kind))
-        writer.close()
-        sync(draft)
-        draft.replace(out)
-    finally:
-        writer.close()
-        draft.unlink(missing_ok=True)
     for notice in filter(None, notices):
         notify(notice)
 

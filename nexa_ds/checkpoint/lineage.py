@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.checkpoint.hub import _is_hub_name
-from nexa_ds.checkpoint.stock_settings import _read_settings
 from nexa_ds.checkpoint.stored import StoredModel
 
 _Stage = dict[str, Any]
@@ -59,14 +58,14 @@ def _lineage_of(stored: StoredModel, source: Path | None = None) -> list[_Stage]
     name = str(source) if on_hub else stored.path.resolve().name
     if not stored._is_nexas:
         return [{"kind": "open", "run": name, "on_hub": on_hub}]
-    return _read_settings(stored.path).get("nexa_lineage") or [_outside(name)]
+    return stored._settings.get("nexa_lineage") or [_outside(name)]
 
 
 def _experts_of(stored: StoredModel) -> dict[str, list[int]]:
     """Each domain's experts in a checkpoint or an export. Some exports list them in the model card alone."""
     if stored.manifest:
         return stored.manifest["experts"]
-    settings, card = _read_settings(stored.path), stored.path / "README.md"
+    settings, card = stored._settings, stored.path / "README.md"
     if "nexa_experts" in settings or not stored._is_nexas or not card.is_file():
         return settings.get("nexa_experts", {})
     experts: dict[str, list[int]] = {}

@@ -1,14 +1,14 @@
 """Find the checkpoint to resume from, and check that it belongs to this run."""
 
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from nexa_ds.checkpoint.rank_files import _RankFiles
 from nexa_ds.checkpoint.store import checkpoints_of, find_damage, set_aside
-from nexa_ds.checkpoint.tensors import Piece, RangeReader, tensor_shapes
+from nexa_ds.checkpoint.tensors import Piece, RangeReader
 from nexa_ds.cluster.ranks import Team
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.config.nexa_section import Model, Nexa
@@ -18,14 +18,17 @@ from nexa_ds.model.roles import _MATRICES, _role
 _ADJUSTABLE = {"max_position_embeddings", "rope_parameters", "initializer_range"}
 
 
-def newest_usable(run: Path, team: Team, was_saved: bool, notify: Callable[[str], None]) -> Path | None:
+def newest_usable(
+    run: Path, team: Team, was_saved: bool, notify: Callable[[str], None], _files: _RankFiles | None = None
+) -> Path | None:
     """Find the newest intact checkpoint, or None if the run was never saved. All ranks must call it.
 
     Newer, damaged checkpoints are renamed, but only once an intact one is found.
     """
     damaged: dict[Path, str] = {}
     for directory in reversed(team.from_first(lambda: list(checkpoints_of(run).values()))):
-        problems = {problem for found in team.gather(find_damage(directory, team.rank, team.size)) for problem in found}
+        own = find_damage(directory, team.rank, team.size, _files)
+        problems = {problem for found in team.gather(own) for problem in found}
         if not problems:
             for broken, problem in damaged.items() if team.is_first else ():
                 notify(
@@ -101,15 +104,18 @@ def _recipe_changes(
     return changes
 
 
-def state_readers(directory: Path, manifest: dict[str, Any]) -> dict[str, RangeReader]:
+def state_readers(
+    directory: Path, manifest: dict[str, Any], _files: _RankFiles | None = None
+) -> dict[str, RangeReader]:
     """Open a checkpoint's state, with a reader each for the weights and each of the optimizer's tensors."""
     pieces: dict[str, list[Piece]] = {}
+    files = _files or _RankFiles()
     for path in (directory / name for name in manifest["files"] if name.endswith(".safetensors")):
-        for key, shape in tensor_shapes(path).items():
+        for key, (_, length) in files.tensors(path).items():
             kind, _, place = key.partition("/")
             name, _, start = place.rpartition("@")
-            pieces.setdefault(kind, []).append(Piece(name, int(start), math.prod(shape), path, key))
-    return {kind: RangeReader(own) for kind, own in pieces.items()}
+            pieces.setdefault(kind, []).append(Piece(name, int(start), length, path, key))
+    return {kind: RangeReader(own, files) for kind, own in pieces.items()}
 
 
 class _SecondMoments:
@@ -130,7 +136,13 @@ class _SecondMoments:
         out.square_().mul_((1 + beta) / (1 - beta))  # by how much the average has shrunk a noisy gradient's variance
 
 
-def _resumed_state(directory: Path, manifest: dict[str, Any]) -> dict[str, Any]:
-    """Open a checkpoint's state so that any of Nexa's optimizers can go on from it."""
-    readers, saved = state_readers(directory, manifest), parse_config(manifest["config"]).nexa
+def _resumed_state(directory: Path, manifest: dict[str, Any], team: Team, files: _RankFiles) -> dict[str, Any]:
+    """Open a checkpoint's state so that any of Nexa's optimizers can go on from it. All ranks must call it.
+
+    Each reads the headers of the files whose checksums it took, and later opens only those that hold its own shard.
+    """
+    own = [directory / name for name in sorted(manifest["files"])[team.rank :: team.size]]
+    for places in team.gather({path: files.tensors(path) for path in own if path.suffix == ".safetensors"}):
+        files.places |= places
+    readers, saved = state_readers(directory, manifest, files), parse_config(manifest["config"]).nexa
     return readers | ({"exp_avg_sq": _SecondMoments(readers, saved)} if saved.optimizer._uses_muon else {})

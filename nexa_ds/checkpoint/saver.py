@@ -124,7 +124,7 @@ class Saver:
 
     def _begin(self, draft: Path) -> None:
         free = shutil.disk_usage(self._run).free
-        if free < self._bytes + 2**21:
+        if 0 < free < self._bytes + 2**21:  # some file systems always report 0
             raise OSError(f"no space left: it needs {self._bytes / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
         draft.mkdir(parents=True, exist_ok=True)
 

@@ -39,6 +39,9 @@ class _Upcycled(RangeReader):
         else:
             self._dense.read_into(name, start, out)
 
+    def _close(self) -> None:
+        self._dense._close()
+
 
 def _weight_files(folder: Path) -> list[Path]:
     """The files that `transformers` would read. Some may be missing."""

@@ -6,18 +6,21 @@ import json
 import math
 import re
 import shutil
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from nexa_ds.checkpoint.direct_file import file_digest
 from nexa_ds.checkpoint.hub import _no_safetensors
+from nexa_ds.checkpoint.rank_files import _RankFiles
 from nexa_ds.checkpoint.retention import _indispensable
 from nexa_ds.checkpoint.stock_settings import _model_in
 from nexa_ds.config.nexa_section import Checkpoint as Policy
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
-from nexa_ds.files import write_json, write_text
+from nexa_ds.files import _mend, write_json, write_text
+from nexa_ds.locks import _Lease
 
 FORMAT_VERSION = 1
 _MARK = "diverged"
@@ -51,17 +54,20 @@ def read_manifest(directory: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((directory / "manifest.json").read_bytes())
         intact = manifest.pop("sha256") == _content_digest(manifest)
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         intact = False
     if not intact:
         raise Damaged("manifest.json is missing or corrupt")
     if manifest["format_version"] > FORMAT_VERSION:
         raise InputError(f"{directory} has checkpoint format {manifest['format_version']}. Upgrade Nexa to read it.")
+    if outside := [name for name in manifest.get("files", ()) if not re.fullmatch(r"\w[\w.-]*", name)]:
+        raise Damaged(f"manifest.json names {outside[0]!r:.80}, which is outside the checkpoint")
     return manifest
 
 
 def is_export(path: Path) -> bool:
     """Whether `path` holds a model in Hugging Face format."""
+    _mend(path)
     return (path / "config.json").is_file() and any(path.glob("model*.safetensors"))
 
 
@@ -97,7 +103,7 @@ def stored_architecture(path: Path) -> Model:
     raise no_model(path)
 
 
-def find_damage(directory: Path, part: int = 0, parts: int = 1) -> list[str]:
+def find_damage(directory: Path, part: int = 0, parts: int = 1, _files: _RankFiles | None = None) -> list[str]:
     """List a checkpoint's missing or corrupt files. To share the work, each rank checks one `part` of `parts`."""
     try:
         files = sorted(read_manifest(directory)["files"].items())
@@ -110,7 +116,7 @@ def find_damage(directory: Path, part: int = 0, parts: int = 1) -> list[str]:
             problems.append(f"{name} is missing")
         elif path.stat().st_size != entry["bytes"]:
             problems.append(f"{name} has {path.stat().st_size:,} bytes, not {entry['bytes']:,}")
-        elif file_digest(path) != entry["xxh128"]:
+        elif (_files.digest if _files else file_digest)(path) != entry["xxh128"]:
             problems.append(f"{name} fails its checksum")
     return problems
 
@@ -162,7 +168,16 @@ def prune(run: Path, policy: Policy) -> None:
         return
     val_losses = {step: manifest["progress"]["val_loss"] for step, manifest in manifests.items()}
     for step in manifests.keys() - steps_to_keep(val_losses, policy) - _indispensable(manifests):
-        _delete(step_directory(run, step))
+        with contextlib.closing(_Lease(step_directory(run, step) / "manifest.json", is_shared=False)) as lease:
+            if not lease.is_refused:  # one that is being read goes at a later save
+                _delete(step_directory(run, step))
+
+
+def _lease(directory: Path) -> _Lease:
+    """Keep a checkpoint from being pruned. If that has begun, wait for it: the directory is then gone."""
+    while (lease := _Lease(directory / "manifest.json")).is_refused:
+        time.sleep(0.01)
+    return lease
 
 
 def _delete(directory: Path) -> None:

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from nexa_ds.checkpoint.hub import _hub_model, _hub_settings, _is_hub_name
+from nexa_ds.checkpoint.rank_files import _RankFiles
 from nexa_ds.checkpoint.restore import state_readers
 from nexa_ds.checkpoint.stock_settings import _is_dense, _model_in, _read_settings
 from nexa_ds.checkpoint.stock_weights import _stock_weights
 from nexa_ds.checkpoint.store import (
     _has_diverged,
+    _lease,
     candidates,
     find_damage,
     is_export,
@@ -24,6 +27,7 @@ from nexa_ds.checkpoint.tensors import RangeReader
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
 from nexa_ds.errors import InputError
+from nexa_ds.files import _unmoved
 from nexa_ds.model.architectures import _MLP_NAMES
 from nexa_ds.model.build import empty_model, stock_config
 from nexa_ds.model.sizes import model_sizes
@@ -46,11 +50,15 @@ class StoredModel:
         """The training sequence length, or the context length if that was not recorded."""
         if self.manifest:
             return self.manifest["config"]["nexa"]["batch"]["seq_len"]
-        return _read_settings(self.path).get("nexa_seq_len", self.model._longest_chunk)
+        return self._settings.get("nexa_seq_len", self.model._longest_chunk)
 
     @property
     def _is_nexas(self) -> bool:
-        return bool(self.manifest) or "nexa_seq_len" in _read_settings(self.path)
+        return bool(self.manifest) or "nexa_seq_len" in self._settings
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        return _read_settings(self.path)
 
     @property
     def parameters(self) -> int:
@@ -63,15 +71,20 @@ def open_model(path: Path, notify: Callable[[str], None] = print) -> StoredModel
         _model_in(_hub_settings(str(path)))  # an unusable model is refused before it is downloaded
         path = _hub_model(str(path), notify)
     if is_export(path):
-        return _open_folder(path)
-    for directory in candidates(path):
-        if problems := find_damage(directory):
-            notify(f"{directory} is damaged ({'; '.join(problems)}), and is skipped.")
+        return _unmoved(path, lambda: _open_folder(path))
+    tried: set[Path] = set()
+    while directory := next((one for one in candidates(path) if one not in tried), None):
+        tried.add(directory)
+        lease, files = _lease(directory), _RankFiles()
+        if problems := find_damage(directory, _files=files):
+            if directory.exists():  # or the run has pruned it since
+                notify(f"{directory} is damaged ({'; '.join(problems)}), and is skipped.")
             continue
         if _has_diverged(directory):
             notify(f"Warning: {directory} had diverged. `nexa verify` lists a run's healthy checkpoints.")
         manifest = read_manifest(directory)
-        weights = state_readers(directory, manifest)["weight"]
+        weights = state_readers(directory, manifest, files)["weight"]
+        weights._lease = lease
         return StoredModel(directory, stored_architecture(directory), load_tokenizer(directory), weights, manifest)
     raise no_model(path)
 
@@ -86,7 +99,9 @@ def _open_folder(folder: Path) -> StoredModel:
             f"The tokenizer of {folder} has {tokenizer.size:,} tokens, but its embedding has {model.vocab_size:,}. "
             "After adding tokens, call the model's resize_token_embeddings and save it again."
         )
-    return StoredModel(folder, model, tokenizer, weights, {})
+    stored = StoredModel(folder, model, tokenizer, weights, {})
+    _ = stored._settings  # now, since the folder may be replaced
+    return stored
 
 
 def load_stock_model(

@@ -14,9 +14,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from nexa_ds.checkpoint.direct_file import write_direct
+from nexa_ds.checkpoint.export_sums import _EXPORT_SUMS
+from nexa_ds.checkpoint.rank_files import _RankFiles
 from nexa_ds.errors import InputError
+from nexa_ds.locks import _Lease
 
 _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+_READ_ELEMENTS = 2**21
 
 
 def write_tensors(
@@ -48,22 +52,28 @@ class Piece(NamedTuple):
 
 
 class RangeReader:
-    """Reads any range of any parameter, however it was sharded when saved."""
+    """Reads any range of any parameter, however it was sharded when saved.
 
-    def __init__(self, pieces: Iterable[Piece]) -> None:
-        self._pieces = defaultdict(list)
-        for piece in pieces:
+    A checkpoint's pieces are read through `_files`. Any other file must stay as it was when the reader was made.
+    """
+
+    _files: _RankFiles | None = None
+    _lease = _Lease()  # on its checkpoint, against pruning
+
+    def __init__(self, pieces: Iterable[Piece], _files: _RankFiles | None = None) -> None:
+        self._pieces, self._files = defaultdict(list), _files
+        for piece in sorted(pieces):
             self._pieces[piece.name].append(piece)
+        paths = set() if _files else {piece.path for own in self._pieces.values() for piece in own}
+        self._versions = {path: _version(path) for path in paths}
 
     def read_into(self, name: str, start: int, out: torch.Tensor) -> None:
         """Fill the 1-D tensor `out` from the flattened parameter `name`, beginning at element `start`."""
         reached, end = start, start + len(out)
-        for piece in sorted(self._pieces[name]):
+        for piece in self._pieces[name]:
             last = min(end, piece.start + piece.length)
             if piece.start <= reached < last:
-                at = piece.offset + reached - piece.start
-                with safe_open(piece.path, "pt") as file:
-                    out[reached - start : last - start] = file.get_tensor(piece.key).view(-1)[at : at + last - reached]
+                self._read(piece, piece.offset + reached - piece.start, out[reached - start : last - start])
                 reached = last
         if reached != end:
             raise InputError(f"The stored model lacks {name} from element {reached}. Use a complete one.")
@@ -72,6 +82,31 @@ class RangeReader:
         out = torch.empty(math.prod(shape))
         self.read_into(name, start, out)
         return out.view(*shape)
+
+    def _read(self, piece: Piece, at: int, out: torch.Tensor) -> None:
+        if not self._files:
+            with safe_open(piece.path, "pt") as file:
+                out[:] = file.get_tensor(piece.key).view(-1)[at : at + len(out)]
+            if _version(piece.path) != self._versions[piece.path]:
+                raise InputError(f"{piece.path} was replaced while it was read. Run the command again.")
+            return
+        offset = self._files.tensors(piece.path)[piece.key][0] + 4 * at
+        for part in out.split(_READ_ELEMENTS):
+            values = np.empty(len(part), np.float32)
+            self._files.read_into(piece.path, values.data.cast("B"), offset)
+            part.copy_(torch.from_numpy(values))
+            offset += values.nbytes
+
+    def _close(self) -> None:
+        self._lease.close()
+        if self._files:
+            self._files.close()
+
+
+def _version(path: Path) -> tuple[int, bytes]:
+    """It tells one export from the next, and is the same for a copy on another node."""
+    sums = path.with_name(_EXPORT_SUMS)
+    return path.stat().st_size, sums.read_bytes() if sums.exists() else b""
 
 
 def tensor_shapes(path: Path) -> dict[str, list[int]]:

@@ -25,7 +25,7 @@ def command(
 
     Example: nexa chat models/papers --temperature 0.6
     """
-    from nexa_ds.telemetry.terminal import quiet_libraries, say
+    from nexa_ds.telemetry.terminal import _show, quiet_libraries, say
 
     quiet_libraries()
     from nexa_ds import Generator, Sampling
@@ -46,7 +46,7 @@ def command(
             continue
         try:
             for piece in conversation.reply(line):
-                print(piece, end="", flush=True)
+                _show(piece, end="")
         except (InputError, KeyboardInterrupt) as error:
             if not is_live:
                 raise

@@ -37,9 +37,7 @@ def command(
 
     models = [Path(path).expanduser() for path in ([model] if isinstance(model, str | Path) else model)]
     if file := next(filter(Path.is_file, models), None):
-        raise InputError(
-            f"{file} is a file, not a model's folder. Give --data and --benchmark once for each file, or quote a glob."
-        )
+        raise InputError(f"{file} is a file, not a model's folder. Give --data and --benchmark once for each file.")
     quiet_libraries()
     from nexa_ds.inference.evaluation import _evaluations
 
@@ -91,6 +89,7 @@ def _print_several(results: Sequence[dict[str, Any]]) -> None:
         domains = sorted({name for result in results for name in result["bits_per_byte_by_domain"]})
         rows.append(["bits per byte", *map(_bits, results)])
         rows += [[f"  {name}", *(_bits(result, name) for result in results)] for name in domains]
+        rows.append(["bytes scored", *(result["val_bytes"] for result in results)])
         rows.append(["context in tokens", *(result["seq_len"] for result in results)])
     for name, first in results[0].get("benchmarks", {}).items():
         rows.append(
@@ -102,7 +101,9 @@ def _print_several(results: Sequence[dict[str, Any]]) -> None:
 
 def _scope(results: Sequence[dict[str, Any]]) -> str:
     size, split = results[0]["val_bytes"], results[0]["split"]
-    text = f"{size:,} bytes of {'the validation split' if split == 'validation' else 'both splits'}"
+    text = f"{size:,} bytes of " * (len(results) == 1) + (
+        "the validation split" if split == "validation" else "both splits"
+    )
     return f"On {text}. Fewer bits are better, and ± is one standard error."
 
 

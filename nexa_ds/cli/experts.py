@@ -40,6 +40,8 @@ def command(
         say(f"Wrote {html}")
     if as_json:
         for trace in routing.traces:
-            print(json.dumps(asdict(trace) | {"domains": routing.domains, "shares": routing.shares(trace.experts)}))
+            shown = [trace.experts[one] for one in layers]
+            own = {"layers": layers, "experts": shown, "domains": routing.domains, "shares": routing.shares(shown)}
+            print(json.dumps(asdict(trace) | own))
     elif not html:
         _print_routing(routing, layers)

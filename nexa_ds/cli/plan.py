@@ -52,6 +52,8 @@ def command(
 
     Example: nexa plan --config cot --gpus 8 --gpu A100-80GB --data corpora/papers
     """
+    import psutil
+
     from nexa_ds.arguments import _check_number
     from nexa_ds.config import parse_config
     from nexa_ds.model.sizes import model_sizes
@@ -61,6 +63,7 @@ def command(
     from nexa_ds.planning.memory import vocabulary
     from nexa_ds.planning.report import _cost_report, _data_report
     from nexa_ds.session.init_source import _new_config, _Source
+    from nexa_ds.session.saved import _record_of
     from nexa_ds.telemetry.terminal import quiet_libraries
 
     quiet_libraries()
@@ -79,8 +82,14 @@ def command(
     report: dict[str, Any] = {}
     if texts:
         loaded, report = _data_report(loaded, config or "upcycle", texts, source)
+        if from_run and len(_record_of(from_run).get("lineage", ())) > 1:
+            report["warnings"].append(
+                f"These epochs take the present mixture from step 1, whatever {from_run} began with."
+            )
     ranks, cpu = gpus or (measured.ranks if measured else 1), cpu or bool(measured and measured.device == "cpu")
     device, gib = "cpu" if cpu else "cuda", gpu_memory or card.gib
+    if measured and cpu and not gpu_memory:
+        gib = round(psutil.virtual_memory().total / 2**30 / ranks, 1)
     has_bf16 = _this_cpu_has_bf16() if cpu else True
     cluster = Cluster(
         ranks, gib * 2**30, gpus_per_node, device, 4 if loaded.precision(device, has_bf16) == "fp32" else 2

@@ -25,12 +25,14 @@ def command(
     out: Annotated[Path | None, Option(metavar="RUN", help="The run directory.  [default: runs/CONFIG]")] = None,
     steps: Annotated[int | None, Option(min=1, help="The length of the schedule.")] = None,
     stop_after: Annotated[int | None, Option(min=1, metavar="STEP", help="Save and pause after this step.")] = None,
-    ranks: Annotated[int | None, Option(min=1, help="Ranks to start here.  [default: one a GPU, or 1]")] = None,
+    ranks: Annotated[
+        int | None, Option(min=1, max=1024, help="Ranks to start here.  [default: one a GPU, or 1]")
+    ] = None,
     init_from: Annotated[
         Path | None, Option(metavar="RUN_OR_MODEL", help="Start from a run, a model's folder or a Hugging Face name.")
     ] = None,
     overrides: Overrides = None,
-    max_restarts: Annotated[int, Option(min=0, help="How often to restart after a rank fails.")] = 0,
+    max_restarts: Annotated[int, Option(min=0, max=10**9, help="How often to restart after a rank fails.")] = 0,
     time_limit: Annotated[
         float | None, Option(min=0, metavar="MINUTES", help="Save and exit 75 within this time.")
     ] = None,

@@ -1,26 +1,22 @@
-from typer import Exit
+from pathlib import Path
+from typing import Annotated
 
-from nexa_ds.cli.options import Run
-from nexa_ds.errors import InputError
+from typer import Argument, Exit, Option
 
 
-def command(run: Run) -> None:
-    """Check every checkpoint of a run against its checksums. Exits 1 if any is damaged or has diverged.
+def command(
+    run: Annotated[Path, Argument(metavar="RUN_CORPUS_OR_EXPORT", help="Its folder.", show_default=False)],
+    add_checksums: Annotated[
+        bool, Option("--add-checksums", help="Give a corpus that has none its checksums, in place.")
+    ] = False,
+) -> None:
+    """Check a run's checkpoints, a corpus or an export against its checksums. Exits 1 on damage or divergence.
 
     Example: nexa verify runs/mini
     """
-    from nexa_ds.checkpoint.store import _has_diverged, candidates, find_damage
+    from nexa_ds.telemetry.terminal import quiet_libraries
+    from nexa_ds.verification import _verify
 
-    if not (directories := candidates(run)):
-        raise InputError(f"{run} holds no checkpoint. Give the --out of `nexa pretrain`.")
-    damaged = 0
-    for directory in reversed(directories):
-        problems = find_damage(directory)
-        state = "DAMAGED: " + "; ".join(problems) if problems else "DIVERGED" if _has_diverged(directory) else "ok"
-        damaged += state != "ok"
-        print(f"{directory.name}  {state}")
-    for directory in sorted(run.glob("checkpoints/damaged-*")):
-        print(f"{directory.name}  set aside earlier")
-    if damaged:
-        print("A resume uses the newest sound one." if damaged < len(directories) else "None is sound. Restore a copy.")
+    quiet_libraries()
+    if not _verify(run.expanduser(), add_checksums):
         raise Exit(1)

@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -43,7 +43,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Rescue:
-    """Makes every rank save and restart when one runs out of memory. They hear of it through a file in `notes`.
+    """Makes every rank save and restart when one runs out of memory. A file in `notes` says how.
 
     `save` stores this rank's state from before the current step, within `patience_seconds`. `fail` ends the process.
     """
@@ -59,11 +59,22 @@ class Rescue:
         self._note, self._save, self._fail = notes / "out-of-memory", save, fail
         self._once = threading.Lock()
         self.step_in_progress: int | None = None
+        self._store: Any = None  # the ranks' key-value store, under a prefix for this run
 
     def start(self, remedy: dict[str, str], message: str) -> NoReturn:
         """Tell the other ranks of an OOM, save, and restart with the variables in `remedy`. Without any, stop."""
         write_json(self._note, {"step": self.step_in_progress, "remedy": remedy, "message": message})
+        if self._store:
+            with contextlib.suppress(RuntimeError):
+                self._store.set(self._note.name, "")
         self._carry_out(remedy, message)
+
+    def _poll(self) -> None:
+        """Ask the store first, so that the ranks do not keep shared storage busy. It ends if rank 0 has restarted."""
+        with contextlib.suppress(RuntimeError):
+            if not self.step_in_progress or not self._store.check([self._note.name]):
+                return
+        self.join_if_started()
 
     def join_if_started(self) -> None:
         """If another rank ran out of memory in this step, do as it does."""

@@ -1,8 +1,8 @@
 """The DeepSpeed keys that Nexa passes on, and the reasons for those it refuses."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from nexa_ds.config.nexa_section import Auto, Count, Positive, Section, Weight, Whole
 
@@ -86,7 +86,7 @@ class Fp16(Section):
 
     enabled: bool | Auto = "auto"
     loss_scale: Weight = 0
-    initial_scale_power: Whole = 16
+    initial_scale_power: Annotated[int, Field(ge=0, le=100)] = 16
     loss_scale_window: Count = 1000
     hysteresis: Count = 2
     min_loss_scale: Positive = 1

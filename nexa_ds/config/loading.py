@@ -6,16 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
 from nexa_ds.config.deepspeed_sections import REFUSED
+from nexa_ds.config.limits import _MAX_BYTES, _MAX_DEPTH, _parse_json, _parse_yaml
 from nexa_ds.config.run import RunConfig
 from nexa_ds.errors import InputError, did_you_mean
 
 _PACKAGE = Path(__file__).parent.parent
 _SHIPPED = _PACKAGE / "ds_configs" if (_PACKAGE / "ds_configs").is_dir() else _PACKAGE.parent / "ds_configs"
 _NEWEST = 2  # the version of the recipes in tiny.json and the like
+_PROBLEMS_SHOWN = 20
 _BY_DOMAIN = ("nexa.data.mixture.", "nexa.routing.experts.")
 
 
@@ -42,7 +43,7 @@ def parse_config(settings: dict[str, Any], overrides: Sequence[str] = (), source
     except ValidationError as error:
         place = f"{source} with --set" if overrides else source
         problems: dict[str, str] = {}
-        for problem in error.errors():
+        for problem in error.errors()[:_PROBLEMS_SHOWN]:
             key, message = _explain(dict(problem))
             problems[key] = f"{problems[key]} Or: {problem['msg']}." if key in problems else message
         raise InputError("\n".join(f"{place}: {message}" for message in problems.values())) from None
@@ -60,7 +61,9 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 def _recipe_version_in(files: Iterable[Path]) -> int | None:
     """Read the recipe's version from the first sound one of these saved configs and manifests, if any."""
     for path in files:
-        with suppress(OSError, ValueError, KeyError, AttributeError):  # a damaged file is reported where it matters
+        with suppress(
+            OSError, ValueError, KeyError, AttributeError, TypeError, RecursionError
+        ):  # a damaged file is reported where it matters
             saved = json.loads(path.read_bytes())
             return saved.get("config", saved)["nexa"].get("recipe_version", 1)
     return None
@@ -74,6 +77,8 @@ def _read(
     path = shipped.get(source) or folder / Path(source).expanduser()
     if not path.is_file():
         raise InputError(f"Config {source} is neither a file nor a built-in name. {did_you_mean(source, shipped)}")
+    if len(seen) > _MAX_DEPTH:
+        raise InputError(f"{seen[0]} extends over the limit of {_MAX_DEPTH} configs in a row. Merge some.")
     if path.resolve() in seen:
         raise InputError(f"{path} extends itself. Make `extends` name another config.")
     settings, earlier = _parse_file(path), path.with_stem(f"{path.stem}-v{version}")
@@ -101,25 +106,16 @@ def _is_shipped(path: Path) -> bool:
 
 
 def _parse_file(path: Path) -> dict[str, Any]:
-    def unique(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
-        keys = [str(key) for key, _ in pairs]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise InputError(f"{path}: {repeated[0]} appears twice in one section. Merge the two.")
-        return {str(key): value for key, value in pairs}
-
-    class Loader(yaml.SafeLoader):
-        """A subclass, so that rejecting duplicate keys does not affect other users of PyYAML."""
-
-        pass
-
-    Loader.add_constructor("tag:yaml.org,2002:map", lambda loader, node: unique(loader.construct_pairs(node, True)))
+    with open(path, "rb") as file:
+        content = file.read(_MAX_BYTES + 1)
     try:
-        content = path.read_bytes()
-        tree = json.loads(content, object_pairs_hook=unique) if path.suffix == ".json" else yaml.load(content, Loader)
-    except (ValueError, yaml.YAMLError) as error:
+        tree = _parse_json(content) if path.suffix == ".json" else _parse_yaml(content)
+    except ValueError as error:
         raise InputError(f"{path} does not parse: {error}") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} must hold keys and values, such as `extends: mini`.")
+    if len(tree) > 2000:
+        raise InputError(f"{path} is over the limit of 2,000 keys at its top level. Check that it is a config.")
     settings: dict[str, Any] = {}
     for key, value in tree.items():
         settings = merge(settings, _nest(key, value))
@@ -131,15 +127,20 @@ def _parse_override(override: str) -> dict[str, Any]:
     if not equals:
         raise InputError(f"--set {override}: write KEY=VALUE, such as --set nexa.optimizer.lr=3e-4")
     try:
-        return _nest(key.strip(), yaml.safe_load(text))
-    except yaml.YAMLError:
-        raise InputError(f"--set {override}: the value is not valid YAML. Check its brackets and quotes.") from None
+        return _nest(key.strip(), _parse_yaml(text))
+    except ValueError as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"--set {override:.200}: the value is not valid YAML ({cause}). Check its brackets and quotes."
+        ) from None
 
 
 def _nest(dotted: str, value: Any) -> dict[str, Any]:
     # Domain names may hold dots, as arXiv's do.
     depth = 3 if dotted.startswith(_BY_DOMAIN) else -1
-    for key in reversed(dotted.split(".", depth)):
+    if len(keys := dotted.split(".", depth)) > _MAX_DEPTH:
+        raise InputError(f"The key {dotted:.60} is nested over the limit of {_MAX_DEPTH} levels. Check its dots.")
+    for key in reversed(keys):
         value = {key: value}
     return value
 
@@ -175,6 +176,6 @@ def _explain(problem: dict[str, Any]) -> tuple[str, str]:
     if problem["type"] == "model_type":
         return (
             key,
-            f"{key} is {problem['input']!r}, but it is a section. Set its keys: {', '.join(section.model_fields)}.",
+            f"{key} is {problem['input']!r:.80}, but it is a section. Set its keys: {', '.join(section.model_fields)}.",
         )
-    return key, f"{key} is {problem['input']!r}. {problem['msg']}."
+    return key, f"{key} is {problem['input']!r:.200}. {problem['msg']}."

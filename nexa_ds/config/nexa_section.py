@@ -5,10 +5,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
-Count = Annotated[int, Field(gt=0)]
-Whole = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-Weight = Annotated[float, Field(ge=0)]
+Count = Annotated[int, Field(gt=0, lt=2**63)]
+Whole = Annotated[int, Field(ge=0, lt=2**63)]
+Positive = Annotated[float, Field(gt=0, le=1e12)]
+Weight = Annotated[float, Field(ge=0, le=1e12)]
+_Threshold = Annotated[float, Field(ge=0, le=1e100)]  # only compared or divided, so it may be huge to switch it off
+_Width = Annotated[int, Field(gt=0, le=2**20)]
+_Few = Annotated[int, Field(gt=0, le=4096)]
+_MAX_BATCH_TOKENS, _MAX_VOCABULARY = 2**30, 2**24
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Auto = Literal["auto"]
@@ -21,7 +25,8 @@ def domain_name(label: str) -> str:
 
 
 _Mixture = Annotated[
-    dict[str, Weight], AfterValidator(lambda mixture: {domain_name(name): weight for name, weight in mixture.items()})
+    dict[str, _Threshold],
+    AfterValidator(lambda mixture: {domain_name(name): weight for name, weight in mixture.items()}),
 ]
 
 
@@ -36,7 +41,7 @@ class Rope(Section):
 
     rope_type: Literal["default", "linear", "yarn", "llama3"] = "default"
     rope_theta: Positive = 10_000.0
-    factor: Annotated[float, Field(ge=1)] | None = None
+    factor: Annotated[float, Field(ge=1, le=1e12)] | None = None
     original_max_position_embeddings: Count | None = None
     low_freq_factor: Positive | None = None  # of llama3
     high_freq_factor: Positive | None = None
@@ -56,16 +61,16 @@ class Rope(Section):
 class Model(Section):
     """The model's shape, in the fields of a Qwen3-MoE config."""
 
-    hidden_size: Count = 128
-    num_hidden_layers: Count = 4
-    num_attention_heads: Count = 4
+    hidden_size: _Width = 128
+    num_hidden_layers: _Few = 4
+    num_attention_heads: _Few = 4
     num_key_value_heads: Count = 2
-    head_dim: Count | None = None
-    num_experts: Count = 8
+    head_dim: _Width | None = None
+    num_experts: _Few = 8
     num_experts_per_tok: Count = 2
-    moe_intermediate_size: Count = 128
+    moe_intermediate_size: _Width = 128
     max_position_embeddings: Count = 512
-    vocab_size: Count | None = None
+    vocab_size: Annotated[int, Field(gt=0, le=_MAX_VOCABULARY)] | None = None
     rope_parameters: Rope = Rope()
     rms_norm_eps: Positive = 1e-6
     initializer_range: Positive = 0.02
@@ -126,7 +131,7 @@ class Data(Section):
 
     mixture: _Mixture = {}
     phases: list[Phase] = []
-    vocab_size: Annotated[int, Field(ge=257)] = 32_768
+    vocab_size: Annotated[int, Field(ge=257, le=_MAX_VOCABULARY)] = 32_768
 
     @field_validator("phases")
     @classmethod
@@ -155,6 +160,11 @@ class Batch(Section):
 
     @model_validator(mode="after")
     def _a_chunk_fits(self) -> Self:
+        if self.tokens > _MAX_BATCH_TOKENS:
+            raise ValueError(
+                f"tokens ({self.tokens:,}) is over the limit of {_MAX_BATCH_TOKENS:,}; it is the size of one step, "
+                "and nexa.steps sets the run's length"
+            )
         budgets = {"tokens": self.tokens, "micro_tokens": self.micro_tokens}
         if self.tokens_warmup:
             budgets["tokens_warmup.start"] = self.tokens_warmup.start
@@ -248,7 +258,7 @@ class Checkpoint(Section):
     """When to save, and which checkpoints to keep."""
 
     every: Whole = 1000
-    minutes: Weight = 30
+    minutes: _Threshold = 30
     keep: Count = 3
     milestone_every: Whole = 0
     keep_best: bool = True
@@ -259,7 +269,12 @@ class Evaluation(Section):
 
     every: Whole = 500
     tokens_per_domain: Count = 65_536
+    max_tokens: Count = 2**21  # over all domains
     benchmarks: list[str] = []
+
+    def _sample_tokens(self, domains: int) -> int:
+        """The tokens to take of each domain."""
+        return max(1, min(self.tokens_per_domain, self.max_tokens // max(1, domains)))
 
     @field_validator("benchmarks", mode="before")
     @classmethod
@@ -273,12 +288,12 @@ class Evaluation(Section):
 class Guard(Section):
     """When to skip a step, give up on a run, or call it hung."""
 
-    loss_spike: Weight = 1.5
-    grad_spike: Weight = 10
+    loss_spike: _Threshold = 1.5
+    grad_spike: _Threshold = 10
     grad_spike_after: Whole | Auto = 0
     max_skips: Count = 20
     max_rollbacks: Whole = 0
-    hang_seconds: Positive = 900
+    hang_seconds: Annotated[float, Field(gt=0, le=1e9)] = 900
 
     @property
     def _collective_timeout_seconds(self) -> float:
@@ -297,8 +312,8 @@ class Kernels(Section):
 class Nexa(Section):
     """Every setting that is not DeepSpeed's."""
 
-    steps: Count = 300
-    seed: Whole = 0
+    steps: Annotated[int, Field(gt=0, le=10**12)] = 300
+    seed: Annotated[int, Field(ge=0, lt=2**256)] = 0
     recipe_version: Literal[1, 2] = 1  # of the shipped config that this one comes from
     model: Model = Model()
     init: Roles = Roles()
@@ -316,7 +331,7 @@ class Nexa(Section):
     sequence_parallel: Count = 1
     compile: bool | Auto = "auto"
     kernels: Kernels = Kernels()
-    time_limit_minutes: Weight = 0
+    time_limit_minutes: _Threshold = 0
     profile_steps: list[Count] = []
 
     @field_validator("activation_checkpointing", mode="before")

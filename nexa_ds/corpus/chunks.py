@@ -48,7 +48,7 @@ def next_cut(marks: np.ndarray, start: int, end: int, seq_len: int) -> int:
     return cut
 
 
-def chunks_starting_in(marks: np.ndarray, document: range, window: range, seq_len: int) -> list[range]:
+def chunks_starting_in(marks: Any, document: range, window: range, seq_len: int) -> list[range]:
     """Return the token ranges of a document's chunks that start in `window`.
 
     A long document is first bisected at boundaries, so finding a chunk in the middle of a book does not require
@@ -62,9 +62,10 @@ def chunks_starting_in(marks: np.ndarray, document: range, window: range, seq_le
         cut = _strongest(marks, middle - seq_len, middle + seq_len)
         halves = range(start, cut), range(cut, end)
         return [chunk for half in halves for chunk in chunks_starting_in(marks, half, window, seq_len)]
-    chunks = []
+    first, chunks = start, []
+    run = marks[first : min(end, window.stop + seq_len)] if end - start > seq_len else marks  # one read from storage
     while start < min(end, window.stop):
-        cut = next_cut(marks, start, end, seq_len)
+        cut = first + next_cut(run, start - first, end - first, seq_len)
         if start >= window.start:
             chunks.append(range(start, cut))
         start = cut

@@ -108,7 +108,9 @@ class Encoder:
         ids = self._letters[np.frombuffer(text.encode("ascii"), np.uint8)]
         if (ids < 0).any():
             missing = text[int(ids.argmin())]
-            raise InputError(f"The tokenizer has no token for {missing!r} alone. Leave out --tokenizer to train one.")
+            raise InputError(
+                f"The tokenizer has no token for {missing!r} alone, so it cannot spell a sequence. Use another."
+            )
         return ids
 
     def _without_end(self, listed: list[int]) -> np.ndarray:

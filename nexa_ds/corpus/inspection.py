@@ -9,7 +9,8 @@ import numpy as np
 
 from nexa_ds.corpus.account import _print_inputs, _read_inputs
 from nexa_ds.corpus.boundaries import UNTRAINED
-from nexa_ds.corpus.store import Corpus, Shard, _read_manifest
+from nexa_ds.corpus.manifest import _read_manifest
+from nexa_ds.corpus.store import Corpus, Shard
 from nexa_ds.corpus.writer import SPLITS
 from nexa_ds.telemetry.terminal import _printable, print_table
 
@@ -48,10 +49,9 @@ def _inspect(path: Path, samples: int) -> dict[str, Any]:
 
 def _describe(corpus: Corpus, train: list[Shard], validation: list[Shard]) -> dict[str, Any]:
     shards, lengths, longest = train + validation, [], 0
-    documents = sum(len(shard.arrays[2]) for shard in shards)
-    for shard in shards:
-        own = np.diff(shard.arrays[2], prepend=0)
-        lengths.append(own[:: 1 + documents // _LENGTHS_KEPT])
+    documents = sum(len(shard._stored[2]) for shard in shards)
+    for own in (ends - firsts for shard in shards for firsts, ends in shard._bounds()):
+        lengths.append(own[:: 1 + documents // _LENGTHS_KEPT].copy())
         longest = max(longest, int(own.max()))
     starts = [tokens[:_MEASURED_TOKENS] for tokens, _ in _spread(shards, _MEASURED_DOCUMENTS)]
     size = sum(len(corpus.tokenizer.decode(tokens).encode()) for tokens in starts)
@@ -59,7 +59,7 @@ def _describe(corpus: Corpus, train: list[Shard], validation: list[Shard]) -> di
     return {
         "documents": documents,
         "tokens": sum(shard.length for shard in shards),
-        "validation_documents": sum(len(shard.arrays[2]) for shard in validation),
+        "validation_documents": sum(len(shard._stored[2]) for shard in validation),
         "length": {"median": median, "p95": p95, "max": longest},
         "bytes_per_token": round(size / sum(map(len, starts)), 3),
     }
@@ -67,11 +67,11 @@ def _describe(corpus: Corpus, train: list[Shard], validation: list[Shard]) -> di
 
 def _spread(shards: list[Shard], count: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """The tokens and marks of up to `count` documents, evenly spaced."""
-    firsts = np.cumsum([0, *(len(shard.arrays[2]) for shard in shards)])
+    firsts = np.cumsum([0, *(len(shard._stored[2]) for shard in shards)])
     documents = []
     for index in np.linspace(0, firsts[-1], min(count, firsts[-1]), endpoint=False).astype(int):
-        tokens, marks, ends = shards[shard := firsts.searchsorted(index, "right") - 1].arrays
-        own = index - firsts[shard]
+        tokens, marks, ends = shards[shard := firsts.searchsorted(index, "right") - 1]._stored
+        own = int(index - firsts[shard])
         reach = slice(ends[own - 1] if own else 0, ends[own])
         documents.append((tokens[reach], marks[reach]))
     return documents

@@ -43,14 +43,15 @@ def _check_conversations(domains: Sequence[str], split: Split, used: Sequence[st
     return notices
 
 
-def _count(shard: Shard, seq_len: int) -> tuple[int, int, int, int]:
+def _count(shard: Shard, seq_len: int) -> tuple[int, ...]:
     """Documents, conversations that are too long, those without a reply in their first chunk, and the longest."""
-    _, marks, ends = shard.arrays
-    lengths = np.diff(ends, prepend=0)
-    long = np.flatnonzero(lengths > seq_len)
-    long = long[marks[ends[long] - lengths[long]] >= UNTRAINED]
-    lost = 0
-    for start, end in zip((ends - lengths)[long].tolist(), ends[long].tolist(), strict=True):
-        (first,) = chunks_starting_in(marks, range(start, end), range(start, start + 1), seq_len)
-        lost += bool(marks[start : first.stop + 1].min() >= UNTRAINED)
-    return len(ends), len(long), lost, int(lengths[long].max(initial=0))
+    if seq_len not in shard._long_conversations:
+        marks, long, lost, longest = shard._stored[1], 0, 0, 0
+        for bounds in shard._bounds():
+            for start, end in np.stack(bounds, 1)[bounds[1] - bounds[0] > seq_len].tolist():
+                if marks[start] >= UNTRAINED:
+                    (first,) = chunks_starting_in(marks, range(start, end), range(start, start + 1), seq_len)
+                    lost += bool(marks[start : first.stop + 1].min() >= UNTRAINED)
+                    long, longest = long + 1, max(longest, end - start)
+        shard._long_conversations[seq_len] = len(shard._stored[2]), long, lost, longest
+    return shard._long_conversations[seq_len]

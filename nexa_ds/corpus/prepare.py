@@ -4,9 +4,10 @@ import hashlib
 import json
 import os
 import shutil
+import sqlite3
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import islice
@@ -14,20 +15,22 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.corpus.batches import _batches, _Rules, _write
+from nexa_ds.corpus.checksums import _write_checksums
 from nexa_ds.corpus.code_identity import _describe_code
 from nexa_ds.corpus.documents import Reading
 from nexa_ds.corpus.encoding import Encoded, Encoder, token_dtype
 from nexa_ds.corpus.entries import _EntryReader
 from nexa_ds.corpus.fields import Document
 from nexa_ds.corpus.filters import _Screen, _Screening
+from nexa_ds.corpus.manifest import _CHECKSUMS
 from nexa_ds.corpus.matching import _RECORD, _encoding_fingerprint
 from nexa_ds.corpus.sources import Source, _all_files, _list_inputs, _Reader
-from nexa_ds.corpus.store import FORMAT_VERSION, is_corpus
+from nexa_ds.corpus.store import FORMAT_VERSION, Shard, is_corpus
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 from nexa_ds.corpus.workers import _in_order
 from nexa_ds.corpus.writer import SPLITS, ShardWriter
-from nexa_ds.errors import InputError
-from nexa_ds.files import exclusive, is_vacant, publish, write_json
+from nexa_ds.errors import InputError, NexaError
+from nexa_ds.files import _mend, exclusive, is_vacant, publish, write_json
 
 _SAMPLE_CHARS = 2**27
 _COMMIT_SECONDS = 2.0
@@ -79,9 +82,7 @@ def prepare(
 ) -> dict[str, Any]:
     """Write a corpus to `out` and return its manifest. Work goes on in `out.partial` until it is whole."""
     out, workers = out.resolve(), workers or len(os.sched_getaffinity(0))
-    if not is_vacant(out) and not (overwrite and is_corpus(out)):
-        remedy = "Pass --overwrite to replace it, or choose" if is_corpus(out) else "It is not a corpus, so choose"
-        raise InputError(f"{out} already exists. {remedy} another --out.")
+    _check_is_free(out, overwrite)
     if options.drop_near_duplicates and options.parts > 1:
         raise InputError(
             "--drop-near-duplicates cannot work with --part, since no part sees the others' documents. Leave out one."
@@ -91,7 +92,12 @@ def prepare(
     screen = _Screen(options.drop_near_duplicates, options.decontaminate, notify)
     reader = _EntryReader(options.reading, readers or {})
     draft = out.with_name(out.name + ".partial")
-    with exclusive(draft, patience_seconds=1):
+    with exclusive(draft, patience_seconds=1), _database_errors(draft):
+        if not is_vacant(out) and not overwrite:  # another job has finished meanwhile
+            shutil.rmtree(draft)
+            _check_is_free(out, overwrite)
+        _discard_if_swapped(draft)
+        job = _shared_job(sources, options)
         tokenizer = _begin(
             draft, describe_job(sources, options), options, notify, lambda: _sample(sources, reader, workers)
         )
@@ -117,19 +123,54 @@ def prepare(
                     progress(batch.bytes_read, total_bytes)
             # Another part may hold a copy of a document, so among files only the content may decide its split.
             writer.fill_empty_splits(validate=options.validation_fraction > 0 and not by_file)
-            manifest = _manifest(writer, tokenizer, options)
+            manifest = _manifest(writer, tokenizer, options) | ({"job": job} if options.parts > 1 else {})
             if not manifest["documents"] and options.parts == 1:
                 problem = _why_nothing(writer._ledger.files())
                 shutil.rmtree(draft)
                 raise InputError(f"No document with any text was found in {', '.join(inputs)}. {problem}")
             writer._ledger.write(draft)
+        for shard in (entry[split] for entry in manifest["domains"].values() for split in SPLITS):
+            shard |= {"identity": Shard(draft, shard, manifest["dtype"])._identity} if shard["tokens"] else {}
         write_json(draft / "manifest.json", manifest)
+        _write_checksums(draft)
         publish(draft, out)
     for name in ("progress.sqlite", "progress.sqlite-journal", "job.json", ".lock"):
         (out / name).unlink(missing_ok=True)
     for notice in listing.notices if {one.domain for one in sources} & set(manifest["dropped"]) else ():
         notify(notice)
     return manifest
+
+
+@contextmanager
+def _database_errors(draft: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise NexaError(
+            f"Could not write in {draft} ({error}). Make room, then run the same command to go on."
+        ) from None
+
+
+def _check_is_free(out: Path, overwrite: bool) -> None:
+    _mend(out)
+    is_ours = is_corpus(out) or (out / _CHECKSUMS).exists()
+    if not is_vacant(out) and not (overwrite and is_ours):
+        remedy = "Pass --overwrite to replace it, or choose" if is_ours else "It is not a corpus, so choose"
+        raise InputError(f"{out} already exists. {remedy} another --out.")
+
+
+def _discard_if_swapped(draft: Path) -> None:
+    """A kill just after `publish` has swapped the two leaves the replaced corpus under the draft's name."""
+    if is_corpus(draft) and (draft.with_suffix("") / "job.json").exists() and not (draft / "job.json").exists():
+        for path in draft.iterdir():
+            if path.name != ".lock":
+                path.unlink()
+
+
+def _shared_job(sources: Sequence[Source], options: Options) -> str:
+    """What the parts of one corpus have in common, wherever each was prepared."""
+    files = [(one.path.name, one.path.stat().st_size, one.domain) for one in sources]
+    return hashlib.sha256(json.dumps([files, options.validation_fraction]).encode()).hexdigest()[:16]
 
 
 def _begin(
@@ -203,6 +244,7 @@ def _manifest(writer: ShardWriter, tokenizer: Tokenizer, options: Options) -> di
     domains = {name: totals([entry[split] for split in SPLITS]) | entry for name, entry in entries}
     return {
         "format_version": FORMAT_VERSION,
+        "checksums": True,
         **totals(list(domains.values())),
         "fingerprint": writer.fingerprint,
         "tokenizer_fingerprint": tokenizer.fingerprint,

@@ -31,7 +31,7 @@ def _earlier_turns(record: _Record, messages: Sequence[Any]) -> list[Any]:
     return turns
 
 
-def _choices(record: _Record) -> list[tuple[str, str]]:
+def _choices(record: _Record, strips_letters: bool = True) -> list[tuple[str, str]]:
     """A question's choices with their letters: a list, an object by letter, ARC's layout, or columns A, B and so on."""
     if names := record.unread(("choices", "options")):
         value = record.take(names[0]) or []
@@ -50,7 +50,9 @@ def _choices(record: _Record) -> list[tuple[str, str]]:
     else:
         raise ValueError("the choices must be a list of up to 26 texts, or an object by letter")
     choices = [(str(letter), _as_words("a choice", text)) for letter, text in pairs if text not in _NOTHING]
-    if all(re.match(rf"(?i)\(?{re.escape(letter)}[.):] ", text) for letter, text in choices):  # already lettered
+    if strips_letters and all(
+        re.match(rf"(?i)\(?{re.escape(letter)}[.):] ", text) for letter, text in choices
+    ):  # already lettered
         return [(letter, text.partition(" ")[2]) for letter, text in choices]
     return choices
 

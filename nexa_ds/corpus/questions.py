@@ -38,7 +38,7 @@ class _Draft(NamedTuple):
     prompt: str
     choices: tuple[str, ...]
     readings: dict[str, int]
-    is_a_number: bool  # in the file's own types, which a CSV file lacks
+    is_an_index: bool  # by the file's own types, which a CSV file lacks: a number, among choices that are text
 
 
 def _read_benchmarks(files: Sequence[str], notify: Callable[[str], None]) -> dict[str, list[_Question]]:
@@ -61,7 +61,9 @@ def _drafts(path: Path, notify: Callable[[str], None]) -> Iterator[_Draft]:
     unused: dict[str, None] = {}
     (source,) = find_sources([str(path)], notify, _every_split=True)
     with open_bytes(source.path) as (stream, _):
-        for row in read_records(source, stream, _QUESTION, None, notify):
+        for row in read_records(
+            source, stream, _QUESTION, None, lambda text: notify(text.replace("pass --encoding", "save it as UTF-8"))
+        ):
             try:
                 if isinstance(row, Broken):
                     raise ValueError(row.reason)
@@ -84,14 +86,23 @@ def _draft(line: int, record: _Record) -> _Draft:
     if not (question := record.text(record.present(_QUESTION)[0]).strip()):
         raise ValueError("the question is empty")
     passage = "".join(record.text(name).strip() for name in record.present(_PASSAGE)[:1])
-    choices = [(label, text.strip()) for label, text in _choices(record) or _numbered_choices(record) if text.strip()]
+    choices = [
+        (label, text.strip())
+        for label, text in _choices(record, strips_letters=False) or _numbered_choices(record)
+        if text.strip()
+    ]
     if len(choices) < 2:
-        raise ValueError("there are fewer than two choices")
+        raise ValueError("there are fewer than two choices (a list in a cell needs its commas)")
     prompt, texts = f"{passage}\n" * bool(passage) + f"Question: {question}\nAnswer:", tuple(one[1] for one in choices)
     if len((prompt + "".join(texts)).encode()) > _MAX_QUESTION_CHARS:
         raise ValueError(f"the record exceeds the limit of {_MAX_QUESTION_CHARS:,} bytes")
     answer = record.take(record.present(_ANSWER)[0])
-    return _Draft(line, prompt, texts, _readings(answer, choices), type(answer) in (int, float))
+    values = [value for name, value in record.fields.items() if field_key(name) in record.used and value is not answer]
+    has_numbers = any(
+        type(one) in (int, float) for value in values for one in (value if type(value) is list else [value])
+    )
+    is_an_index = type(answer) in (int, float) and not has_numbers and not choices[0][0].isdecimal()
+    return _Draft(line, prompt, texts, _readings(answer, choices), is_an_index)
 
 
 def _numbered_choices(record: _Record) -> list[tuple[str, str]]:
@@ -107,7 +118,9 @@ def _readings(answer: Any, choices: list[tuple[str, str]]) -> dict[str, int]:
     labels, texts = [label.upper() for label, _ in choices], [text for _, text in choices]
     readings = {}
     if number := re.fullmatch(r"(\d{1,2})(\.0)?", typed):
-        letter = number[1] if labels[0].isdecimal() else ascii_uppercase[int(number[1]) :][:1]
+        letter = (
+            str(int(number[1]) + int(labels[0])) if labels[0].isdecimal() else ascii_uppercase[int(number[1]) :][:1]
+        )
         with suppress(ValueError):  # by its letter, since an empty choice keeps its place
             readings["an index"] = labels.index(letter)
     for index, label in enumerate(labels):
@@ -115,12 +128,17 @@ def _readings(answer: Any, choices: list[tuple[str, str]]) -> dict[str, int]:
             readings["a letter"] = index
         elif label.isdecimal() and typed.upper() == ascii_uppercase[index : index + 1]:
             readings.setdefault("a letter", index)
-    alike = [index for index, text in enumerate(texts) if text.casefold() == typed.casefold()]
+    alike = [index for index, text in enumerate(texts) if typed.casefold() in _spellings(labels[index], text)]
     if typed in texts or len(alike) == 1:
         readings["a choice's text"] = texts.index(typed) if typed in texts else alike[0]
     if not readings:
         raise ValueError(f"the answer {typed[:60]!r} is none of the {len(choices)} choices")
     return readings
+
+
+def _spellings(label: str, text: str) -> tuple[str, str]:
+    """A choice may begin with its own letter."""
+    return text.casefold(), re.sub(rf"(?i)^\(?{re.escape(label)}[.):] +", "", text).casefold()
 
 
 def _settled(drafts: list[_Draft], path: Path) -> list[_Question]:
@@ -129,7 +147,7 @@ def _settled(drafts: list[_Draft], path: Path) -> list[_Question]:
     questions = []
     for draft in drafts:
         kinds = everywhere or set(draft.readings)
-        if draft.is_a_number and "an index" in kinds:
+        if draft.is_an_index and "an index" in kinds:
             kinds = {"an index"}
         if len(meant := {draft.readings[kind] for kind in kinds}) > 1:
             raise InputError(

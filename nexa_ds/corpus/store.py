@@ -1,8 +1,7 @@
-"""Read a prepared (tokenized, memory-mapped) corpus. Opening it reads only manifests, whatever its size."""
+"""Read a prepared (tokenized) corpus. Opening it reads only manifests, whatever its size."""
 
 import hashlib
-import json
-import resource
+import os
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,17 +12,22 @@ from typing import Any
 
 import numpy as np
 
+from nexa_ds.corpus import manifest as manifests
+from nexa_ds.corpus.blocks import _Budget, _DamagedCorpus, _ranges, _StoredArray
 from nexa_ds.corpus.boundaries import UNTRAINED
+from nexa_ds.corpus.checksums import _files_of, _Part
 from nexa_ds.corpus.chunks import Chunk, _chunks_of
+from nexa_ds.corpus.manifest import _check_parts, _check_tokenizer_files, _read_manifest
 from nexa_ds.corpus.matching import _check_alike
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
 from nexa_ds.errors import InputError
+from nexa_ds.files import _mend
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = manifests.FORMAT_VERSION
 _SAMPLE_BYTES = 2**15
 _ENDS_AT_ONCE = 2**16
 _PROBES = 16  # documents of a released shard, whose manifest does not say if it holds conversations
-_BLOCK_TOKENS = 64  # many ranges are read as whole blocks, since copying rows is faster than picking elements
+_ROW_TOKENS = 64  # many ranges are copied as whole rows, which is faster than picking elements
 
 
 def is_corpus(path: Path) -> bool:
@@ -33,61 +37,80 @@ def is_corpus(path: Path) -> bool:
 
 def corpus_parts(path: Path) -> list[Path]:
     """List the prepared corpus at `path`, or the parts within it. Empty for raw input."""
+    _mend(path)
     if is_corpus(path):
         return [path]
+    for replaced in path.glob(".part-*.replaced"):
+        _mend(path / replaced.stem[1:])
     drafts = [path, path.with_name(path.name + ".partial")] if path.name else [path]
     for draft in (*drafts, *path.glob("part-*.partial")):
-        if (draft / "job.json").exists() and draft.name.endswith(".partial"):
+        is_replacing = draft != path and is_corpus(draft.with_suffix(""))
+        if (draft / "job.json").exists() and draft.name.endswith(".partial") and not is_replacing:
             raise InputError(f"{draft} is only half written. Run the same `nexa prepare` again to finish it.")
-    return sorted(part for part in path.glob("part-*") if is_corpus(part))
+    for name in ("manifest.json", "tokenizer.json") if (path / manifests._CHECKSUMS).exists() else ():
+        if not (path / name).exists():
+            raise _DamagedCorpus.at(path / name, "is missing")
+    return sorted(part for part in path.glob("part-*") if is_corpus(part) and part.suffix != ".partial")
 
 
-def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`np.arange(start, start + length)` for each pair, end to end."""
-    values = (starts + lengths - lengths.cumsum()).repeat(lengths)
-    values += np.arange(len(values))
-    return values
+def _check_size(directory: Path, name: str, dtype: str, length: int) -> None:
+    try:
+        size = os.stat(f"{directory}/{name}").st_size
+    except FileNotFoundError:
+        size = -1
+    if size != length * np.dtype(dtype).itemsize or not length:
+        raise _DamagedCorpus.at(directory / name, "is missing or has the wrong size")
 
 
 class Shard:
-    """The memory-mapped, concatenated documents of one domain and split."""
+    """The concatenated documents of one domain and split. With `_part`, what is read is checked."""
 
-    def __init__(self, directory: Path, entry: dict[str, Any], dtype: str) -> None:
+    def __init__(self, directory: Path, entry: dict[str, Any], dtype: str, _part: _Part | None = None) -> None:
         self.length: int = entry["tokens"]
         self._keeps_prompts: bool = entry.get("conversations", False)  # a released corpus is cut as it always was
-        self._files = [
-            (directory / f"{entry['shard']}.{suffix}", np.dtype(kind), entry[count])
-            for suffix, kind, count in (
-                ("tokens", dtype, "tokens"),
-                ("marks", "u1", "tokens"),
-                ("ends", "<i8", "documents"),
-            )
-        ]
-        for path, kind, count in self._files:
-            if not path.is_file() or path.stat().st_size != count * kind.itemsize:
-                raise InputError(f"{path} is missing or has the wrong size. Copy or prepare the corpus again.")
+        self._directory, self._part, self._files = directory, _part, _files_of(entry, dtype)
+        self._long_conversations: dict[int, tuple[int, ...]] = {}  # counted by `long_prompts.py`, for each seq_len
+        if "identity" in entry:
+            vars(self).update(_identity=entry["identity"], _has_conversations=self._keeps_prompts)
+        for file in self._files:
+            _check_size(directory, *file)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("arrays", "_stored")}
 
     @cached_property
     def arrays(self) -> list[np.ndarray]:
-        """Tokens, marks, and the offset at which each document ends."""
-        return [np.asarray(np.memmap(path, kind, "r")) for path, kind, _ in self._files]
+        """Tokens, marks, and the offset at which each document ends, as memory maps that nothing checks."""
+        return [np.asarray(np.memmap(self._directory / name, dtype, "r")) for name, dtype, _ in self._files]
+
+    @cached_property
+    def _stored(self) -> list[_StoredArray]:
+        """The same three, as Nexa reads them."""
+        if self._part:
+            return [self._part.array(*file) for file in self._files]
+        budget = _Budget()
+        return [_StoredArray(self._directory / name, dtype, length, budget) for name, dtype, length in self._files]
 
     @cached_property
     def _identity(self) -> str:
         """A name for the text, the same in any corpus: a hash of its sizes, and of its first and last tokens."""
         digest = hashlib.sha256(str(self.length).encode())
-        for path, _, count in self._files:
-            with open(path, "rb") as file:
-                digest.update(f"{count}".encode() + file.read(_SAMPLE_BYTES))
-                file.seek(max(0, file.seek(0, 2) - _SAMPLE_BYTES))
-                digest.update(file.read())
+        for array in self._stored:
+            count = _SAMPLE_BYTES // array.dtype.itemsize
+            digest.update(f"{len(array)}".encode() + array[:count].tobytes() + array[-count:].tobytes())
         return digest.hexdigest()[:16]
+
+    @cached_property
+    def _has_conversations(self) -> bool:
+        _, marks, ends = self._stored
+        starts = np.append(0, ends[: min(_PROBES, len(ends) - 1)])
+        return self._keeps_prompts or bool((marks.take(starts) >= UNTRAINED).any())
 
     def read_slot(self, domain: int, slot: int, seq_len: int) -> list[Chunk]:
         """Read the chunks that start in the `slot`-th window of `seq_len` tokens."""
-        tokens, marks, ends = self.arrays
+        tokens, marks, ends = self._stored
         window = range(slot * seq_len, min((slot + 1) * seq_len, self.length))
-        first, last = ends.searchsorted(np.array([window.start, window.stop - 1]), side="right").tolist()
+        first, last = ends.count_up_to(np.array([window.start, window.stop - 1])).tolist()
         edges = [0] * (not first) + ends[max(0, first - 1) : last + 1].tolist()
         return [
             chunk
@@ -95,30 +118,30 @@ class Shard:
             for chunk in _chunks_of(domain, tokens, marks, seq_len, self._keeps_prompts, range(*document), window)
         ]
 
-    def _documents(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield each document's tokens and marks."""
-        (tokens, marks, ends), start = self.arrays, 0
-        for first in range(0, len(ends), _ENDS_AT_ONCE):
-            for end in ends[first : first + _ENDS_AT_ONCE].tolist():
-                yield tokens[start:end], marks[start:end]
-                start = end
-
-    @cached_property
-    def _has_conversations(self) -> bool:
-        if self._keeps_prompts:
-            return True
-        _, marks, ends = self.arrays
-        return any(marks[start] >= UNTRAINED for start in [0, *ends[: min(_PROBES, len(ends) - 1)].tolist()])
-
     def read_marks(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Read many ranges into one array, with gaps between. Returns where each starts in it, and the marks."""
-        blocks, places = _covering_blocks(starts, lengths)
-        return places, _read_blocks(self.arrays[1], blocks)
+        rows, places = _covering_rows(starts, lengths)
+        return places, _read_rows(self._stored[1], rows)
 
     def read_text(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """As `read_marks`, with the tokens before the marks."""
-        blocks, places = _covering_blocks(starts, lengths)
-        return places, _read_blocks(self.arrays[0], blocks), _read_blocks(self.arrays[1], blocks)
+        rows, places = _covering_rows(starts, lengths)
+        return places, _read_rows(self._stored[0], rows), _read_rows(self._stored[1], rows)
+
+    def _bounds(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the documents' starts and ends, many at a time."""
+        ends, start = self._stored[2], 0
+        for first in range(0, len(ends), _ENDS_AT_ONCE):
+            own = ends[first : first + _ENDS_AT_ONCE]
+            yield np.append(start, own[:-1]), own
+            start = own[-1]
+
+    def _documents(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield each document's tokens and marks."""
+        tokens, marks, _ = self._stored
+        for starts, ends in self._bounds():
+            for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+                yield tokens[start:end], marks[start:end]
 
 
 class Split:
@@ -171,8 +194,8 @@ class Corpus:
         parts = sorted(found.items(), key=lambda item: (item[1]["part"], item[1]["fingerprint"]))
         _check_parts(parts)
         _check_alike(parts)
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each mapped file holds a descriptor
+        budget = _Budget()
+        self._parts = {path: _Part(path, manifest, budget) for path, manifest in parts}
         self.paths = [path for path, _ in parts]
         self.domains: list[str] = sorted({name for _, manifest in parts for name in manifest["domains"]})
         self.tokens: int = sum(manifest["tokens"] for _, manifest in parts)
@@ -183,7 +206,7 @@ class Corpus:
         self._shards = {
             split: [
                 [
-                    Shard(path, manifest["domains"][name][split], manifest["dtype"])
+                    Shard(path, manifest["domains"][name][split], manifest["dtype"], self._parts[path])
                     for path, manifest in parts
                     if name in manifest["domains"] and manifest["domains"][name][split]["tokens"]
                 ]
@@ -194,6 +217,7 @@ class Corpus:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        _check_tokenizer_files(self.paths[0])
         tokenizer = load_tokenizer(self.paths[0])
         if tokenizer.fingerprint != self.tokenizer_fingerprint:
             raise InputError(f"{self.paths[0]}/tokenizer.json is not the one the corpus was made with. Restore it.")
@@ -206,47 +230,16 @@ class Corpus:
         """Yield each document's domain and tokens, including the end token."""
         for name, shards in zip(self.domains, self._shards[split], strict=True):
             for shard in shards:
-                tokens, _, ends = shard.arrays
-                yield from ((name, document) for document in np.split(tokens, ends[:-1]))
+                yield from ((name, tokens) for tokens, _ in shard._documents())
 
 
-def _covering_blocks(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The blocks that hold each range in turn, and where each range starts once they are laid end to end."""
-    firsts, within = np.divmod(starts, _BLOCK_TOKENS)
-    counts = (within + lengths + (_BLOCK_TOKENS - 1)) // _BLOCK_TOKENS
-    return _ranges(firsts, counts), (counts.cumsum() - counts) * _BLOCK_TOKENS + within
+def _covering_rows(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that hold each range in turn, and where each range starts once they are laid end to end."""
+    firsts, within = np.divmod(starts, _ROW_TOKENS)
+    counts = (within + lengths + (_ROW_TOKENS - 1)) // _ROW_TOKENS
+    return _ranges(firsts, counts), (counts.cumsum() - counts) * _ROW_TOKENS + within
 
 
-def _read_blocks(values: np.ndarray, blocks: np.ndarray) -> np.ndarray:
-    """`take` releases the GIL, so other threads run while this one waits for storage."""
-    whole = len(values) // _BLOCK_TOKENS
-    rows = values[: whole * _BLOCK_TOKENS].reshape(whole, _BLOCK_TOKENS)
-    found = rows.take(blocks, axis=0, mode="clip") if whole else np.zeros((len(blocks), _BLOCK_TOKENS), values.dtype)
-    if (partial := blocks == whole).any():
-        found[partial, : len(values) % _BLOCK_TOKENS] = values[whole * _BLOCK_TOKENS :]
-    return found.ravel()
-
-
-def _read_manifest(path: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads((path / "manifest.json").read_bytes())
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{path} has corpus format {manifest['format_version']}. Upgrade Nexa to read it.")
-        _ = manifest["domains"], manifest["fingerprint"], manifest["part"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path}/manifest.json is not a corpus manifest ({error!r}). Prepare it again.") from None
-    return manifest
-
-
-def _check_parts(parts: list[tuple[Path, dict[str, Any]]]) -> None:
-    for path, manifest in parts:
-        if manifest["tokenizer_fingerprint"] != parts[0][1]["tokenizer_fingerprint"]:
-            raise InputError(
-                f"{path} and {parts[0][0]} have different tokenizers. Prepare one again with --tokenizer {parts[0][0]}"
-            )
-        present = {other["part"] for _, other in parts if other["parts"] == manifest["parts"]}
-        if missing := sorted(set(range(manifest["parts"])) - present):
-            raise InputError(
-                f"{path} is one of {manifest['parts']} parts, and {missing} are missing. "
-                "Prepare them, and pass the folder that holds them all."
-            )
+def _read_rows(array: _StoredArray, rows: np.ndarray) -> np.ndarray:
+    places, values = array.covering(rows * _ROW_TOKENS, 1)
+    return values.reshape(-1, _ROW_TOKENS).take(places // _ROW_TOKENS, axis=0).ravel()

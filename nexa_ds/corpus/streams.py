@@ -1,6 +1,7 @@
 """Open an input file as bytes or as lines, whatever its compression, encoding and line endings."""
 
 import bz2
+import errno
 import gzip
 import io
 import json
@@ -12,9 +13,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from nexa_ds.errors import InputError
+from nexa_ds.errors import InputError, NexaError
 
 MAX_RECORD_CHARS = 64 * 2**20  # about twenty times War and Peace
+# These say nothing about the file, so --skip-broken must not pass it over.
+_OF_THE_MACHINE = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENOMEM)
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _STRAY_WORD = re.compile("[\udc80-\udcff]{4}")
 _BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
@@ -49,6 +52,10 @@ def open_bytes(path: Path) -> Iterator[tuple[Any, IO[bytes]]]:
                 stream = zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
             yield (raw if stream is raw else io.BufferedReader(stream, 2**16)), raw
     except damage as error:
+        if getattr(error, "errno", None) in _OF_THE_MACHINE:
+            raise NexaError(
+                f"{path} could not be read or unpacked: {error}. Check the storage, and run it again."
+            ) from None
         raise InputError(f"{path} cannot be read to its end: {error}. Check it, or fetch it again.") from error
 
 

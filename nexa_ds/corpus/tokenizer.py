@@ -39,6 +39,10 @@ class Tokenizer:
     templates: str = field(default="", compare=False)  # for chat, as JSON, if not those of `corpus/chat.py`
     roles: str = field(default="{}", compare=False)  # as JSON: bos_token and the like, and the tokens that end a reply
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy builds its own backend, whose handling of special tokens is not pickled."""
+        return {key: value for key, value in vars(self).items() if key not in ("backend", "_served", "_chat")}
+
     @property
     def _template(self) -> dict[str, Any]:
         own = "{{ bos_token }}" * bool(self._start_ids) + CHAT_TEMPLATE

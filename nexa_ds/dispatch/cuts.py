@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nexa_ds.corpus.blocks import _StoredArray
 from nexa_ds.corpus.boundaries import SENTENCE, STRENGTH
 from nexa_ds.corpus.chunks import RUN_CHUNKS, chunks_starting_in
 
@@ -10,7 +11,9 @@ _FEW_DOCUMENTS = 12  # below this, a loop is faster than arrays
 _Cuts = tuple[np.ndarray, np.ndarray, np.ndarray]  # of each chunk: the index of its source, its start and its end
 
 
-def _cut_documents(marks: np.ndarray, starts: np.ndarray, ends: np.ndarray, windows: np.ndarray, seq_len: int) -> _Cuts:
+def _cut_documents(
+    marks: _StoredArray, starts: np.ndarray, ends: np.ndarray, windows: np.ndarray, seq_len: int
+) -> _Cuts:
     """Find each document's chunks that start within `seq_len` tokens from its entry in `windows`. Unordered."""
     if len(starts) < _FEW_DOCUMENTS:
         found = [
@@ -22,7 +25,9 @@ def _cut_documents(marks: np.ndarray, starts: np.ndarray, ends: np.ndarray, wind
         return sources, starts, ends
     sources = np.arange(len(starts))
     while (long := np.flatnonzero(ends - starts > RUN_CHUNKS * seq_len)).size:
-        middles = _strongest(marks, (starts[long] + ends[long]) // 2, -seq_len, seq_len)
+        firsts = (starts[long] + ends[long]) // 2 - seq_len
+        places, around = marks.covering(firsts, 2 * seq_len + 1)
+        middles = _strongest(around, places, 0, 2 * seq_len) + firsts - places
         sources, starts, ends = (
             np.append(sources, sources[long]),
             np.append(starts, middles),
@@ -36,9 +41,11 @@ def _cut_documents(marks: np.ndarray, starts: np.ndarray, ends: np.ndarray, wind
     return sources[runs[inside]], starts[inside], ends[inside]
 
 
-def _cut_runs(marks: np.ndarray, starts: np.ndarray, ends: np.ndarray, limits: np.ndarray, seq_len: int) -> _Cuts:
+def _cut_runs(stored: _StoredArray, starts: np.ndarray, ends: np.ndarray, limits: np.ndarray, seq_len: int) -> _Cuts:
     """Split each token range as `next_cut` does, up to its limit. Returns all first chunks, then all second, etc."""
-    sources, rounds = np.arange(len(starts)), []
+    places, marks = stored.covering(starts, np.minimum(ends, limits + seq_len) - starts)
+    sources, rounds, shifts = np.arange(len(starts)), [], places - starts
+    starts, ends, limits = places, ends + shifts, limits + shifts
     while len(sources):
         cuts = ends[sources]
         long = cuts - starts > seq_len
@@ -47,7 +54,7 @@ def _cut_runs(marks: np.ndarray, starts: np.ndarray, ends: np.ndarray, limits: n
         unfinished = cuts < limits[sources]
         sources, starts = sources[unfinished], cuts[unfinished]
     sources, starts, cuts = map(np.concatenate, zip(*rounds, strict=True))
-    return sources, starts, cuts
+    return sources, starts - shifts[sources], cuts - shifts[sources]
 
 
 def _next_cuts(marks: np.ndarray, starts: np.ndarray, seq_len: int) -> np.ndarray:

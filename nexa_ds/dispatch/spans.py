@@ -6,8 +6,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from nexa_ds.corpus.blocks import _ranges
 from nexa_ds.corpus.boundaries import UNTRAINED
-from nexa_ds.corpus.store import Shard, Split, _ranges
+from nexa_ds.corpus.store import Shard, Split
 from nexa_ds.dispatch.cuts import _cut_documents, _cut_runs
 
 
@@ -88,7 +89,7 @@ def _shorten(split: Split, spans: _Spans, skip: int, seq_len: int) -> _Spans:
     for shard, rows in grouped.by_shard():
         whole = grouped[rows]
         ends = whole.start + whole.length
-        source, starts, cuts = _cut_runs(split.shards[shard].arrays[1], whole.start + skips[rows], ends, ends, seq_len)
+        source, starts, cuts = _cut_runs(split.shards[shard]._stored[1], whole.start + skips[rows], ends, ends, seq_len)
         parts = whole[source]
         parts.offset += starts - parts.start
         parts.start, parts.length = starts, cuts - starts
@@ -101,12 +102,13 @@ def _shorten(split: Split, spans: _Spans, skip: int, seq_len: int) -> _Spans:
 
 def _locate_in_shard(shard: Shard, slots: np.ndarray, seq_len: int) -> _Spans:
     """Locate the chunks that start in `slots`. The result's `slot` column indexes `slots`."""
-    _, marks, document_ends = shard.arrays
+    _, marks, document_ends = shard._stored
     windows = slots * seq_len
-    edges = np.stack([windows, np.minimum(windows + seq_len, shard.length) - 1], 1)
-    firsts, lasts = document_ends.searchsorted(edges, side="right").T
+    edges = np.stack([windows, np.minimum(windows + seq_len, shard.length) - 1], 1).ravel()
+    firsts, lasts = document_ends.count_up_to(edges).reshape(-1, 2).T
     documents, owners = _ranges(firsts, lasts - firsts + 1), np.arange(len(slots)).repeat(lasts - firsts + 1)
-    starts, ends = document_ends.take(documents - 1) * (documents > 0), document_ends.take(documents)
+    starts, ends = document_ends.take(np.append(np.maximum(documents - 1, 0), documents)).reshape(2, -1)
+    starts = starts * (documents > 0)
     is_long = ends - starts > seq_len
     sources = np.flatnonzero(~is_long & (starts >= windows[owners]))
     found = sources, starts[sources], ends[sources]

@@ -10,25 +10,28 @@ import numpy as np
 from nexa_ds.corpus.tokenizer import Tokenizer
 
 
-def _token_bytes(tokenizer: Tokenizer) -> np.ndarray:
+class _TextSizes:
     """The UTF-8 bytes of text that each token stands for. A control token, such as a document's end, has none."""
-    backend, letter = tokenizer.backend, tokenizer.encode("a")
-    texts = backend.decode_batch([[*letter, token] for token in range(tokenizer.size)], False)
-    skip = len(tokenizer.decode(letter))  # after a letter, since some decoders drop a leading space
-    sizes = np.array([len(text[skip:].encode()) for text in texts])
-    for token in (token for token, text in enumerate(texts) if "\ufffd" in text):  # it holds part of a character
-        name = backend.id_to_token(token) or ""
-        if "\ufffd" not in name:
-            sizes[token] = 1 if re.fullmatch(r"<0x..>", name) else len(name)
-    control = [token for token, added in backend.get_added_tokens_decoder().items() if added.special]
-    sizes[[*control, tokenizer.end_id]] = 0
-    return sizes
 
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        backend, letter, self._start = tokenizer.backend, tokenizer.encode("a"), tokenizer._start_ids[-1:]
+        texts = backend.decode_batch([[*letter, token] for token in range(tokenizer.size)], False)
+        skip = len(tokenizer.decode(letter))  # after a letter, since some decoders drop a leading space
+        self._sizes = np.array([len(text[skip:].encode()) for text in texts])
+        adds_a_space = tokenizer._decode_after_text(letter) == " a"  # before each text, as SentencePiece does
+        self._added = np.array([adds_a_space and text[skip:].startswith(" ") for text in texts])
+        for token in (token for token, text in enumerate(texts) if "\ufffd" in text):  # it holds part of a character
+            name = backend.id_to_token(token) or ""
+            if "\ufffd" not in name:
+                self._sizes[token] = 1 if re.fullmatch(r"<0x..>", name) else len(name)
+        control = [token for token, added in backend.get_added_tokens_decoder().items() if added.special]
+        self._sizes[[*control, tokenizer.end_id]] = 0
 
-def _nats_and_bytes(losses: np.ndarray, labels: np.ndarray, token_bytes: np.ndarray) -> np.ndarray:
-    """For each token, the loss and the size of the text that it predicts, as [2, tokens]. Both are 0 without any."""
-    sizes = np.where(labels >= 0, token_bytes.take(labels, mode="clip"), 0)
-    return np.stack([np.where(sizes > 0, losses, 0), sizes]).astype(np.float64)
+    def nats_and_bytes(self, tokens: np.ndarray, labels: np.ndarray, losses: np.ndarray) -> np.ndarray:
+        """Each token's loss and the size of the text that it predicts, as [2, tokens]. Both are 0 without any."""
+        sizes = np.where(labels >= 0, self._sizes.take(labels, mode="clip"), 0)
+        added = np.isin(tokens, self._start) & self._added.take(labels, mode="clip")
+        return np.where(sizes > 0, [losses, sizes - added], 0).astype(np.float64)
 
 
 def _bits_per_byte(sums: np.ndarray, domains: Sequence[str]) -> dict[str, Any]:

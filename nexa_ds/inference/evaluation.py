@@ -16,10 +16,10 @@ from nexa_ds.corpus.kept import _saved_corpus
 from nexa_ds.corpus.locate import _passing_notice, locate_corpus
 from nexa_ds.corpus.prepare import Options
 from nexa_ds.corpus.questions import _read_benchmarks
-from nexa_ds.corpus.store import Corpus
+from nexa_ds.corpus.store import Corpus, corpus_parts
 from nexa_ds.errors import InputError, did_you_mean
-from nexa_ds.inference.bits import _BitsByDocument, _nats_and_bytes, _token_bytes
-from nexa_ds.inference.judged import _Judged, _judged
+from nexa_ds.inference.bits import _BitsByDocument, _TextSizes
+from nexa_ds.inference.judged import _check_exists, _Judged, _judged
 from nexa_ds.inference.multiple_choice import _Exam
 from nexa_ds.inference.passages import _passages
 from nexa_ds.inference.preload import _check_dtype
@@ -28,6 +28,8 @@ from nexa_ds.session.saved import _newest_manifest
 from nexa_ds.telemetry.terminal import say
 
 _SPLITS = {"validation": ("validation",), "all": ("train", "validation")}
+_REMEDIES = {"validation": "If the text has no validation documents, pass --split all.", "all": "Raise --seq-len."}
+_UNEQUAL = 0.02
 
 
 def evaluate(
@@ -56,7 +58,11 @@ def _evaluations(
     if split not in _SPLITS:
         raise InputError(f"--split is {split}. {did_you_mean(str(split), _SPLITS)}")
     questions, data = _read_benchmarks(benchmarks, say), data or _own_corpus(models, split)
-    sample = None
+    sample, sizes = None, []
+    for source in models:
+        _check_exists(source)
+    if data and split == "validation" and not corpus_parts(Path(data[0])):
+        say("Only a share of these files is held out here. For text that no model has seen, pass --split all.")
     with tempfile.TemporaryDirectory() as scratch:
         for source in models:
             model = _judged(source, dtype)
@@ -75,8 +81,15 @@ def _evaluations(
                     options = Options(tokenizer=str(model.path))
                     corpus = Corpus(locate_corpus(data, Path(scratch), options, _passing_notice))
                     sample = (tokens_per_domain, length) if tokens_per_domain else None
-                chunks = _passages(corpus, _SPLITS[split], model.tokenizer, source, length, sample)
-                result |= {"split": split, "seq_len": length} | _losses(model, corpus.domains, chunks)
+                chunks = _passages(corpus, _SPLITS[split], model, source, length, sample)
+                result |= {"split": split, "seq_len": length} | _losses(model, corpus.domains, chunks, _REMEDIES[split])
+                sizes.append(result["val_bytes"])
+                if abs(sizes[-1] - sizes[0]) > _UNEQUAL * sizes[0]:
+                    say(
+                        f"Warning: {source} is scored on {sizes[-1]:,} bytes, and {models[0]} on {sizes[0]:,}, so they "
+                        "compare only roughly. The cause is a warning above, or short texts: without a start token, a "
+                        "text's first token is not predicted."
+                    )
             for exam in exams:
                 exam.warn(say)
                 likelihoods = [
@@ -98,19 +111,19 @@ def _own_corpus(models: Sequence[Path], split: str) -> list[str]:
     return []
 
 
-def _losses(model: _Judged, domains: Sequence[str], chunks: Iterable[tuple[int, Chunk]]) -> dict[str, Any]:
+def _losses(model: _Judged, domains: Sequence[str], chunks: Iterable[tuple[int, Chunk]], remedy: str) -> dict[str, Any]:
     """Read the chunks as a stream, so that memory does not follow their number."""
-    (layers, experts), token_bytes, bits = model.routing, _token_bytes(model.tokenizer), _BitsByDocument(domains)
+    (layers, experts), sizes, bits = model.routing, _TextSizes(model.tokenizer), _BitsByDocument(domains)
     sums, choices = np.zeros((2, len(domains))), np.zeros((len(domains), layers, experts))
     for _, passage in groupby(model.read(chunks), lambda read: read[0]):
         own = np.zeros(2)
         for _, chunk, losses, chosen in passage:
-            own += _nats_and_bytes(losses, chunk.labels, token_bytes).sum(1)
+            own += sizes.nats_and_bytes(chunk.tokens, chunk.labels, losses).sum(1)
             sums[:, chunk.domain] += losses.sum(dtype=float), (chunk.labels != IGNORED).sum()
             cells = (chosen + experts * np.arange(layers)[:, None, None]).ravel()
             choices[chunk.domain] += np.bincount(cells, minlength=layers * experts).reshape(layers, experts)
         bits.add(chunk.domain, *own)
     if not sums[1].any():
-        raise InputError("The text has no validation documents. To score every document, pass --split all.")
+        raise InputError(f"No token is left to score. {remedy}")
     totals = TokenSums(torch.tensor(sums[0]), torch.tensor(sums[1]), torch.zeros(0), torch.tensor(choices))
     return totals.evaluation(domains) | bits.result()

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import torch
 
+from nexa_ds.arguments import _check_number
 from nexa_ds.cluster.allocator import release_freed_pages
+from nexa_ds.corpus.tokenizer import _check_prompt
 from nexa_ds.errors import InputError
 from nexa_ds.inference.kv_cache import KeyValuePool
 from nexa_ds.inference.preload import preload
@@ -15,7 +17,7 @@ from nexa_ds.inference.sampling import Sampling, cut_at_stop, pick, settled
 from nexa_ds.keys import key64
 
 _PASS_TOKENS = 1024  # chunked prefill: this many tokens per forward pass, which bounds activations
-_MAX_ROWS = 128
+_MAX_ROWS, _MAX_CACHE_TOKENS = 128, 2**26
 _ALLOCATED_TOKENS = 32_768  # by default; a longer context gets its cache when a request needs it
 _MATMUL_SHAPES = 96
 _GREEDY = Sampling()
@@ -49,6 +51,7 @@ class Generator:
     """
 
     def __init__(self, path: str | Path, dtype: str = "auto", cache_tokens: int | None = None) -> None:
+        _check_number("--cache-tokens", cache_tokens or None, 1, _MAX_CACHE_TOKENS)
         # The CPU's matmul library keeps code for each shape that it has met, 300 MB of it by default. It reads
         # these limits at the process's first matmul.
         for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
@@ -94,6 +97,8 @@ class Generator:
                 list(self._decode([ids], [Completion("")], [0], Sampling(max_new_tokens=2)))
 
     def _chat_ids(self, messages: list[dict[str, str]]) -> list[int]:
+        for message in messages:
+            _check_prompt(message["content"])
         try:
             return self.tokenizer._chat_ids(messages)
         except ValueError as error:
@@ -105,6 +110,7 @@ class Generator:
         return self.tokenizer._decode_after_text(ids) if result.prompt and not chat else self.tokenizer.decode(ids)
 
     def _encode(self, prompt: str, index: int, sampling: Sampling, chat: bool) -> list[int]:
+        _check_prompt(prompt)
         ids = self._chat_ids([{"role": "user", "content": prompt}]) if chat else self.tokenizer._prompt_ids(prompt)
         for limit, what in ((self.context, "the model's context"), (self._cache_tokens, "the cache (--cache-tokens)")):
             if len(ids) + sampling.max_new_tokens > limit:

@@ -10,7 +10,7 @@ import torch
 from nexa_ds.batching.packing import pack
 from nexa_ds.checkpoint.hub import _hub_model, _hub_settings, _is_hub_name
 from nexa_ds.checkpoint.stock_settings import _model_in
-from nexa_ds.checkpoint.store import is_export
+from nexa_ds.checkpoint.store import candidates, is_export, no_model
 from nexa_ds.cluster.devices import _usable_gpus
 from nexa_ds.corpus.chunks import IGNORED, Chunk
 from nexa_ds.corpus.tokenizer import load_tokenizer
@@ -23,6 +23,7 @@ from nexa_ds.model.routing import ownership
 from nexa_ds.telemetry.terminal import say
 
 _OPEN_SEQ_LEN = 4096  # the default for a model that does not say how long its training chunks were
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "context_length")
 _Tag = TypeVar("_Tag")
 
 
@@ -34,7 +35,7 @@ class _Judged:
     def __init__(self, source: Path, dtype: str) -> None:
         self._model, stored = preload(source, dtype)
         self.path, self.tokenizer, self.manifest = stored.path, stored.tokenizer, stored.manifest
-        self.stored = stored
+        self.stored, self.is_nexas = stored, stored._is_nexas
         self.context = stored.model._longest_chunk
         self.seq_len = stored.seq_len if stored._is_nexas else min(self.context, _OPEN_SEQ_LEN)
         self.routing = stored.model.num_hidden_layers, stored.model.num_experts
@@ -91,7 +92,8 @@ class _StockJudged(_Judged):
                 "Nexa runs no code that comes with a model. Choose another."
             ) from None
         self._model, self.tokenizer, self.manifest = model.to(device).eval(), load_tokenizer(self.path), {}
-        self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _OPEN_SEQ_LEN
+        limits = (getattr(model.config.get_text_config(), key, None) for key in _CONTEXT_KEYS)
+        self.context, self.is_nexas = next(filter(None, limits), _OPEN_SEQ_LEN), False
         self.seq_len, self.routing = min(self.context, _OPEN_SEQ_LEN), (0, 0)
         if self._sees_ahead():
             raise InputError(
@@ -128,6 +130,13 @@ class _StockJudged(_Judged):
             losses.update(zip(alike, own.view(-1, width).cpu().numpy(), strict=True))
             order = order[len(alike) :]
         return [(losses[index][: len(chunk.tokens)], np.zeros((0, 0, 0), int)) for index, chunk in enumerate(chunks)]
+
+
+def _check_exists(source: Path) -> None:
+    if _is_hub_name(source):
+        _hub_settings(str(source))
+    elif not is_export(source) and not candidates(source):
+        raise no_model(source)
 
 
 def _judged(source: Path, dtype: str) -> _Judged:

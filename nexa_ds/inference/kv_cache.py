@@ -1,11 +1,15 @@
 """The KV cache, and the attention function that uses it."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
+
+from nexa_ds.errors import InputError
+from nexa_ds.telemetry.host import Cgroup, host_memory
 
 
 class KeyValuePool:
@@ -16,13 +20,24 @@ class KeyValuePool:
         self._heads, self._size = config.num_key_value_heads, config.head_dim
         # Zeros, so that the pages are committed now and masked positions never hold NaN.
         shape = (config.num_hidden_layers, 2, tokens * self._heads * self._size)
+        _check_room(tokens, math.prod(shape) * model.dtype.itemsize, model.device)
         self._buffer = torch.zeros(shape, dtype=model.dtype, device=model.device)
 
     def lend(self, rows: int, length: int) -> Tensor:
         """Return a view for one batch: [layers, key or value, rows, heads, length, head size]."""
         if (size := rows * length * self._heads * self._size) > self._buffer.shape[-1]:
+            _check_room(rows * length, size * self._buffer[..., 0].nbytes, self._buffer.device)
             self._buffer = self._buffer.new_zeros(*self._buffer.shape[:-1], size)
         return self._buffer[..., :size].unflatten(-1, (rows, self._heads, length, self._size))
+
+
+def _check_room(tokens: int, size: int, device: torch.device) -> None:
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host_memory(Cgroup(), 1).free_bytes
+    if size > free:
+        raise InputError(
+            f"A cache of {tokens:,} tokens takes {size / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB are free. "
+            "Lower --cache-tokens."
+        )
 
 
 def _attend(

@@ -1,5 +1,6 @@
 """Score multiple-choice questions by likelihood, as lm-evaluation-harness does."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from nexa_ds.corpus.chunks import IGNORED, Chunk
 from nexa_ds.corpus.questions import _Question
 from nexa_ds.corpus.tokenizer import Tokenizer
 from nexa_ds.errors import InputError
+from nexa_ds.keys import key64
 
 
 class _Exam:
@@ -17,6 +19,7 @@ class _Exam:
 
     def __init__(self, name: str, questions: Sequence[_Question], tokenizer: Tokenizer, seq_len: int) -> None:
         self.name, self._questions, self._seq_len = name, questions, seq_len
+        self.fingerprint = f"{key64(json.dumps(questions)):016x}"
         self.chunks: list[Chunk] = []
         self._places: dict[tuple[str, str], int] = {}  # equal choices share a chunk, so that they tie exactly
         self._shortened = 0
@@ -57,4 +60,5 @@ class _Exam:
             "stderr": math.sqrt(accuracy * (1 - accuracy) / (count - 1)) if count > 1 else None,
             "accuracy_norm": normalised,
             "chance": sum(1 / len(question.choices) for question in self._questions) / count,
+            "fingerprint": self.fingerprint,
         }

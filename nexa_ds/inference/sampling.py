@@ -6,6 +6,8 @@ import torch
 
 from nexa_ds.errors import InputError
 
+_MAX_STOP_CHARS = 4096
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -24,6 +26,8 @@ class Sampling:
             raise InputError("Use max_new_tokens from 1, temperature and top_k from 0, and top_p above 0 and up to 1.")
         if "" in self.stop:
             raise InputError("A stop string is empty. Give it some text, or leave it out.")
+        if max(map(len, self.stop), default=0) > _MAX_STOP_CHARS:
+            raise InputError(f"A stop string is over the limit of {_MAX_STOP_CHARS:,} characters. Shorten it.")
 
 
 def pick(logits: torch.Tensor, sampling: Sampling, draws: torch.Tensor) -> torch.Tensor:
@@ -31,7 +35,7 @@ def pick(logits: torch.Tensor, sampling: Sampling, draws: torch.Tensor) -> torch
     if not sampling.temperature:
         return logits.argmax(-1)
     ranked, tokens = logits.float().topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
-    probabilities = ((ranked - ranked[:, :1]) / sampling.temperature).softmax(-1)
+    probabilities = ((ranked - ranked[:, :1]) / min(max(sampling.temperature, 1e-30), 1e30)).softmax(-1)
     probabilities *= probabilities.cumsum(-1) - probabilities < sampling.top_p
     ladder = probabilities.cumsum(-1)
     return tokens.gather(1, torch.searchsorted(ladder, draws[:, None].to(ladder) * ladder[:, -1:]))[:, 0]

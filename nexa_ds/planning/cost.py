@@ -45,7 +45,7 @@ def _token_flops(config: RunConfig, seq_len: int | None = None) -> int:
 def _seconds(config: RunConfig, pace: _Pace, ranks: int, domains: int = 1) -> float:
     nexa, token_seconds = config.nexa, _token_flops(config) / (pace.flops * ranks)
     evaluations = -(-nexa.steps // nexa.eval.every) if nexa.eval.every else 1
-    forward = domains * nexa.eval.tokens_per_domain * token_seconds / 3
+    forward = domains * nexa.eval._sample_tokens(domains) * token_seconds / 3
     training = _tokens_by_step(nexa.batch, nexa.steps) * token_seconds
     return pace.start_seconds + training + evaluations * (pace.evaluation_seconds or forward)
 
@@ -65,7 +65,7 @@ def _measured(run: Path) -> _Measured:
         last = min(last, start["step"])
     else:
         raise InputError(
-            f"No job of {run} has taken {_FEWEST_STEPS} steps, so its speed is not known. Measure it with "
+            f"The logs of {run} show no job of {_FEWEST_STEPS} steps, so its speed is not known. Measure it with "
             "`nexa pretrain --stop-after 20` and the run's flags."
         )
     early, steady = steps[: min(20, len(steps) // 3)], steps[min(20, len(steps) // 3) :]
@@ -80,7 +80,7 @@ def _measured(run: Path) -> _Measured:
     warming = max(0, sum(row["step_seconds"] for row in early) - work(early) / rate)
     timed = [event["seconds"] for event in events if event["kind"] == "evaluation" and event["step"] <= last]
     pace = _Pace(rate / ranks, start["time"] - start.get("launched", start["time"]) + warming, *timed[-1:])
-    mfu = mean(row["mfu"] for row in steady)
+    mfu = mean(row.get("mfu") or 0 for row in steady)
     return _Measured(config, pace, ranks, len(steps), mfu, start.get("device"), start.get("compiled"))
 
 

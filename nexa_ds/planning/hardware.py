@@ -55,7 +55,7 @@ def _datasheet_flops(gpu_name: str) -> float | None:
 def _gpu_named(typed: str) -> _Gpu:
     """Look a GPU up by a name such as H100, A100-80GB or RTX4090. A size in the name is its memory."""
     spaced = re.sub(r"RTX(?=\w)", "RTX ", typed.upper().replace("_", " "))
-    words, size = set(re.split(r"[\s-]+", spaced)), re.search(r"(\d{1,3}) ?GI?B\b", spaced)
+    words, size = set(re.split(r"[\s-]+", spaced)), re.search(r"[\s-](\d{2,3}) ?(GI?B|G)?\b", spaced)
     name = next((name for name in _TERAFLOPS if words >= set(name.split())), None)
     if name is None or words & _OTHER_PRODUCTS:
         raise InputError(

@@ -7,15 +7,17 @@ from typing import Any
 
 from nexa_ds.checkpoint.hub import _is_hub_name
 from nexa_ds.config import RunConfig, parse_config
-from nexa_ds.corpus.locate import _passing_notice, locate_corpus
+from nexa_ds.corpus.locate import _check_tokenizer, _passing_notice, locate_corpus
 from nexa_ds.corpus.prepare import Options
 from nexa_ds.corpus.store import Corpus
+from nexa_ds.corpus.tokenizer import load_tokenizer
 from nexa_ds.dispatch.mixture import _mixtures
 from nexa_ds.errors import InputError
 from nexa_ds.model.sizes import _pays_to_compile
 from nexa_ds.planning.cost import _checkpoint_bytes, _checkpoints_at_most, _Measured, _Pace, _seconds
 from nexa_ds.planning.epochs import _epochs, _repetition_warning, _suggestion, _tokens_by_step
 from nexa_ds.planning.hardware import _Gpu
+from nexa_ds.planning.layout import _FULL_SPEED_TOKENS
 
 
 def _data_report(
@@ -27,6 +29,8 @@ def _data_report(
     with tempfile.TemporaryDirectory() as scratch:
         options = Options(tokenizer=tokenizer, vocab_size=nexa.data.vocab_size)
         corpus = Corpus(locate_corpus(data, Path(scratch), options, _passing_notice))
+        if tokenizer:
+            _check_tokenizer(corpus.paths, load_tokenizer(tokenizer), source)
         vocab_size, sizes = nexa.model.vocab_size or corpus.tokenizer.size, corpus.split("train", 1).tokens
     epochs = _epochs(nexa, _mixtures(nexa, corpus.domains, sizes), corpus.domains, sizes)
     report = {
@@ -55,6 +59,8 @@ def _cost_report(
             f"This assumes {mfu:.0%} MFU of the {gpu.name}'s {gpu.flops / 1e12:,.0f} TFLOP/s, which is a guess: small "
             "models and batches reach less. To measure it, train with --stop-after 20, and pass --from-run RUN."
         )
+    if speed and not isinstance(speed, _Measured) and (share := config.nexa.batch.tokens // ranks) < _FULL_SPEED_TOKENS:
+        basis += f" Warning: a GPU gets only {share:,} tokens a step, so expect far less than that MFU."
     each, count = _checkpoint_bytes(config), _checkpoints_at_most(config, seconds or 0)
     return {
         "steps": config.nexa.steps,

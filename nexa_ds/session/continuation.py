@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.checkpoint.lineage import _begun, _lineage_in
-from nexa_ds.checkpoint.restore import _recipe_changes, _resumed_state
+from nexa_ds.checkpoint.restore import _recipe_changes
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.corpus.kept import _saved_corpus
@@ -65,14 +65,16 @@ def _fresh_start(
 
 
 def _continued(
-    checkpoint: Path,
     manifest: dict[str, Any],
     config: RunConfig,
     corpus: Corpus,
     run: Path,
     lowered_lr: float | None = None,
 ) -> tuple[StartingPoint, list[_Notice]]:
-    """Go on from a checkpoint with `config` and `corpus`, which may be others. A rollback sets `lowered_lr`."""
+    """Go on from a checkpoint with `config` and `corpus`, which may be others. A rollback sets `lowered_lr`.
+
+    The caller opens the `sources`.
+    """
     was, saved, old = (
         manifest["corpus"],
         Progress.from_json(manifest["progress"]),
@@ -97,7 +99,7 @@ def _continued(
     start = replace(
         start,
         progress=replace(progress, bridge=bridge),
-        sources=_resumed_state(checkpoint, manifest),
+        sources={},
         init_from=manifest["init_from"],
         reading=reading,
         branch_from=manifest.get("branch_from"),

@@ -8,10 +8,12 @@ from typing import Any
 
 from nexa_ds.corpus.kept import _SOURCES, _extended_corpus, _note_sources, _saved_corpus
 from nexa_ds.corpus.locate import locate_corpus
+from nexa_ds.corpus.long_prompts import _count
+from nexa_ds.corpus.manifest import _read_manifest
 from nexa_ds.corpus.matching import _difference
 from nexa_ds.corpus.prepare import Options
 from nexa_ds.corpus.sources import _all_files
-from nexa_ds.corpus.store import Corpus, _read_manifest, corpus_parts, is_corpus
+from nexa_ds.corpus.store import Corpus, corpus_parts, is_corpus
 from nexa_ds.corpus.tokenizer import Tokenizer
 from nexa_ds.errors import InputError
 from nexa_ds.session.branch import _link_folder
@@ -55,6 +57,19 @@ def _next_corpus(
     ]
     options = Options(vocab_size=vocab_size, tokenizer=str(run.resolve()))
     return _extended_corpus(request.data, kept, run / "corpus", options, notify, progress)
+
+
+def _surveyed(paths: list[Path], seq_len: int, tokenizer: Tokenizer | None = None) -> Corpus:
+    """Open a corpus, and find out all that a start asks of its files, so that the other ranks need open none.
+
+    `tokenizer` takes the place of the corpus's own.
+    """
+    corpus = Corpus(paths)
+    corpus.tokenizer = tokenizer or corpus.tokenizer
+    for shard in corpus.split("train", seq_len).shards:
+        if shard._identity and shard._has_conversations:
+            _count(shard, seq_len)
+    return corpus
 
 
 def _is_corpus_of(manifest: dict[str, Any], paths: list[Path]) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.checkpoint.lineage import _begun, _experts_of, _lineage_of
+from nexa_ds.checkpoint.rank_files import _RankFiles
 from nexa_ds.checkpoint.restore import _recipe_changes, _resumed_state, check_resume, newest_usable
 from nexa_ds.checkpoint.store import _has_diverged, clear_unfinished, read_manifest, step_directory
 from nexa_ds.checkpoint.stored import open_model
@@ -27,12 +28,13 @@ from nexa_ds.session.corpora import (
     _first_corpus,
     _is_corpus_of,
     _next_corpus,
+    _surveyed,
     _take_parents_corpus,
 )
 from nexa_ds.session.init_weights import _initial_weights
 from nexa_ds.session.recovery import _last_healthy, _supersede
 from nexa_ds.session.request import Request
-from nexa_ds.session.saved import _RECORD, _parse_branch, _record_of
+from nexa_ds.session.saved import _RECORD, _parse_branch, _record_of, _write_record
 from nexa_ds.session.starting_point import StartingPoint
 from nexa_ds.telemetry import logs
 from nexa_ds.telemetry.recorder import Recorder
@@ -67,9 +69,9 @@ def find_starting_point(
     All ranks call it. No checkpoint, log or setting of the run changes until every check has passed.
     """
     request, run = team.from_first(request._as_last_started), request.out
-    opening = _Opening(request, team, recorder, stopping)
+    opening = _Opening(request, team, recorder, stopping, _RankFiles())
     was_saved = team.from_first(lambda: any(event["kind"] == "checkpoint" for event in logs.read_log(run, "events")))
-    checkpoint = newest_usable(run, team, was_saved, lambda message: recorder.event("damage", message))
+    checkpoint = newest_usable(run, team, was_saved, lambda message: recorder.event("damage", message), opening.files)
     with watchdog.paused():
         if not checkpoint and (parent := request.branch_from):
             anneals = bool(request.anneal)
@@ -77,6 +79,11 @@ def find_starting_point(
         start, notices = opening.go_on(checkpoint, config) if checkpoint else opening.begin(config)
         team.from_first(lambda: opening.take_directory(start, config))
     recorder.step, recorder._steps = start.progress.step, start.config.nexa.steps
+    if unchecked := [path for path, part in start.corpus._parts.items() if not part.has_checksums]:
+        path = unchecked[0].parent if unchecked[0].name.startswith("part-") else unchecked[0]
+        recorder.say(
+            f"{path} has no checksums, so damage could go unseen. To add them: nexa verify {path} --add-checksums"
+        )
     for kind, message in notices:
         recorder.event(kind, message)
     return start
@@ -90,6 +97,7 @@ class _Opening:
     team: Team
     recorder: Recorder
     stopping: Callable[[], bool]
+    files: _RankFiles
 
     def begin(self, config: RunConfig) -> tuple[StartingPoint, list[_Notice]]:
         """Start at step 0, with fresh weights or those of `init_from`."""
@@ -104,7 +112,7 @@ class _Opening:
         paths = self.team.from_first(lambda: _first_corpus(request, config.nexa.data.vocab_size, say, self._check_stop))
         if parent:
             self.team.from_first(lambda: _check_tokenizer(paths, parent.tokenizer, source, not parent._is_nexas))
-        corpus = Corpus(paths)
+        corpus = self.team.from_first(lambda: _surveyed(paths, config.nexa.batch.seq_len))
         config = _with_vocabulary(config, corpus.tokenizer.size)
         start, notices = _fresh_start(config, corpus, _experts_of(parent) if parent else {})
         start = replace(start, data_names=_data_names(request.data))
@@ -143,8 +151,7 @@ class _Opening:
         owner = _parse_branch(request.branch_from)[0] if is_new and request.branch_from else run
         if not team.from_first(lambda: _is_corpus_of(manifest, paths)):
             team.from_first(lambda: _check_tokenizer(paths, tokenizer, owner))
-        corpus = Corpus(paths)
-        corpus.tokenizer = tokenizer  # the run saves this one
+        corpus = team.from_first(lambda: _surveyed(paths, config.nexa.batch.seq_len, tokenizer))
         config = _with_vocabulary(config, tokenizer.size)
         earlier, reason = team.from_first(lambda: _earlier_checkpoint(run, checkpoint, manifest, config))
         allowed = request.allow_changes or bool(request.branch_from and manifest.get("is_branch_point"))
@@ -155,7 +162,7 @@ class _Opening:
         if earlier:
             checkpoint, manifest = earlier, read_manifest(earlier)
         _check_steps_are_left(manifest, config, corpus, owner)
-        start, notices = _continued(checkpoint, manifest, config, corpus, run)
+        start, notices = _continued(manifest, config, corpus, run)
         if _has_diverged(checkpoint) and not is_new:
             notices.append(("resume", f"Warning: {checkpoint.name} had diverged, and the run goes on from it."))
         names = _data_names(request.data) if request.data else accepted["corpus"].get("names", [])
@@ -167,8 +174,9 @@ class _Opening:
         notices += _other_changes(accepted["config"], config)
         if is_new:
             own = team.from_first(lambda: self._settle_branch(checkpoint, start, config))
-            start = replace(start, sources=_resumed_state(own, manifest))
+            start = replace(start, sources=_resumed_state(own, manifest, team, self.files))
             return start, [("branch", f"Branching from {owner} at step {start.progress.step}."), *notices]
+        start = replace(start, sources=_resumed_state(checkpoint, manifest, team, self.files))
         return start, [*notices, ("resume", f"Resuming from step {start.progress.step}.")]
 
     def take_directory(self, start: StartingPoint, asked: RunConfig) -> None:
@@ -198,7 +206,7 @@ class _Opening:
 
     def _write_record(self, start: StartingPoint, asked: RunConfig) -> None:
         run = self.request.out
-        write_json(run / _RECORD, start.description(run) | {"request": self.request._to_record(asked)})
+        _write_record(run, start.description(run) | {"request": self.request._to_record(asked)})
 
     def _check_stop(self, done: int, total: int) -> None:
         if self.stopping():

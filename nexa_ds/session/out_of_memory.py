@@ -1,9 +1,12 @@
 """Choose what to do when a micro-batch runs out of memory (OOM)."""
 
 import traceback
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn, cast
+
+import torch.distributed as dist
 
 from nexa_ds.batching.shaper import Shaper
 from nexa_ds.cluster.rescue import MICRO_TOKENS_CAP, RETURN_FREED_PAGES, Rescue, _SaveAndRaise, is_out_of_memory
@@ -34,7 +37,9 @@ class _OutOfMemory:
         self._rescue = (
             Rescue(notes, log_and_save, log_and_fail, seconds) if fail else _SaveAndRaise(notes, log_and_save)
         )
-        run.watchdog.on_poll = self._rescue.join_if_started
+        prefix = run.world.team.from_first(lambda: uuid.uuid4().hex)
+        self._rescue._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        run.watchdog.on_poll = self._rescue._poll
 
     @contextmanager
     def handled(self, step: int) -> Iterator[None]:

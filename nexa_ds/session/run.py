@@ -8,12 +8,17 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+import torch
 
 from nexa_ds.batching.packing import MicroBatch, pack
 from nexa_ds.batching.schedules import step_sizes
+from nexa_ds.checkpoint.rank_files import _RankFiles
+from nexa_ds.checkpoint.restore import _resumed_state
 from nexa_ds.checkpoint.saver import Saver
 from nexa_ds.checkpoint.store import _mark_diverged, read_manifest
+from nexa_ds.checkpoint.tensors import RangeReader
 from nexa_ds.cluster.ranks import Team
 from nexa_ds.cluster.stopping import Stop
 from nexa_ds.corpus.chunks import Chunk
@@ -97,6 +102,19 @@ class _Run:
             self.save(wait=True)
         self._pause_clocks()
 
+    def next_batch(self) -> Step:
+        """Take the next global batch. If any rank cannot read its share, all save the last finished step and stop."""
+        team, batch, failure = self.opened.world.team, None, None
+        try:
+            batch = next(self.dataloader)
+        except NexaError as error:
+            failure = error
+        if team._sum(torch.tensor([float(bool(failure))])).item():
+            failure = next(filter(None, team.gather(failure)))
+            self.save(wait=True)
+            raise type(failure)(f"{failure} The run is saved at step {self.state.step}, and the same command resumes.")
+        return cast(Step, batch)
+
     def packed(self, micro_batches: Sequence[Sequence[Chunk]], training: bool = True) -> Iterator[MicroBatch]:
         """Pack each micro-batch as the engine asks for it."""
         rank, parts = self.opened.world.team.rank, self._nexa.sequence_parallel
@@ -144,7 +162,10 @@ class _Run:
         rate = _safer_rate(start, state, manifest)
         with self.opened.watchdog.paused():
             self.opened.world.team.from_first(lambda: _discard_after(run, manifest["step"]))
-            earlier, _ = _continued(checkpoint, manifest, start.config, start.corpus, run, rate)
+            earlier, _ = _continued(manifest, start.config, start.corpus, run, rate)
+            earlier = replace(
+                earlier, sources=_resumed_state(checkpoint, manifest, self.opened.world.team, _RankFiles())
+            )
             progress = replace(earlier.progress, rollbacks=state.rollbacks + 1)
             self.start = _with_its_stage(
                 replace(earlier, progress=progress, data_names=start.data_names), manifest, run
@@ -234,6 +255,8 @@ class _Run:
 def _load_state(engine: Engine, start: StartingPoint) -> Progress:
     """Load the starting weights and optimizer state into the engine, and return the rest of the state."""
     engine.load(start.sources, start.progress.updates)
+    if isinstance(weights := start.sources["weight"], RangeReader):
+        weights._close()
     engine.loss_scale = start.progress.loss_scale
     return replace(start.progress, loss_scale=engine.loss_scale)
 

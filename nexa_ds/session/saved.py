@@ -7,10 +7,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.checkpoint.store import Damaged, _has_diverged, candidates, checkpoints_of, is_export, read_manifest
+from nexa_ds.checkpoint.store import (
+    Damaged,
+    _content_digest,
+    _has_diverged,
+    candidates,
+    checkpoints_of,
+    is_export,
+    read_manifest,
+)
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.config.loading import _check_same_version, merge
 from nexa_ds.errors import InputError
+from nexa_ds.files import write_json
 
 _RECORD = "run.json"
 
@@ -20,11 +29,16 @@ def _record_of(run: Path) -> dict[str, Any]:
 
     It has the keys of a manifest's description, and `request`. Without a sound one, the newest manifest stands in.
     """
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         record = json.loads((run / _RECORD).read_bytes())
-        _ = record["config"]["nexa"], record["corpus"]["paths"], record["request"]
-        return record
+        if record.pop("sha256") == _content_digest(record):
+            return record
     return _newest_manifest(run)
+
+
+def _write_record(run: Path, record: dict[str, Any]) -> None:
+    content = json.loads(json.dumps(record))
+    write_json(run / _RECORD, content | {"sha256": _content_digest(content)})
 
 
 def _newest_manifest(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -136,7 +137,8 @@ def _latest_metrics(run: _OpenRun) -> dict[str, Any]:
     step = run.start.progress.step
 
     def read() -> dict[str, Any]:
-        rows = (row for name in ("metrics", "evals") for row in logs.read_log(run.out, name) if row["step"] == step)
+        lasts = (islice(logs._rows_backwards(run.out / f"{name}.jsonl"), 1) for name in ("metrics", "evals"))
+        rows = (row for last in lasts for row, _ in last if row["step"] == step)
         return {key: value for row in rows for key, value in row.items() if key != "seconds_left"}
 
     return {"step": step} | run.world.team.from_first(read)

@@ -12,9 +12,10 @@ from nexa_ds.corpus.chunks import Chunk
 from nexa_ds.corpus.questions import _read_benchmarks
 from nexa_ds.dispatch.order import validation_chunks
 from nexa_ds.errors import InputError
-from nexa_ds.inference.bits import _bits_per_byte, _nats_and_bytes, _token_bytes
+from nexa_ds.inference.bits import _bits_per_byte, _TextSizes
 from nexa_ds.inference.multiple_choice import _Exam
 from nexa_ds.session.startup import _OpenRun
+from nexa_ds.telemetry import logs
 
 if TYPE_CHECKING:
     from nexa_ds.session.run import _Run
@@ -34,7 +35,7 @@ class _Validation:
         text = np.zeros((len(domains) + 1, 2))  # each domain's nats and bytes; the last row is for padding
 
         def count(batch: MicroBatch, losses: torch.Tensor) -> None:
-            own = _nats_and_bytes(losses.cpu().numpy(), batch.labels.cpu().numpy(), self._token_bytes)
+            own = self._sizes.nats_and_bytes(*(part.cpu().numpy() for part in (batch.tokens, batch.labels, losses)))
             np.add.at(text, batch.domains.cpu().numpy(), own.T)
 
         with run.engine.objective._showing_losses_to(count):
@@ -46,8 +47,8 @@ class _Validation:
         return evaluation
 
     @cached_property
-    def _token_bytes(self) -> np.ndarray:
-        return _token_bytes(self._corpus.tokenizer)
+    def _sizes(self) -> _TextSizes:
+        return _TextSizes(self._corpus.tokenizer)
 
     def _read(self) -> tuple[list[Chunk], list[_Exam]]:
         start, recorder, corpus = self._opened.start, self._opened.recorder, self._corpus
@@ -57,11 +58,20 @@ class _Validation:
             exams = [_Exam(name, own, corpus.tokenizer, nexa.batch.seq_len) for name, own in benchmarks.items()]
         except InputError as error:
             raise InputError(f"{error} To train without benchmarks, pass --set 'nexa.eval.benchmarks=[]'.") from None
+        last, _ = next(logs._rows_backwards(self._opened.out / "evals.jsonl"), ({}, 0))
         for exam in exams:
+            if last.get("benchmarks", {}).get(exam.name, {}).get("fingerprint", exam.fingerprint) != exam.fingerprint:
+                recorder.event(
+                    "data", f"Warning: {exam.name} has changed, so its scores do not compare with earlier ones."
+                )
             exam.warn(lambda message: recorder.event("data", message))
         keys = [start.reading.histories[name].groups[0].key for name in corpus.domains]
         split = corpus.split("validation", nexa.batch.seq_len)
-        return validation_chunks(split, nexa.eval.tokens_per_domain, keys), exams
+        if (tokens := nexa.eval._sample_tokens(sum(map(bool, split.slots)))) < min(
+            nexa.eval.tokens_per_domain, max(split.tokens)
+        ):
+            recorder.say(f"Evaluations read {tokens:,} tokens of each domain, to stay within nexa.eval.max_tokens.")
+        return validation_chunks(split, tokens, keys), exams
 
 
 def _log_likelihoods(run: "_Run", chunks: Sequence[Chunk]) -> list[float]:

@@ -12,7 +12,7 @@ from random import Random
 
 from nexa_ds.corpus.fields import HELD_OUT
 from nexa_ds.errors import InputError, did_you_mean
-from nexa_ds.files import is_vacant, write_text
+from nexa_ds.files import _drafting, is_vacant, publish, write_text
 from nexa_ds.keys import key64
 from nexa_ds.tasks.base import Example, Task
 
@@ -57,11 +57,18 @@ def make_task(
             f"That leaves {len(train)} examples to train on and {len(test)} to test. Give more, "
             "or change --test-fraction."
         )
-    out.mkdir(parents=True, exist_ok=True)
-    domain = name.rpartition(":")[2]
-    for split, examples in (("train", train), ("test", test)):
-        labels = {"domain": domain} | ({HELD_OUT: True} if split == "test" else {})
-        write_text(out / f"{split}.jsonl", "".join(json.dumps(asdict(one) | labels) + "\n" for one in examples))
+    with _drafting(out.resolve()) as draft:
+        if not is_vacant(out):
+            raise InputError(f"Another job has written {out} meanwhile. Choose another --out.")
+        draft.mkdir()
+        for split, examples in (("train", train), ("test", test)):
+            labels = {"domain": name.rpartition(":")[2]} | ({HELD_OUT: True} if split == "test" else {})
+            write_text(draft / f"{split}.jsonl", "".join(json.dumps(asdict(one) | labels) + "\n" for one in examples))
+        if out.exists():  # it may be somebody's working directory
+            for split in ("test", "train"):
+                (draft / f"{split}.jsonl").rename(out / f"{split}.jsonl")
+        else:
+            publish(draft, out.resolve())
     return len(train), len(test)
 
 

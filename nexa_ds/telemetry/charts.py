@@ -76,7 +76,7 @@ def _overlays(runs: Sequence[_Followed]) -> list[dict[str, Any]]:
     for name in dict.fromkeys(name for run in runs for row in run.evals.rows for name in row.get("benchmarks", ())):
         traces = each(lambda run, label, name: _evaluated(run, label, "benchmarks", name, "accuracy"), name)
         charts.append(_curves(f"Benchmark: {name}", traces, "accuracy", runs))
-        charts[-1]["layout"]["yaxis"]["tickformat"] = ".1~%"
+        charts[-1]["layout"]["yaxis"] |= {"tickformat": ".1~%", "minallowed": 0, "maxallowed": 1.02}
     charts.append(_curves("Learning rate", each(_column, "lr"), "", runs))
     charts.append(_curves("Throughput", each(_column, "tokens_per_second"), "tokens a second"))
     for chart in charts[-2:]:

@@ -44,12 +44,17 @@ class _Followed:
     def summary(self) -> dict[str, Any]:
         state = _run_state(self._run, self.events.rows, self.metrics.rows)
         shown = [event for event in self.events.rows[-2 * _EVENTS :] if event["kind"] != "evaluation"]
-        problem = f"{self._run}/config.json is missing or does not parse, so the run's length and settings are unknown."
+        if (
+            not self.events.rows
+            and self.metrics.rows
+            and self.metrics.rows[-1]["step"] == self.settings.get("nexa.steps")
+        ):
+            state = state._replace(name="finished", reason="")
         return {
             "name": self.name,
             "state": state._asdict(),
             "origin": self._origin(),
-            "problems": [problem] * bool(self.metrics.rows and not self.settings),
+            "problems": self._problems(),
             "headline": self._headline(state.name == "training"),
             "health": [check._asdict() for check in health(self.ranks.rows)],
             "domains": self.domains(),
@@ -67,6 +72,21 @@ class _Followed:
             own = ", ".join(map(str, self.experts.get(name, ())))
             rows.append({"name": name, "loss": loss, "bits": bits, "own": own, "used": ", ".join(used)})
         return sorted(rows, key=lambda row: -np.inf if row["loss"] is None else -row["loss"])
+
+    def _problems(self) -> list[str]:
+        logs = {"metrics": self.metrics, "evals": self.evals, "events": self.events}
+        problems = [
+            f"{name}.jsonl has {log.bad_lines:,} damaged line(s), which are left out."
+            for name, log in logs.items()
+            if log.bad_lines
+        ]
+        if self.metrics.rows and not self.settings:
+            problems.append("config.json is missing or does not parse, so the run's length and settings are unknown.")
+        if self.metrics.rows and not self.events.rows:
+            problems.append("events.jsonl is missing or empty, so the state may be wrong.")
+        if self.evals.rows and not self.metrics.rows:
+            problems.append("metrics.jsonl is missing or empty, so no steps are shown.")
+        return problems
 
     def _read_settings(self) -> None:
         self.settings, self.experts, self.stages = {}, {}, []

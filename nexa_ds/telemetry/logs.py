@@ -2,6 +2,7 @@
 
 import json
 import math
+import mmap
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -52,9 +53,20 @@ def rewind(run: Path, step: int) -> None:
     for name in (*_BY_STEP, "events"):
         path = run / f"{name}.jsonl"
         if path.exists():
-            os.truncate(
-                path, max((end for row, end in _rows(path) if name == "events" or row["step"] <= step), default=0)
-            )
+            kept = (end for row, end in _rows_backwards(path) if name == "events" or row["step"] <= step)
+            os.truncate(path, next(kept, 0))
+
+
+def _rows_backwards(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """As `_rows`, from the last one on, so that a resume takes no longer for a long run."""
+    if not path.exists() or not (end := path.stat().st_size):
+        return
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), end, prot=mmap.PROT_READ) as text:
+        while end:
+            start = text.rfind(b"\n", 0, end - 1) + 1
+            if row := _parsed(text[start:end], path.stem):
+                yield row, end
+            end = start
 
 
 def _rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from nexa_ds.files import _is_locked
+from nexa_ds.locks import _is_locked
 
 _START_ERROR = Path(".notes", "start-error")
 _ENDINGS = {

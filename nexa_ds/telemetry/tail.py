@@ -36,6 +36,7 @@ class _Tail:
     def _start_over(self) -> None:
         self._end, self._last = 0, b""
         self.rows: Any = []
+        self.bad_lines = 0
 
     def _read(self, file: Any) -> None:
         for row in self._whole_lines(file):
@@ -49,6 +50,8 @@ class _Tail:
             self._end, self._last = self._end + len(line), line
             if row := _parsed(line, self._path.stem):
                 yield row
+            else:
+                self.bad_lines += 1
 
     def _add(self, row: _Row) -> None:
         self.rows.append(row)

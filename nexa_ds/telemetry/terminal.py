@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import sys
 import time
 import warnings
@@ -14,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 _LINE_SECONDS = 10.0
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class _Console(Console):
@@ -37,9 +39,12 @@ def quiet_libraries() -> None:
 
 def _printable(text: str) -> str:
     """Spell out control characters, which a terminal would obey."""
-    if text.isprintable():
-        return text
-    return "".join(one if one.isprintable() or one in "\n\t" else ascii(one)[1:-1] for one in text)
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def _show(text: str, end: str = "\n") -> None:
+    """Print a model's text: exactly into a pipe, and with control characters spelled out in a terminal."""
+    print(_printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
 def say(message: str) -> None:

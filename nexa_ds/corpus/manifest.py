@@ -1,0 +1,121 @@
+"""Read a corpus's manifest, and check that a set of parts is whole."""
+
+import json
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from xxhash import xxh3_64_intdigest
+
+from nexa_ds.corpus.blocks import _DamagedCorpus
+from nexa_ds.errors import InputError
+
+FORMAT_VERSION = 1
+_MAX_PARTS = 100_000
+_CHECKSUMS = "checksums.bin"
+_HEADER = struct.Struct("<8s3Q")  # a mark, and the checksums of the manifest and the tokenizer's two files
+_MARK = b"nexasum1"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+_Size = Annotated[int, Field(ge=0, lt=2**60)]
+
+
+class _Fields(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class _ShardEntry(_Fields):
+    shard: Annotated[str, Field(pattern=r"^[\w-]{1,100}$")]  # a name in the corpus's own folder
+    documents: _Size
+    tokens: _Size
+    identity: str = ""
+
+
+class _DomainEntry(_Fields):
+    train: _ShardEntry
+    validation: _ShardEntry
+
+
+class _Manifest(_Fields):
+    """What Nexa's readers count on."""
+
+    documents: _Size
+    tokens: _Size
+    fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]*$")]
+    tokenizer_fingerprint: str
+    encoding_fingerprint: str = ""
+    job: str = ""
+    vocab_size: _Size
+    dtype: Literal["<u2", "<u4"]
+    part: _Size
+    parts: Annotated[int, Field(gt=0, le=_MAX_PARTS)]
+    domains: dict[str, _DomainEntry]
+    dropped: dict[str, dict[str, _Size]]
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    """Read and check a manifest. Its `checksums` says whether the corpus has any."""
+    file, header = path / "manifest.json", _header_of(path)
+    try:
+        manifest = json.loads(file.read_bytes())
+        if header and header[:2] != (_MARK, _manifest_sum(manifest)):
+            if header != _header_of(path):  # replaced just now
+                return _read_manifest(path)
+            raise _DamagedCorpus.at(file, f"does not match {_CHECKSUMS}")
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{path} has corpus format {manifest['format_version']}. Upgrade Nexa to read it.")
+        _Manifest.model_validate(manifest)
+    except ValidationError as error:
+        place, value = ".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["input"]
+        cause = "names a file outside the corpus" if place.endswith(".shard") else "is missing or wrong"
+        raise _DamagedCorpus.at(file, f"is not a corpus manifest: {place} {cause} ({value!r:.60})") from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _DamagedCorpus.at(file, f"is not a corpus manifest ({error!r:.200})") from None
+    if manifest.get("checksums") and not header:
+        raise _DamagedCorpus.at(path / _CHECKSUMS, "is missing")
+    return manifest | {"checksums": bool(header)}
+
+
+def _header_of(path: Path) -> tuple[Any, ...]:
+    try:
+        with open(path / _CHECKSUMS, "rb") as file:
+            return _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
+    except FileNotFoundError:
+        return ()
+
+
+def _manifest_sum(manifest: Any) -> int:
+    return xxh3_64_intdigest(json.dumps(manifest, sort_keys=True).encode())
+
+
+def _tokenizer_sums(path: Path) -> list[int]:
+    return [
+        xxh3_64_intdigest(file.read_bytes() if file.is_file() else b"") for file in map(path.joinpath, _TOKENIZER_FILES)
+    ]
+
+
+def _check_tokenizer_files(path: Path) -> None:
+    for name, found, recorded in zip(_TOKENIZER_FILES, _tokenizer_sums(path), _header_of(path)[2:], strict=False):
+        if found != recorded:
+            raise _DamagedCorpus.at(path / name, f"does not match {_CHECKSUMS}")
+
+
+def _check_parts(parts: Sequence[tuple[Path, dict[str, Any]]]) -> None:
+    """Parts belong together by their `job`. Where that is not recorded, each number must come equally often."""
+    corpora: dict[tuple[str, int], list[tuple[Path, int]]] = {}
+    for path, manifest in parts:
+        if manifest["tokenizer_fingerprint"] != parts[0][1]["tokenizer_fingerprint"]:
+            raise InputError(
+                f"{path} and {parts[0][0]} have different tokenizers. Prepare one again with --tokenizer {parts[0][0]}"
+            )
+        corpora.setdefault((manifest.get("job", ""), manifest["parts"]), []).append((path, manifest["part"]))
+    for (_, count), members in corpora.items():
+        copies, folders = Counter(part for _, part in members), Counter(path.parent for path, _ in members)
+        if missing := [part for part in range(count) if copies[part] < max(copies.values())]:
+            path = min((path for path, _ in members), key=lambda path: folders[path.parent])
+            raise InputError(
+                f"{path} is one of {count} parts, and {missing[:100]} are missing. Prepare them from the same files "
+                "with the same flags, and pass the folder that holds them all."
+            )

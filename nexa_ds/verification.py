@@ -1,0 +1,117 @@
+"""`nexa verify`: read all of a run's checkpoints, a corpus or an export, and print what is damaged."""
+
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from nexa_ds.checkpoint.export_sums import _EXPORT_SUMS, _export_damage
+from nexa_ds.checkpoint.store import _has_diverged, _lease, candidates, find_damage
+from nexa_ds.corpus.blocks import _Budget
+from nexa_ds.corpus.checksums import _Part, _whole_file, _write_checksums
+from nexa_ds.corpus.manifest import _check_parts, _check_tokenizer_files, _read_manifest
+from nexa_ds.corpus.store import _check_size, corpus_parts
+from nexa_ds.errors import InputError, NexaError
+from nexa_ds.files import _mend
+from nexa_ds.telemetry.terminal import ProgressBar, _printable
+
+
+def _verify(path: Path, add_checksums: bool) -> bool:
+    """Return whether all is sound."""
+    _mend(path)
+    is_model = (path / _EXPORT_SUMS).exists() or any(path.glob("model*.safetensors"))
+    if not is_model and not candidates(path) and (parts := corpus_parts(path) or [path] * any(path.glob("*.tokens"))):
+        return _verify_corpus(path, parts, add_checksums)
+    if add_checksums:
+        raise InputError(f"--add-checksums is for a corpus, and {path} is none. Give the --out of `nexa prepare`.")
+    return _verify_export(path) if is_model else _verify_run(path)
+
+
+def _verify_run(run: Path) -> bool:
+    states: dict[Path, str] = {}
+    while not states and (directories := candidates(run)):
+        for directory in reversed(directories):
+            with closing(_lease(directory)):
+                problems, has_diverged = find_damage(directory), _has_diverged(directory)
+                if directory.exists():  # or the run has pruned it since
+                    states[directory] = (
+                        "DAMAGED: " + "; ".join(problems) if problems else "DIVERGED" if has_diverged else "ok"
+                    )
+                    print(_printable(f"{directory.name}  {states[directory]}"))
+    if not states:
+        raise InputError(
+            f"{run} holds no checkpoint, corpus or export. Give the --out of `nexa pretrain`, `prepare` or `export`."
+        )
+    for directory in sorted(run.glob("checkpoints/damaged-*")):
+        print(f"{directory.name}  set aside earlier")
+    if (sound := list(states.values()).count("ok")) < len(states):
+        print("A resume uses the newest sound one." if sound else "None is sound. Restore a copy.")
+    return sound == len(states)
+
+
+def _verify_export(folder: Path) -> bool:
+    if not (folder / _EXPORT_SUMS).exists():
+        from nexa_ds.checkpoint.stored import open_model
+
+        try:
+            open_model(folder)
+        except InputError as error:
+            print(_printable(f"DAMAGED, or not a model that Nexa reads: {error}"))
+            return False
+        print(f"{folder} has every tensor that it should, but no checksums of their values. Export it again for those.")
+        return True
+    problems = _export_damage(folder)
+    print(
+        _printable(f"{folder}  " + (f"DAMAGED: {'; '.join(problems)}. Export or copy it again." if problems else "ok"))
+    )
+    return not problems
+
+
+def _verify_corpus(corpus: Path, parts: list[Path], add_checksums: bool) -> bool:
+    manifests, is_sound = [], True
+    for path in parts:
+        try:
+            manifests.append((path, _read_manifest(path)))
+            _check_tokenizer_files(path)
+            part = _Part(path, manifests[-1][1], _Budget())
+            problems = _damaged_files(part)
+        except (NexaError, OSError) as error:
+            problems = [_first_clause(error)]
+        if problems:
+            is_sound, state = False, "DAMAGED:" + "".join(f"\n  {problem}" for problem in problems)
+        elif part.has_checksums:
+            state = "ok"
+        elif add_checksums:
+            _write_checksums(path)
+            state = "looks sound, and now has checksums"
+        else:
+            state = f"looks sound, but has no checksums. To add them: nexa verify {corpus} --add-checksums"
+        print(_printable(f"{path}  {state}"))
+    if not is_sound:
+        print("Restore those files from a copy, or prepare the corpus again from the same input.")
+        return False
+    try:
+        _check_parts(manifests if parts != [corpus] else [])
+    except InputError as error:
+        print(_printable(f"INCOMPLETE: {error}"))
+        return False
+    return True
+
+
+def _damaged_files(part: _Part) -> list[str]:
+    problems, done, total = [], 0, sum(length * np.dtype(dtype).itemsize for _, dtype, length in part.files)
+    with closing(ProgressBar()) as bar:
+        for file in part.files:
+            try:
+                _check_size(part.path, *file)
+                for data in _whole_file(part.array(*file)):
+                    done += len(data)
+                    if total > 2**30:
+                        bar.update(done, total, f"{done / 1e9:,.1f} of {total / 1e9:,.1f} GB")
+            except NexaError as error:
+                problems.append(_first_clause(error))
+    return list(dict.fromkeys(problems))
+
+
+def _first_clause(error: Exception) -> str:
+    return str(error).partition(", so the corpus")[0]
