@@ -79,10 +79,6 @@ def _passages(
             unknown += int((chunk.labels == unknown_id).sum()) * (unknown_id != tokenizer.end_id)
             yield number, chunk
     if shortened:
-        say(
-            f"Warning: {shortened:,} conversation(s) are over {seq_len:,} tokens for {name}, and lose their replies' ends."
-        )
+        say(f"Warning: {shortened:,} conversation(s) are over {seq_len:,} tokens for {name}, and are cut there.")
     if unknown:
-        say(
-            f"Warning: {name} has no token for {unknown:,} piece(s) of the text. They are not scored, which flatters it."
-        )
+        say(f"Warning: {name} has no token for {unknown:,} piece(s) of text. They are not scored, which flatters it.")
