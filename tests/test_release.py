@@ -116,6 +116,8 @@ def test_the_same_files_give_the_same_corpus(project):
     nexa("prepare", "raw", "--out", "again", "--tokenizer", "corpus", cwd=project)
     was, now = (json.loads((project / name / "manifest.json").read_bytes()) for name in ("corpus", "again"))
     for domain in ("proteins", "saved"):
+        for split in ("train", "validation"):
+            del now["domains"][domain][split]["identity"]
         assert was["domains"][domain] == now["domains"][domain]
         files = list((project / "corpus").glob(was["domains"][domain]["train"]["shard"][:4] + "-*"))
         assert len(files) == 6 and all(
@@ -152,6 +154,7 @@ def test_a_released_run_branches_takes_another_corpus_and_passes_on_its_experts(
     old, out = [*release, "-m", "nexa_ds"], tmp_path / "run"
     run(*old, "pretrain", "--config", "own.yaml", "--data", "raw", "--out", out, cwd=project)
     run(*old, "export", out, "--out", tmp_path / "model")
+    nexa("verify", *(out / "corpus").glob("*/"), "--add-checksums")
     Trainer(out=tmp_path / "branch", branch_from=f"{out}@5").train()
     assert column(tmp_path / "branch") == pytest.approx(column(out), abs=1e-5)
     before, more = manifest(out), write_jsonl(tmp_path / "more.jsonl", distinct_records(["art"], 400, 0))
@@ -188,6 +191,8 @@ def test_task_files_logs_configs_and_exports_open(release, project, tmp_path):
     evaluation = json.loads(nexa("eval", "model", "--data", "task/train.jsonl", "--json", cwd=tmp_path).stdout)
     assert evaluation["val_loss"] == pytest.approx(log(tmp_path / "run", "evals")[-1]["val_loss"], abs=1e-5)
     nexa("verify", "run", cwd=tmp_path)
+    assert "no checksums" in nexa("verify", "model", cwd=tmp_path).stdout
+    assert json.loads(nexa("plan", "--from-run", "run", "--json", cwd=tmp_path).stdout)["hours"] > 0
     nexa("dashboard", "run", "--html", "page.html", cwd=tmp_path)
     shutil.copytree(tmp_path / "model", tmp_path / "kept")
     nexa("export", "run", "--out", "model", cwd=tmp_path)

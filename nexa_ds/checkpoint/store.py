@@ -76,6 +76,13 @@ def candidates(path: Path) -> list[Path]:
     return [path] if any(path.glob("rank-*.safetensors")) else list(checkpoints_of(path).values())[::-1]
 
 
+def _newest_manifest(path: Path) -> dict[str, Any]:
+    for directory in candidates(path):
+        with contextlib.suppress(Damaged):
+            return read_manifest(directory)
+    return {}
+
+
 def no_model(path: Path) -> InputError:
     """Build the error for a path that holds nothing to load."""
     if "@" in path.name and not path.exists():

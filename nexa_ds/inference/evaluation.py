@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from nexa_ds.checkpoint.lineage import _run_of
-from nexa_ds.checkpoint.store import candidates
+from nexa_ds.checkpoint.store import _newest_manifest, candidates
 from nexa_ds.corpus.chunks import IGNORED, Chunk
 from nexa_ds.corpus.kept import _saved_corpus
 from nexa_ds.corpus.locate import _passing_notice, locate_corpus
@@ -24,7 +24,6 @@ from nexa_ds.inference.multiple_choice import _Exam
 from nexa_ds.inference.passages import _passages
 from nexa_ds.inference.preload import _check_dtype
 from nexa_ds.model.objective import TokenSums
-from nexa_ds.session.saved import _newest_manifest
 from nexa_ds.telemetry.terminal import say
 
 _SPLITS = {"validation": ("validation",), "all": ("train", "validation")}

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 from nexa_ds.checkpoint.hub import _hub_settings, _is_hub_name
 from nexa_ds.checkpoint.stock_settings import _is_dense, _model_in, _read_settings
-from nexa_ds.checkpoint.store import is_export, stored_architecture
+from nexa_ds.checkpoint.store import _newest_manifest, is_export, stored_architecture
 from nexa_ds.config import RunConfig, load_config, parse_config
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
-from nexa_ds.session.saved import _newest_manifest
 
 _OPEN_RECIPE = "upcycle"
 _EXPERTS, _EXPERTS_USED = 4, 2  # made of a dense model, unless the user says otherwise

@@ -9,12 +9,12 @@ from typing import Any
 
 from nexa_ds.arguments import _check_number, _path, _paths
 from nexa_ds.checkpoint.hub import _is_hub_name
-from nexa_ds.checkpoint.store import checkpoints_of
+from nexa_ds.checkpoint.store import _newest_manifest, checkpoints_of
 from nexa_ds.config import RunConfig
 from nexa_ds.config.loading import _recipe_version_in
 from nexa_ds.errors import InputError, require
 from nexa_ds.session.init_source import _new_config, _Source
-from nexa_ds.session.saved import _branch_points, _inherited_config, _newest_manifest, _parse_branch, _record_of
+from nexa_ds.session.saved import _branch_points, _inherited_config, _parse_branch, _record_of
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.checkpoint.store import (
-    Damaged,
     _content_digest,
     _has_diverged,
+    _newest_manifest,
     candidates,
     checkpoints_of,
     is_export,
@@ -39,13 +39,6 @@ def _record_of(run: Path) -> dict[str, Any]:
 def _write_record(run: Path, record: dict[str, Any]) -> None:
     content = json.loads(json.dumps(record))
     write_json(run / _RECORD, content | {"sha256": _content_digest(content)})
-
-
-def _newest_manifest(path: Path) -> dict[str, Any]:
-    for directory in candidates(path):
-        with suppress(Damaged):
-            return read_manifest(directory)
-    return {}
 
 
 def _inherited_config(saved: dict[str, Any], overrides: tuple[str, ...], ranks: int) -> RunConfig:
