@@ -156,6 +156,8 @@ def _drafting(target: Path) -> Iterator[Path]:
         (folder / "draft").mkdir()
         _mend(target)
         yield folder / "draft" / target.name
+    with suppress(OSError):  # NFS keeps it while its lock is open
+        folder.rmdir()
 
 
 def is_vacant(path: Path) -> bool:

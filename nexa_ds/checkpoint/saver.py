@@ -127,6 +127,8 @@ class Saver:
         if 0 < free < self._bytes + 2**21:  # some file systems always report 0
             raise OSError(f"no space left: it needs {self._bytes / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
         draft.mkdir(parents=True, exist_ok=True)
+        for leftover in draft.iterdir():
+            leftover.unlink()
 
     def _publish(self, draft: Path, target: Path, step: int, files: dict[str, Any], progress: dict[str, Any]) -> None:
         self._tokenizer.save(draft)

@@ -177,7 +177,7 @@ def prune(run: Path, policy: Policy) -> None:
     for step in manifests.keys() - steps_to_keep(val_losses, policy) - _indispensable(manifests):
         with contextlib.closing(_Lease(step_directory(run, step) / "manifest.json", is_shared=False)) as lease:
             if not lease.is_refused:  # one that is being read goes at a later save
-                _delete(step_directory(run, step))
+                _delete(step_directory(run, step), lease)
 
 
 def _lease(directory: Path) -> _Lease:
@@ -187,14 +187,19 @@ def _lease(directory: Path) -> _Lease:
     return lease
 
 
-def _delete(directory: Path) -> None:
-    shutil.rmtree(directory.rename(directory.with_name(f".{directory.name}.pruned")))  # atomic, even if killed
+def _delete(directory: Path, lease: _Lease | None = None) -> None:
+    hidden = directory.with_name(f".{directory.name}.pruned")
+    shutil.rmtree(hidden, ignore_errors=True)
+    directory.rename(hidden)  # atomic, even if killed
+    if lease:
+        lease.close()
+    shutil.rmtree(hidden, ignore_errors=True)  # NFS keeps a file that is open, and the next start clears it
 
 
 def clear_unfinished(run: Path) -> None:
     """Delete what an interrupted save or prune left behind."""
     for leftover in (run / "checkpoints").glob(".step-*"):
-        shutil.rmtree(leftover)
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def _content_digest(content: dict[str, Any]) -> str:

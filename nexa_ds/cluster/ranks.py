@@ -58,7 +58,7 @@ class Team:
             except OSError as error:
                 outcome = from_os_error(error)
         if self.size > 1:
-            dist.barrier(self._group)  # callers count on rank 0 waiting for the others too
+            self._sum(torch.zeros(1))  # callers count on rank 0 waiting for the others too
             dist.broadcast_object_list(sent := [outcome], 0, self._group)
             outcome = sent[0]
         if isinstance(outcome, NexaError):

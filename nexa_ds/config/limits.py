@@ -45,7 +45,9 @@ def _parse_json(content: bytes) -> Any:
 def _parse_yaml(content: bytes | str) -> Any:
     """Raises ValueError with the cause. Aliases count as what they stand for."""
     _check_bytes(content, _MAX_BYTES // 16)
-    count, anchors, unfinished = 0, {}, []
+    count = 0
+    anchors: dict[Any, tuple[int, int]] = {}  # the values and levels that each stands for
+    unfinished: list[list[Any]] = []  # of each open list or mapping: its anchor, the count before it, its levels
     try:
         for event in yaml.parse(content, _Loader):
             if isinstance(event, yaml.CollectionStartEvent):

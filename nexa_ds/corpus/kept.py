@@ -15,7 +15,7 @@ from nexa_ds.corpus.formats import _plain
 from nexa_ds.corpus.locate import _prepared_in
 from nexa_ds.corpus.prepare import Options, describe_job
 from nexa_ds.corpus.sources import _all_files, _files_of, _list_inputs
-from nexa_ds.corpus.store import corpus_parts, is_corpus
+from nexa_ds.corpus.store import corpus_parts
 from nexa_ds.errors import InputError
 from nexa_ds.files import write_json
 
@@ -35,7 +35,7 @@ def _saved_corpus(described: dict[str, Any], run: Path) -> list[Path]:
         places = [run / "corpus" / path.name] * (path.parent.name == "corpus") + [path]
         if "run" in described:
             places.append(run / os.path.relpath(path, described["run"]))
-        if not (place := next(filter(is_corpus, places), None)):
+        if not (place := next(filter(corpus_parts, places), None)):
             raise InputError(f"The corpus of {run} is no longer at {path}. Pass its new place with --data.")
         found.append(place)
     return found

@@ -123,7 +123,8 @@ def prepare(
                     progress(batch.bytes_read, total_bytes)
             # Another part may hold a copy of a document, so among files only the content may decide its split.
             writer.fill_empty_splits(validate=options.validation_fraction > 0 and not by_file)
-            manifest = _manifest(writer, tokenizer, options) | ({"job": job} if options.parts > 1 else {})
+            manifest = _manifest(writer, tokenizer, options)
+            manifest.update({"job": job} if options.parts > 1 else {})
             if not manifest["documents"] and options.parts == 1:
                 problem = _why_nothing(writer._ledger.files())
                 shutil.rmtree(draft)
