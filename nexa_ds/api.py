@@ -1,6 +1,5 @@
 """`prepare`, `evaluate` and `export`: the commands of the same names, as functions. docs/python.md has examples."""
 
-import codecs
 import json
 import math
 import os
@@ -66,13 +65,15 @@ def prepare(
     ):
         if both:
             raise InputError(f"{pair} exclude each other. Pass one.")
+    if domain and re.search("[\ud800-\udfff]", domain):
+        raise InputError(f"--domain {domain} is not UTF-8. Type it again in a UTF-8 terminal.")
     if domain_from not in (None, "file", "folder"):
         raise InputError(f"--domain-from is {domain_from}. {did_you_mean(str(domain_from), ('file', 'folder'))}")
     _check_number("vocab_size", vocab_size, 257, 2**24)
     _check_number("validation_fraction", validation_fraction, 0.0, 0.5)
     _check_number("workers", workers, 1, 4096)
     try:
-        codecs.lookup(encoding or "utf-8")
+        "".encode(encoding or "utf-8")
     except LookupError:
         raise InputError(f"--encoding {encoding} is unknown. Use a Python name, such as latin2 or shift_jis.") from None
     files, whole, (index, parts) = _paths("inputs", inputs or ()), _path("out", out), _parse_part(part)

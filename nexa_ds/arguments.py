@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import cast
@@ -13,6 +14,8 @@ from nexa_ds.errors import InputError
 def _path(name: str, given: object) -> Path:
     if not isinstance(given, str | os.PathLike) or given == "":
         raise InputError(f"{name} is {given!r:.80}. Pass a path, as a string or a pathlib.Path.")
+    if name == "out" and re.search("[\ud800-\udfff]", os.path.abspath(given)):  # the tokenizer's library cannot open it
+        raise InputError(f"The path {os.path.abspath(given)} is not UTF-8. Choose another --out.")
     return Path(os.path.expanduser(given))
 
 

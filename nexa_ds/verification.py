@@ -1,7 +1,9 @@
 """`nexa verify`: read all of a run's checkpoints, a corpus or an export, and print what is damaged."""
 
+import os
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from nexa_ds.corpus.blocks import _Budget
 from nexa_ds.corpus.checksums import _Part, _whole_file, _write_checksums
 from nexa_ds.corpus.manifest import _check_parts, _check_tokenizer_files, _read_manifest
 from nexa_ds.corpus.store import _check_size, corpus_parts
+from nexa_ds.corpus.tokenizer import load_tokenizer
 from nexa_ds.errors import InputError, NexaError
 from nexa_ds.files import _mend
 from nexa_ds.telemetry.terminal import ProgressBar, _printable
@@ -18,6 +21,8 @@ from nexa_ds.telemetry.terminal import ProgressBar, _printable
 
 def _verify(path: Path, add_checksums: bool) -> bool:
     """Return whether all is sound."""
+    if path.is_file():
+        raise InputError(f"{path} is a file, and has no checksums. Give the folder of a run, a corpus or an export.")
     _mend(path)
     is_model = (path / _EXPORT_SUMS).exists() or any(path.glob("model*.safetensors"))
     if not is_model and not candidates(path) and (parts := corpus_parts(path) or [path] * any(path.glob("*.tokens"))):
@@ -33,7 +38,7 @@ def _verify_run(run: Path) -> bool:
         for directory in reversed(directories):
             with closing(_lease(directory)):
                 problems, has_diverged = find_damage(directory), _has_diverged(directory)
-                if directory.exists():  # or the run has pruned it since
+                if os.path.lexists(directory):  # or the run has pruned it since
                     states[directory] = (
                         "DAMAGED: " + "; ".join(problems) if problems else "DIVERGED" if has_diverged else "ok"
                     )
@@ -74,7 +79,7 @@ def _verify_corpus(corpus: Path, parts: list[Path], add_checksums: bool) -> bool
             manifests.append((path, _read_manifest(path)))
             _check_tokenizer_files(path)
             part = _Part(path, manifests[-1][1], _Budget())
-            problems = _damaged_files(part)
+            problems = _damaged_files(part) or ([] if part.has_checksums else _inconsistencies(part, manifests[-1][1]))
         except (NexaError, OSError) as error:
             problems = [_first_clause(error)]
         if problems:
@@ -111,6 +116,17 @@ def _damaged_files(part: _Part) -> list[str]:
             except NexaError as error:
                 problems.append(_first_clause(error))
     return list(dict.fromkeys(problems))
+
+
+def _inconsistencies(part: _Part, manifest: dict[str, Any]) -> list[str]:
+    """What the manifest can tell of a corpus without checksums."""
+    if load_tokenizer(part.path).fingerprint != manifest["tokenizer_fingerprint"]:
+        return [f"{part.path}/tokenizer.json is not the one that the corpus was made with"]
+    return [
+        f"{part.path / ends[0]} does not end where the tokens do"
+        for tokens, ends in zip(part.files[::3], part.files[2::3], strict=True)
+        if part.array(*ends)[ends[2] - 1] != tokens[2]
+    ]
 
 
 def _first_clause(error: Exception) -> str:

@@ -215,6 +215,8 @@ def test_an_export_has_one_writer_and_outlasts_pruning(reference, tmp_path, monk
     flip(model / "model.safetensors", 8 * 50_000)
     status, text = verify(capsys, model)
     assert status == 1 and "model.safetensors fails its checksum" in text
+    with pytest.raises(InputError, match="model.safetensors fails its checksum"):
+        open_model(model)
 
 
 def test_readers_succeed_while_a_run_saves_and_prunes(config, corpus, tmp_path, capsys):
@@ -252,6 +254,34 @@ def test_a_kill_at_any_rename_leaves_the_old_corpus_or_the_new(corpus, tmp_path,
         seen.append(results.index(read_all(out)))
         assert read_all(prepare(new, out, tokenizer=corpus, workers=1, overwrite=True)) == results[1]
     assert seen == ([1] if can_swap else [0, 0, 1]) and not list(tmp_path.glob("*.partial"))
+
+
+@pytest.mark.parametrize(
+    "name", ["0000-train.tokens", "0001-train.ends", "job.json", "progress.sqlite", "tokenizer.json"]
+)
+def test_damaged_work_in_progress_is_done_again(corpus, raw, tmp_path, monkeypatch, name):
+    options = {"vocab_size": 400, "validation_fraction": 0.1, "workers": 1}
+    with monkeypatch.context() as killing, pytest.raises(ZeroDivisionError):
+        killing.setattr("nexa_ds.corpus.prepare._manifest", lambda *_: 1 / 0)
+        prepare(raw, tmp_path / "corpus", **options)
+    flip(tmp_path / "corpus.partial" / name, 70)
+    assert read_all(prepare(raw, tmp_path / "corpus", **options)) == read_all(corpus)
+
+
+def test_overwriting_a_corpus_deletes_nothing_else(copy, raw):
+    with pytest.raises(InputError, match="also holds sample.jsonl"):
+        prepare(shutil.copy(raw, copy), copy, overwrite=True)
+
+
+def test_linked_and_misnamed_checkpoints(reference, tmp_path, capsys):
+    folder = shutil.copytree(reference, tmp_path / "run") / "checkpoints"
+    (folder / "step-00000005").symlink_to((folder / "step-00000005").rename(tmp_path / "moved"))
+    (folder / "step-00000001").symlink_to(tmp_path / "unmounted")
+    (folder / "step-00000010").rename(folder / "step-00000011")
+    status, text = verify(capsys, folder.parent)
+    assert status == 1 and "01  DAMAGED" in text and "05  ok" in text and "11  DAMAGED: it holds step 10" in text
+    prune(folder.parent, Checkpoint(keep=1, keep_best=False))
+    assert not list(folder.glob("*step-00000005*")) and not find_damage(tmp_path / "moved")
 
 
 def test_bad_log_lines_and_a_disk_that_reports_no_room_stop_nothing(reference, config, corpus, tmp_path, monkeypatch):

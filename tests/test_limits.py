@@ -154,13 +154,19 @@ def test_an_edited_input_gives_text_or_a_refusal(scratch, name, edits):
 
 
 def test_names_stay_text(config, tmp_path, capsys):
-    names = ["\x1b]0;title\x07red\x1b[31m", "![x](http://a.invalid/x.png)", "=cmd|é" + "é" * 300, "../../up"]
+    names = [
+        "\x1b]0;title\x07red\x1b[31m",
+        "![x](http://a.invalid/x.png)",
+        "=cmd|é" + "é" * 300,
+        "../../up",
+        ".._.._up",
+    ]
     data, out = write_jsonl(tmp_path / "a.jsonl", distinct_records(names, 9, 0)), tmp_path / "run"
     Trainer(config, data, out, 2, {"csv_monitor.enabled": True}).train()
     card = (export(out, tmp_path / "model") / "README.md").read_text()
     assert "![x](" not in card and r"!\[x\](http\://a" in card and "\x1b" not in card
     tables = list(out.glob("csv_monitor/nexa/validation_loss_*.csv"))
-    assert len(tables) == 4 and not any(cell in table.read_text() for table in tables for cell in ("\x1b", ",="))
+    assert len(tables) == 5 and not any(cell in table.read_text() for table in tables for cell in ("\x1b", ",="))
     for command in (
         ["eval", out],
         ["experts", out, "--prompt=a"],

@@ -60,7 +60,7 @@ def _is_only_an_export(out: Path) -> bool:
     names, card = {path.name for path in out.iterdir()} if out.is_dir() else set(), out / "README.md"
     is_whole = names == _EXPORT_FILES or (_EXPORT_SUMS in names and names - {_EXPORT_SUMS} <= _EXPORT_FILES)
     marks = CARD_MARK, _TUNED_MARK
-    return is_whole and card.is_file() and any(mark in card.read_text("utf-8", "replace") for mark in marks)
+    return is_whole and (not card.exists() or any(mark in card.read_text("utf-8", "replace") for mark in marks))
 
 
 def _write(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:

@@ -73,7 +73,10 @@ def is_export(path: Path) -> bool:
 
 def candidates(path: Path) -> list[Path]:
     """List the checkpoints that `path` may mean: itself if it is one, or else its run's, newest first."""
-    return [path] if any(path.glob("rank-*.safetensors")) else list(checkpoints_of(path).values())[::-1]
+    is_one = any(path.glob("rank-*.safetensors")) or (
+        re.fullmatch(r"step-\d{8,}", path.name) and (path / "manifest.json").exists()
+    )
+    return [path] if is_one else list(checkpoints_of(path).values())[::-1]
 
 
 def _newest_manifest(path: Path) -> dict[str, Any]:
@@ -113,9 +116,12 @@ def stored_architecture(path: Path) -> Model:
 def find_damage(directory: Path, part: int = 0, parts: int = 1, _files: _RankFiles | None = None) -> list[str]:
     """List a checkpoint's missing or corrupt files. To share the work, each rank checks one `part` of `parts`."""
     try:
-        files = sorted(read_manifest(directory)["files"].items())
+        manifest = read_manifest(directory)
     except Damaged as damage:
         return [str(damage)]
+    if (named := re.fullmatch(r"step-(\d{8,})", directory.name)) and int(named[1]) != manifest["step"]:
+        return [f"it holds step {manifest['step']}"]
+    files = sorted(manifest["files"].items())
     problems = []
     for name, entry in files[part::parts]:
         path = directory / name
@@ -189,17 +195,24 @@ def _lease(directory: Path) -> _Lease:
 
 def _delete(directory: Path, lease: _Lease | None = None) -> None:
     hidden = directory.with_name(f".{directory.name}.pruned")
-    shutil.rmtree(hidden, ignore_errors=True)
+    _remove(hidden)
     directory.rename(hidden)  # atomic, even if killed
     if lease:
         lease.close()
-    shutil.rmtree(hidden, ignore_errors=True)  # NFS keeps a file that is open, and the next start clears it
+    _remove(hidden)
+
+
+def _remove(directory: Path) -> None:
+    """Of a link, only the link goes. NFS keeps a file that is open, and the next start clears it."""
+    if directory.is_symlink():
+        directory.unlink()
+    shutil.rmtree(directory, ignore_errors=True)
 
 
 def clear_unfinished(run: Path) -> None:
     """Delete what an interrupted save or prune left behind."""
     for leftover in (run / "checkpoints").glob(".step-*"):
-        shutil.rmtree(leftover, ignore_errors=True)
+        _remove(leftover)
 
 
 def _content_digest(content: dict[str, Any]) -> str:

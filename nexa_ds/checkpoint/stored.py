@@ -1,5 +1,6 @@
 """Load a trained model from a run, a checkpoint or a Hugging Face model, such as an export."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+from nexa_ds.checkpoint.export_sums import _EXPORT_SUMS, _export_damage
 from nexa_ds.checkpoint.hub import _hub_model, _hub_settings, _is_hub_name
 from nexa_ds.checkpoint.rank_files import _RankFiles
 from nexa_ds.checkpoint.restore import state_readers
@@ -71,13 +73,13 @@ def open_model(path: Path, notify: Callable[[str], None] = print) -> StoredModel
         _model_in(_hub_settings(str(path)))  # an unusable model is refused before it is downloaded
         path = _hub_model(str(path), notify)
     if is_export(path):
-        return _unmoved(path, lambda: _open_folder(path))
+        return _unmoved(path, lambda: _open_folder(path, notify))
     tried: set[Path] = set()
     while directory := next((one for one in candidates(path) if one not in tried), None):
         tried.add(directory)
         lease, files = _lease(directory), _RankFiles()
         if problems := find_damage(directory, _files=files):
-            if directory.exists():  # or the run has pruned it since
+            if os.path.lexists(directory):  # or the run has pruned it since
                 notify(f"{directory} is damaged ({'; '.join(problems)}), and is skipped.")
             continue
         if _has_diverged(directory):
@@ -89,7 +91,13 @@ def open_model(path: Path, notify: Callable[[str], None] = print) -> StoredModel
     raise no_model(path)
 
 
-def _open_folder(folder: Path) -> StoredModel:
+def _open_folder(folder: Path, notify: Callable[[str], None]) -> StoredModel:
+    if problems := _export_damage(folder) if (folder / _EXPORT_SUMS).exists() else []:
+        message = f"{folder} is damaged or has been edited: {'; '.join(problems)}."
+        message += f" Export or copy it again, or if you meant the change, delete its {_EXPORT_SUMS}."
+        if problems[0].startswith("model.safetensors"):
+            raise InputError(message)
+        notify(f"Warning: {message}")
     if (folder / "adapter_config.json").exists():
         raise InputError(f"{folder} has an adapter (adapter_config.json), which Nexa does not apply. Merge it first.")
     model = _model_in(folder)

@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from nexa_ds.errors import InputError
 from nexa_ds.files import sync
 from nexa_ds.telemetry.terminal import _printable, print_table
 
@@ -72,7 +73,16 @@ def _read_inputs(parts: Sequence[Path]) -> list[dict[str, Any]]:
     """The account of a corpus or its parts. It is empty for a corpus from before there was one."""
     merged: dict[str, dict[str, Any]] = {}
     for path in (part / _INPUTS for part in parts if (part / _INPUTS).exists()):
-        for row in map(json.loads, path.read_bytes().splitlines()):
+        try:
+            rows = [json.loads(line) for line in path.read_bytes().splitlines()]
+            _ = [
+                (row["file"], row["documents"], row["dropped"], row["status"] == "read" or row["reason"])
+                for row in rows
+                if row["status"] != "part"
+            ]
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{path} is damaged. Restore it, or delete it: training does not need it.") from None
+        for row in rows:
             if (first := merged.setdefault(row["file"], row)) is not row:
                 first["documents"] += row["documents"]
                 first["dropped"] = dict(Counter(first["dropped"]) + Counter(row["dropped"]))

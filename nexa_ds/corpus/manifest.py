@@ -116,6 +116,6 @@ def _check_parts(parts: Sequence[tuple[Path, dict[str, Any]]]) -> None:
         if missing := [part for part in range(count) if copies[part] < max(copies.values())]:
             path = min((path for path, _ in members), key=lambda path: folders[path.parent])
             raise InputError(
-                f"{path} is one of {count} parts, and {missing[:100]} are missing. Prepare them from the same files "
-                "with the same flags, and pass the folder that holds them all."
+                f"{path} is one of {count} parts, and {missing[:100]} are missing, or another is there twice. Prepare "
+                "each from the same files with the same flags, and pass the folder that holds them all."
             )

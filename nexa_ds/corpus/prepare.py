@@ -3,11 +3,12 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import sqlite3
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import islice
@@ -22,19 +23,23 @@ from nexa_ds.corpus.encoding import Encoded, Encoder, token_dtype
 from nexa_ds.corpus.entries import _EntryReader
 from nexa_ds.corpus.fields import Document
 from nexa_ds.corpus.filters import _Screen, _Screening
-from nexa_ds.corpus.manifest import _CHECKSUMS
+from nexa_ds.corpus.manifest import _CHECKSUMS, _tokenizer_sums
 from nexa_ds.corpus.matching import _RECORD, _encoding_fingerprint
 from nexa_ds.corpus.sources import Source, _all_files, _list_inputs, _Reader
 from nexa_ds.corpus.store import FORMAT_VERSION, Shard, is_corpus
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 from nexa_ds.corpus.workers import _in_order
-from nexa_ds.corpus.writer import SPLITS, ShardWriter
+from nexa_ds.corpus.writer import SPLITS, ShardWriter, _is_intact
 from nexa_ds.errors import InputError, NexaError
 from nexa_ds.files import _mend, exclusive, is_vacant, publish, write_json
 
 _SAMPLE_CHARS = 2**27
 _COMMIT_SECONDS = 2.0
 _LISTED_FIELDS = 100
+_OWN_FILE = re.compile(
+    r"\d+-\w+\.(tokens|marks|ends)|(manifest|tokenizer|tokenizer_config|sources|job)\.json|(inputs|dropped)\.jsonl"
+    r"|checksums\.bin|progress\.sqlite.*|\.lock|\.DS_Store|\.nfs.*|\..*\.tmp"
+)
 Notify = Callable[[str], None]
 
 
@@ -158,6 +163,10 @@ def _check_is_free(out: Path, overwrite: bool) -> None:
     if not is_vacant(out) and not (overwrite and is_ours):
         remedy = "Pass --overwrite to replace it, or choose" if is_ours else "It is not a corpus, so choose"
         raise InputError(f"{out} already exists. {remedy} another --out.")
+    if others := [path.name for path in out.glob("*") if not _OWN_FILE.fullmatch(path.name)]:
+        raise InputError(
+            f"{out} also holds {min(others)}, which --overwrite would delete. Move that, or choose another --out."
+        )
 
 
 def _discard_if_swapped(draft: Path) -> None:
@@ -171,7 +180,9 @@ def _discard_if_swapped(draft: Path) -> None:
 def _shared_job(sources: Sequence[Source], options: Options) -> str:
     """What the parts of one corpus have in common, wherever each was prepared."""
     files = [(one.path.name, one.path.stat().st_size, one.domain) for one in sources]
-    return hashlib.sha256(json.dumps([files, options.validation_fraction]).encode()).hexdigest()[:16]
+    return hashlib.sha256(
+        json.dumps([files, options.validation_fraction, asdict(options.reading.fields)]).encode()
+    ).hexdigest()[:16]
 
 
 def _begin(
@@ -179,8 +190,11 @@ def _begin(
 ) -> Tokenizer:
     """Load or train the tokenizer. An interrupted attempt's work is kept only if it was the same job."""
     note = draft / "job.json"
-    if note.exists() and json.loads(note.read_bytes()) == job:
-        return load_tokenizer(draft)
+    with suppress(FileNotFoundError, ValueError, InputError):
+        if json.loads(note.read_bytes()) == [job, *_tokenizer_sums(draft)]:
+            if _is_intact(draft):
+                return load_tokenizer(draft)
+            notify(f"The work in {draft} is damaged or had barely begun, so it starts again.")
     leftovers = [path for path in draft.iterdir() if path.name != ".lock"]
     if leftovers and not note.exists():
         raise InputError(f"{draft} is in the way of the work in progress. Move it, or choose another --out.")
@@ -201,7 +215,7 @@ def _begin(
         shutil.rmtree(draft)
         raise
     tokenizer.save(draft)
-    write_json(note, job)
+    write_json(note, [job, *_tokenizer_sums(draft)])
     return tokenizer
 
 

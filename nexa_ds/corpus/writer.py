@@ -5,8 +5,10 @@ import json
 import os
 import sqlite3
 from collections import defaultdict
+from contextlib import closing
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 
@@ -20,6 +22,28 @@ from nexa_ds.files import sync
 MAX_DOMAINS = 1000
 SPLITS = ("train", "validation")
 DROPS = ("empty", "duplicate", "broken")
+
+
+def _is_intact(directory: Path) -> bool:
+    """Whether an interrupted writer's files still hold all that it committed."""
+    try:
+        with closing(sqlite3.connect(directory / "progress.sqlite")) as database:
+            if database.execute("PRAGMA quick_check").fetchone() != ("ok",):
+                return False
+            sums = [json.loads(state)["sums"] for (state,) in database.execute("SELECT state FROM progress")]
+    except (sqlite3.DatabaseError, ValueError, KeyError):
+        return False
+    return all(_sum_of_start(directory / name, own[0]) == own for saved in sums for name, own in saved.items())
+
+
+def _sum_of_start(path: Path, size: int) -> list[int]:
+    """The length and CRC of a file's first `size` bytes, or of as many as it has."""
+    done = crc = 0
+    if path.exists():
+        with open(path, "rb") as file:
+            while part := file.read(min(2**23, size - done)):
+                done, crc = done + len(part), crc32(part, crc)
+    return [done, crc]
 
 
 class ShardWriter:
@@ -43,6 +67,7 @@ class ShardWriter:
         self.fingerprint: str = state["fingerprint"]
         # The domains whose validation split was given, and those with a conversation of several replies.
         self._marked: dict[str, list[str]] = state.get("marked", {"validated": [], "dialogues": []})
+        self._sums: dict[str, list[int]] = state.get("sums", {})  # each file's size and CRC, for `_is_intact`
         self._ledger, self._alike = _Ledger(self._database), _NearDuplicates(self._database)
         self._unsynced: set[Path] = set()
         self._cut_back()
@@ -86,6 +111,7 @@ class ShardWriter:
             sync(self._unsynced.pop())
         self.place = place
         state = {"domains": self.domains, "place": place, "fingerprint": self.fingerprint, "marked": self._marked}
+        state["sums"] = self._sums
         self._database.execute("DELETE FROM progress")
         self._database.execute("INSERT INTO progress VALUES (?)", (json.dumps(state),))
         self._database.commit()
@@ -127,6 +153,8 @@ class ShardWriter:
             with open(path, "ab") as file:
                 file.write(values.tobytes())
             self._unsynced.add(path)
+            size, crc = self._sums.get(path.name, (0, 0))
+            self._sums[path.name] = [size + values.nbytes, crc32(values.data, crc)]
         shard.update(documents=shard["documents"] + len(members), tokens=int(ends[-1]))
 
     def _move_last(self, giver: dict[str, Any], taker: dict[str, Any]) -> None:
@@ -136,6 +164,12 @@ class ShardWriter:
         self._write(taker, [(tokens, np.fromfile(f"{stem}.marks", np.uint8, offset=start))])
         taker.update({key: giver[key] for key in ("conversations",) if key in giver})
         giver.update(documents=giver["documents"] - 1, tokens=start)
+        for suffix, size in (
+            ("tokens", start * self._dtype.itemsize),
+            ("marks", start),
+            ("ends", 8 * giver["documents"]),
+        ):
+            self._sums[f"{stem.name}.{suffix}"] = _sum_of_start(Path(f"{stem}.{suffix}"), size)
 
     def _cut_back(self) -> None:
         """Drop whatever was written after the last commit."""

@@ -52,8 +52,8 @@ def _cost_report(
         seconds, mfu, basis = _seconds(config, speed.pace, ranks), speed.mfu, _basis(config, ranks, speed)
     elif speed:
         gpu, mfu = speed
-        if not 0 < mfu <= 1:
-            raise InputError(f"--mfu is {mfu:g}. Give a fraction above 0 and up to 1, such as 0.3.")
+        if not 0.0001 <= mfu <= 1:
+            raise InputError(f"--mfu is {mfu:g}. Give a fraction from 0.0001 to 1, such as 0.3.")
         seconds = _seconds(config, _Pace(mfu * gpu.flops), ranks, domains)
         basis = (
             f"This assumes {mfu:.0%} MFU of the {gpu.name}'s {gpu.flops / 1e12:,.0f} TFLOP/s, which is a guess: small "

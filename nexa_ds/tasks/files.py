@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from random import Random
 
+from nexa_ds.arguments import _check_number
 from nexa_ds.corpus.fields import HELD_OUT
 from nexa_ds.errors import InputError, did_you_mean
 from nexa_ds.files import _drafting, is_vacant, publish, write_text
@@ -39,6 +40,7 @@ def make_task(
     name: str, out: Path, source: Path | None, count: int | None, test_fraction: float, seed: int
 ) -> tuple[int, int]:
     """Write train.jsonl and test.jsonl, and return their sizes. No test prompt or group occurs in training."""
+    _check_number("--count", count, 0, 10**9)
     task = find_task(name)
     if source and name in ("physics", "symbolic"):
         raise InputError(f"The {name} task makes its own examples, and would not read {source}. Leave out --source.")

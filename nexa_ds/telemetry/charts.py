@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from nexa_ds.errors import InputError
 from nexa_ds.telemetry.followed import _Followed
 
 _BUCKETS = 512
@@ -37,6 +38,12 @@ class _Dashboard:
 
     def content(self) -> dict[str, Any]:
         """`charts` overlays the runs, and each of `runs` has its own charts too."""
+        try:
+            return self._content()
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+            raise InputError(f"The logs are damaged beyond a bad line, or cannot be read ({error!r:.200}).") from error
+
+    def _content(self) -> dict[str, Any]:
         for run in self._runs:
             run.update()
         runs = [run.summary() | _style(index) | {"charts": _own_charts(run)} for index, run in enumerate(self._runs)]

@@ -31,8 +31,8 @@ def make_server(run: Path | Sequence[Path], host: str, port: int) -> ThreadingHT
         with turn:
             try:
                 return json.dumps(dashboard.content())
-            except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-                return json.dumps({"error": f"The run's files cannot be read ({error!r:.300})."})
+            except InputError as error:
+                return json.dumps({"error": str(error)})
 
     class Handler(BaseHTTPRequestHandler):
         """Serves the page and its JSON content."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel, ValidationError
 
 from nexa_ds.telemetry.logs import _parsed
 
@@ -73,10 +74,35 @@ class _Metrics(_Tail):
         return dict(zip(_COLUMNS, np.array(self._values).reshape(-1, len(_COLUMNS)).T, strict=True))
 
 
+class _Score(BaseModel):
+    accuracy: float | None
+    examples: int
+    stderr: float | None = None
+    chance: float = 0
+
+
+class _Evaluation(BaseModel):
+    """The fields of a line in evals.jsonl that the dashboard shows."""
+
+    val_loss_by_domain: dict[str, float | None]
+    bits_per_byte: float | None = None
+    bits_per_byte_by_domain: dict[str, float | None] = {}
+    specialisation: float | None
+    busiest_expert_load: float | None
+    dead_experts: list[Any]
+    expert_tokens: dict[str, list[list[int]]]
+    benchmarks: dict[str, _Score] = {}
+
+
 class _Evaluations(_Tail):
     """Only the latest evaluation keeps its large table of expert use."""
 
     def _add(self, row: _Row) -> None:
+        try:
+            _Evaluation.model_validate(row, strict=True)
+        except ValidationError:
+            self.bad_lines += 1
+            return
         if self.rows:
             self.rows[-1].pop("expert_tokens", None)
         self.rows.append(row)
