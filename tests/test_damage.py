@@ -4,7 +4,6 @@ import json
 import os
 import random
 import shutil
-import threading
 from collections import Counter
 from types import SimpleNamespace
 
@@ -16,13 +15,16 @@ from helpers import (
     assert_identical,
     column,
     events,
+    finish,
     kept_steps,
     layout,
     log,
     nexa,
     run,
     sample_records,
+    start,
     state,
+    wait_until,
     write_jsonl,
 )
 from hypothesis import given
@@ -219,18 +221,19 @@ def test_an_export_has_one_writer_and_outlasts_pruning(reference, tmp_path, monk
         open_model(model)
 
 
-def test_readers_succeed_while_a_run_saves_and_prunes(config, corpus, tmp_path, capsys):
-    settings = {"nexa.checkpoint": {"every": 1, "keep": 1, "keep_best": False}}
-    trainer, notices = Trainer(config, corpus, tmp_path, 60, settings), []
-    trainer.train_step(), trainer.save()
-    (training := threading.Thread(target=trainer.train)).start()
-    steps = set()
-    while training.is_alive():
-        assert verify(capsys, tmp_path)[0] == 0
-        stored = open_model(tmp_path, notices.append)
-        assert stored.weights.read("model.norm.weight", [32]).isfinite().all() and stored.path.exists()
-        steps.add(stored.manifest["step"])
-    assert trainer.done and len(steps) > 1 and not notices
+def test_readers_succeed_while_a_run_saves_and_prunes(job, tmp_path, capsys):
+    flags = layout(checkpoint__every=1, checkpoint__keep=1, checkpoint__keep_best=False)
+    training, notices, steps = start(*NEXA, "pretrain", *job, tmp_path, "--steps", 60, *flags), [], set()
+    try:
+        wait_until(lambda: kept_steps(tmp_path) or training.poll() is not None)
+        while training.poll() is None:
+            assert verify(capsys, tmp_path)[0] == 0
+            stored = open_model(tmp_path, notices.append)
+            assert stored.weights.read("model.norm.weight", [32]).isfinite().all() and stored.path.exists()
+            steps.add(stored.manifest["step"])
+    finally:
+        statuses, outputs = finish([training])
+    assert statuses == [0] and len(steps) > 1 and not notices, outputs
 
 
 @pytest.mark.parametrize("can_swap", [True, False])

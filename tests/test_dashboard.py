@@ -146,7 +146,8 @@ def test_a_saved_page_of_16_domains_on_a_phone(page, tmp_path):
     expect(page.locator("#status")).to_contain_text("Saved on")
     losses = log(out, "evals")[-1]["val_loss_by_domain"]
     assert page.locator("#domains td:first-child").all_inner_texts() == sorted(losses, key=losses.get, reverse=True)
-    assert page.locator("section:has(h2:text('Domain by expert')) .yaxislayer-above .ytick").count() == 16
+    labels = page.locator("section:has(h2:text('Domain by expert')) .yaxislayer-above .ytick text").all_text_contents()
+    assert len(labels) == 16 and "subject 15" in labels
     assert page.evaluate("document.documentElement.scrollWidth") == 390 and not page.locator("img").count()
     assert page.evaluate("(node => node.scrollWidth <= node.clientWidth)(byId('events'))")
     assert first_plot(page, "plot.layout.dragmode") is False

@@ -30,7 +30,8 @@ def test_links_lead_somewhere(page):
         linked = page.parent / target if target else page
         assert linked.exists()
         if anchor:
-            assert re.search(rf"(?im)^#+ {anchor.replace('-', '.')}$", linked.read_text())
+            headings = re.findall(r"(?m)^#+ (.*)$", linked.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
 def test_the_example_task_is_quoted_whole():
