@@ -86,8 +86,8 @@ def test_an_array_read_by_blocks_is_the_array(tmp_path_factory, length, seed):
     assert stored.count_up_to(wanted).tolist() == values.searchsorted(wanted, "right").tolist()
     starts, stops = np.sort(rng.integers(0, length, (2, 5)), 0)
     places, held = stored.covering(starts, stops + 1 - starts)
-    for place, start, stop in zip(places, starts, stops + 1, strict=True):
-        assert held[place : place + stop - start].tolist() == stored[start:stop].tolist() == values[start:stop].tolist()
+    for place, first, stop in zip(places, starts, stops + 1, strict=True):
+        assert held[place : place + stop - first].tolist() == stored[first:stop].tolist() == values[first:stop].tolist()
 
 
 def test_any_flipped_bit_in_a_corpus_is_caught(copy):
