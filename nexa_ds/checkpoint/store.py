@@ -7,7 +7,7 @@ import math
 import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -79,8 +79,16 @@ def candidates(path: Path) -> list[Path]:
     return [path] if is_one else list(checkpoints_of(path).values())[::-1]
 
 
+def _newest_first(path: Path) -> Iterator[Path]:
+    """As `candidates`, listed anew for each, since a run in progress prunes one as it saves the next."""
+    tried: set[Path] = set()
+    while directory := next((one for one in candidates(path) if one not in tried), None):
+        tried.add(directory)
+        yield directory
+
+
 def _newest_manifest(path: Path) -> dict[str, Any]:
-    for directory in candidates(path):
+    for directory in _newest_first(path):
         with contextlib.suppress(Damaged):
             return read_manifest(directory)
     return {}
@@ -107,7 +115,7 @@ def stored_architecture(path: Path) -> Model:
     """Read the architecture of a run, checkpoint or export, without loading its weights."""
     if is_export(path):
         return _model_in(path)
-    for directory in candidates(path):
+    for directory in _newest_first(path):
         with contextlib.suppress(Damaged):
             return Model.model_validate(read_manifest(directory)["config"]["nexa"]["model"])
     raise no_model(path)

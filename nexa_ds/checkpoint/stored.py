@@ -18,7 +18,7 @@ from nexa_ds.checkpoint.stock_weights import _stock_weights
 from nexa_ds.checkpoint.store import (
     _has_diverged,
     _lease,
-    candidates,
+    _newest_first,
     find_damage,
     is_export,
     no_model,
@@ -74,9 +74,7 @@ def open_model(path: Path, notify: Callable[[str], None] = print) -> StoredModel
         path = _hub_model(str(path), notify)
     if is_export(path):
         return _unmoved(path, lambda: _open_folder(path, notify))
-    tried: set[Path] = set()
-    while directory := next((one for one in candidates(path) if one not in tried), None):
-        tried.add(directory)
+    for directory in _newest_first(path):
         lease, files = _lease(directory), _RankFiles()
         if problems := find_damage(directory, _files=files):
             if os.path.lexists(directory):  # or the run has pruned it since

@@ -3,12 +3,10 @@
 import hashlib
 import json
 import os
-import re
 import shutil
-import sqlite3
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import islice
@@ -18,28 +16,25 @@ from typing import Any
 from nexa_ds.corpus.batches import _batches, _Rules, _write
 from nexa_ds.corpus.checksums import _write_checksums
 from nexa_ds.corpus.code_identity import _describe_code
+from nexa_ds.corpus.destination import _check_is_free, _database_errors, _discard_if_swapped
 from nexa_ds.corpus.documents import Reading
 from nexa_ds.corpus.encoding import Encoded, Encoder, token_dtype
 from nexa_ds.corpus.entries import _EntryReader
 from nexa_ds.corpus.fields import Document
 from nexa_ds.corpus.filters import _Screen, _Screening
-from nexa_ds.corpus.manifest import _CHECKSUMS, _tokenizer_sums
+from nexa_ds.corpus.manifest import _tokenizer_sums
 from nexa_ds.corpus.matching import _RECORD, _encoding_fingerprint
 from nexa_ds.corpus.sources import Source, _all_files, _list_inputs, _Reader
-from nexa_ds.corpus.store import FORMAT_VERSION, Shard, is_corpus
+from nexa_ds.corpus.store import FORMAT_VERSION, Shard
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 from nexa_ds.corpus.workers import _in_order
 from nexa_ds.corpus.writer import SPLITS, ShardWriter, _is_intact
-from nexa_ds.errors import InputError, NexaError
-from nexa_ds.files import _mend, exclusive, is_vacant, publish, write_json
+from nexa_ds.errors import InputError
+from nexa_ds.files import exclusive, is_vacant, publish, write_json
 
 _SAMPLE_CHARS = 2**27
 _COMMIT_SECONDS = 2.0
 _LISTED_FIELDS = 100
-_OWN_FILE = re.compile(
-    r"\d+-\w+\.(tokens|marks|ends)|(manifest|tokenizer|tokenizer_config|sources|job)\.json|(inputs|dropped)\.jsonl"
-    r"|checksums\.bin|progress\.sqlite.*|\.lock|\.DS_Store|\.nfs.*|\..*\.tmp"
-)
 Notify = Callable[[str], None]
 
 
@@ -145,36 +140,6 @@ def prepare(
     for notice in listing.notices if {one.domain for one in sources} & set(manifest["dropped"]) else ():
         notify(notice)
     return manifest
-
-
-@contextmanager
-def _database_errors(draft: Path) -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.OperationalError as error:
-        raise NexaError(
-            f"Could not write in {draft} ({error}). Make room, then run the same command to go on."
-        ) from None
-
-
-def _check_is_free(out: Path, overwrite: bool) -> None:
-    _mend(out)
-    is_ours = is_corpus(out) or (out / _CHECKSUMS).exists()
-    if not is_vacant(out) and not (overwrite and is_ours):
-        remedy = "Pass --overwrite to replace it, or choose" if is_ours else "It is not a corpus, so choose"
-        raise InputError(f"{out} already exists. {remedy} another --out.")
-    if others := [path.name for path in out.glob("*") if not _OWN_FILE.fullmatch(path.name)]:
-        raise InputError(
-            f"{out} also holds {min(others)}, which --overwrite would delete. Move that, or choose another --out."
-        )
-
-
-def _discard_if_swapped(draft: Path) -> None:
-    """A kill just after `publish` has swapped the two leaves the replaced corpus under the draft's name."""
-    if is_corpus(draft) and (draft.with_suffix("") / "job.json").exists() and not (draft / "job.json").exists():
-        for path in draft.iterdir():
-            if path.name != ".lock":
-                path.unlink()
 
 
 def _shared_job(sources: Sequence[Source], options: Options) -> str:

@@ -1,5 +1,6 @@
 """`nexa eval`: a stored model's loss, bits per byte, expert use and benchmark scores, in one process."""
 
+import gc
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -72,9 +73,7 @@ def _evaluations(
                     f"--seq-len {length} exceeds the context or sliding window of {source}, {model.context}. Lower it."
                 )
             exams = [_Exam(name, own, model.tokenizer, seq_len or model.context) for name, own in questions.items()]
-            result: dict[str, Any] = {"model": str(source)} | (
-                {"step": model.manifest["step"]} if model.manifest else {}
-            )
+            result: dict[str, Any] = {"model": str(source), "step": model.manifest.get("step")}
             if data:
                 if not sample:  # a sample is drawn once, from the first model's tokens
                     options = Options(tokenizer=str(model.path))
@@ -96,6 +95,8 @@ def _evaluations(
                 ]
                 result.setdefault("benchmarks", {})[exam.name] = exam.grade(likelihoods)
             del model
+            if source != models[-1]:
+                gc.collect()  # the weights are in a cycle, and would stay beside the next model's
             yield result
 
 

@@ -42,7 +42,9 @@ class _Followed:
             self._read_settings()
 
     def summary(self) -> dict[str, Any]:
-        state = _run_state(self._run, self.events.rows, self.metrics.rows)
+        if (state := _run_state(self._run, self.events.rows, self.metrics.rows)).name == "stopped":
+            self.events.update()  # a job that has only just ended may have said why
+            state = _run_state(self._run, self.events.rows, self.metrics.rows)
         shown = [event for event in self.events.rows[-2 * _EVENTS :] if event["kind"] != "evaluation"]
         if (
             not self.events.rows

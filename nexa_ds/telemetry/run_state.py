@@ -66,10 +66,10 @@ def _run_state(run: Path, events: Sequence[dict[str, Any]], recent: Sequence[dic
     if not is_alive:
         cause = "It was killed, as by the scheduler or for lack of memory, or its node failed."
         return state("stopped", f"The job is gone, and left no message. {cause} The same command resumes.")
-    if not is_recent:
-        return state("stalled", "The job still holds the run, but has logged nothing for far longer than a step takes.")
     if logged <= since or not recent:
         return state("starting", "It is taking its first step, which may compile kernels.")
+    if not is_recent:
+        return state("stalled", "The job holds the run, but has gone silent. It has hung, or is in a long evaluation.")
     return state("training")
 
 
@@ -77,6 +77,7 @@ def _deciding_event(events: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """The latest start or ending. Of several endings in a row, a later failure is only the echo of the first."""
     found: dict[str, Any] = {}
     for event in reversed(events):
+        # With --init-from, a notice of the kind `start` comes before the model is built.
         if event["kind"] in ("start", "resume") and not event["message"].startswith("Starting from"):
             return found or event
         if event["kind"] in _ENDINGS:
