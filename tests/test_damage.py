@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import threading
 from collections import Counter
 from types import SimpleNamespace
 
@@ -38,6 +39,7 @@ from nexa_ds.checkpoint.restore import _resumed_state, newest_usable
 from nexa_ds.checkpoint.store import find_damage, prune, read_manifest, write_manifest
 from nexa_ds.checkpoint.stored import open_model
 from nexa_ds.cli import main
+from nexa_ds.cluster.rescue import Rescue
 from nexa_ds.config.nexa_section import Checkpoint
 from nexa_ds.corpus import blocks
 from nexa_ds.corpus.store import Corpus
@@ -299,6 +301,17 @@ def test_bad_log_lines_and_a_disk_that_reports_no_room_stop_nothing(reference, c
             + b'{"step": null}\n{"st'
         )
     assert Trainer(config, corpus, tmp_path).train()["loss"] == pytest.approx(column(reference)[-1], abs=1e-6)
+
+
+def test_a_store_that_never_answers_does_not_hold_up_the_watchdog(tmp_path):
+    rescue, answer, asked = Rescue(tmp_path, print, print), threading.Event(), []
+    rescue._store, rescue.step_in_progress = SimpleNamespace(check=lambda keys: asked.append(keys) or answer.wait()), 1
+    for _ in range(3):
+        rescue._poll()
+    wait_until(lambda: asked)
+    answer.set()
+    wait_until(lambda: rescue._is_announced)
+    assert len(asked) == 1
 
 
 def test_a_checkpoint_of_512_ranks_opens_each_file_once(reference, tmp_path, monkeypatch):

@@ -54,7 +54,11 @@ def short_run(tmp_path_factory):
     return by_commands(tmp_path_factory.mktemp("commands"), "--steps", 6, "--set", "bf16.enabled=false")
 
 
-def test_the_example_as_written_gives_the_commands_losses(tmp_path):
+def test_the_example_as_written_gives_the_commands_losses(tmp_path, monkeypatch):
+    # `tiny` tunes its micro-batch size by the clock, which changes the rounding. Without that, all must be equal.
+    untuned = "from nexa_ds.batching.shaper import Shaper\nShaper.adapt = lambda *_: []\n"
+    (tmp_path / "sitecustomize.py").write_text(untuned)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
     expected = [row["loss"] for row in log(by_commands(tmp_path / "commands", "--steps", 100))]
     printed = run(sys.executable, "train.py", cwd=project(tmp_path / "script", EXAMPLE)).stdout
     logged = log(tmp_path / "script/runs/first", "evals")[-1]["val_loss"]
@@ -72,8 +76,7 @@ def test_the_example_as_written_gives_the_commands_losses(tmp_path):
         kernel.shutdown_kernel(now=True)
     for place in ("script", "notebook"):
         losses = [row["loss"] for row in log(tmp_path / place / "runs/first")]
-        # `tiny` tunes its micro-batch size by the clock, and the rounding that this changes grows over the run.
-        assert losses[:2] == expected[:2] and losses == pytest.approx(expected, abs=0.05) and len(losses) == 100
+        assert losses == expected and len(losses) == 100
         assert (tmp_path / place / "models/first/model.safetensors").exists()
 
 

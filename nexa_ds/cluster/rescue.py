@@ -60,6 +60,7 @@ class Rescue:
         self._once = threading.Lock()
         self.step_in_progress: int | None = None
         self._store: Any = None  # the ranks' key-value store, under a prefix for this run
+        self._asking, self._is_announced = threading.Thread(), False
 
     def start(self, remedy: dict[str, str], message: str) -> NoReturn:
         """Tell the other ranks of an OOM, save, and restart with the variables in `remedy`. Without any, stop."""
@@ -70,11 +71,21 @@ class Rescue:
         self._carry_out(remedy, message)
 
     def _poll(self) -> None:
-        """Ask the store first, so that the ranks do not keep shared storage busy. It ends if rank 0 has restarted."""
-        with contextlib.suppress(RuntimeError):
-            if not self.step_in_progress or not self._store.check([self._note.name]):
-                return
-        self.join_if_started()
+        """Read the note only once the store announces it, so that the ranks do not keep shared storage busy.
+
+        The question has a thread of its own: a stopped rank 0 never answers, and the watchdog must go on to report it.
+        """
+        if self._is_announced:
+            self.join_if_started()
+        elif self.step_in_progress and not self._asking.is_alive():
+            self._asking = threading.Thread(target=self._ask, name="nexa-rescue", daemon=True)
+            self._asking.start()
+
+    def _ask(self) -> None:
+        try:
+            self._is_announced = self._store.check([self._note.name])
+        except RuntimeError:  # rank 0 has restarted already, and its store is gone
+            self._is_announced = True
 
     def join_if_started(self) -> None:
         """If another rank ran out of memory in this step, do as it does."""
