@@ -5,6 +5,7 @@ The corpus has 100M tokens and is in the page cache. No step repeats text.
 """
 
 import argparse
+import json
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,9 @@ from nexa_ds.batching.packing import pack
 from nexa_ds.batching.shaper import Shaper
 from nexa_ds.batching.split import chunk_cost, share_out, split_step
 from nexa_ds.config.nexa_section import Batch
+from nexa_ds.corpus.blocks import _Budget
 from nexa_ds.corpus.boundaries import PARAGRAPH, SENTENCE, UNTRAINED, WORD
+from nexa_ds.corpus.checksums import _Part, _write_checksums
 from nexa_ds.corpus.chunks import Chunk
 from nexa_ds.corpus.store import Shard, Split
 from nexa_ds.dispatch.feed import Feed
@@ -48,7 +51,15 @@ def write_shard(folder: Path, domain: int, shortest: int, longest: int, prompt: 
     rng.integers(0, 32_768, len(marks), np.uint16).tofile(folder / f"{domain}.tokens")
     marks.tofile(folder / f"{domain}.marks")
     lengths.cumsum().astype("<i8").tofile(folder / f"{domain}.ends")
-    return {"shard": str(domain), "tokens": len(marks), "documents": len(lengths)}
+    return {"shard": str(domain), "tokens": len(marks), "documents": len(lengths), "masked": bool(prompt)}
+
+
+def with_checksums(folder: Path, entries: Sequence[dict[str, object]]) -> dict[str, object]:
+    domains = {entry["shard"]: {"train": entry, "validation": {"tokens": 0}} for entry in entries}
+    manifest = {"checksums": True, "fingerprint": "", "vocab_size": 32_768, "dtype": "<u2", "domains": domains}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    _write_checksums(folder)
+    return manifest
 
 
 def cut_chunk_by_chunk(chunks: Sequence[Chunk], ranks: int) -> list[list[Chunk]]:
@@ -105,9 +116,11 @@ if __name__ == "__main__":
     for name, case in CASES.items():
         with tempfile.TemporaryDirectory(prefix="nexa-benchmark-") as scratch:
             entries = [write_shard(Path(scratch), domain, *case) for domain in range(DOMAINS)]
+            manifest = with_checksums(Path(scratch), entries)
             for seq_len in options.seq_len:
                 for ranks in (1, 64):
-                    # Each path maps the files anew, so each pays for its own page faults.
-                    splits = [Split([[Shard(Path(scratch), one, "<u2")] for one in entries], seq_len) for _ in range(2)]
+                    # Each path opens the files anew, so each pays for its own reads and checks.
+                    parts = [_Part(Path(scratch), manifest, _Budget()) for _ in range(2)]
+                    splits = [Split([[Shard(own.path, one, "<u2", own)] for one in entries], seq_len) for own in parts]
                     ours, theirs = compare(splits, ranks, options.steps)
                     print(f"| {name} | {seq_len:,} | {ranks} | {ours:.1f} ms | {theirs:.0f} ms |", flush=True)

@@ -192,6 +192,7 @@ def test_only_responses_are_trained_on_and_the_template_agrees(tmp_path, corpus)
     messages[-1]["reasoning"] = "It grows."
     made = make(tmp_path, [{"messages": messages}], tokenizer=str(corpus))
     (chunk,) = chunks_in_order(made, "train", 512)
+    assert shuffled(made.split("train", 512), 0).locate(0, 0, 1).predicted.tolist() == [(chunk.labels >= 0).sum()]
     assert made.tokenizer.decode(chunk.labels[chunk.labels >= 0]) == "It divides.<think>\nIt grows.\n</think>\nEnergy."
     assert (
         AutoTokenizer.from_pretrained(tmp_path / "corpus").apply_chat_template(messages)["input_ids"]

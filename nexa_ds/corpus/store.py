@@ -70,6 +70,7 @@ class Shard:
         self._keeps_prompts: bool = entry.get("conversations", False)  # a released corpus is cut as it always was
         self._directory, self._part, self._files = directory, _part, _files_of(entry, dtype)
         self._long_conversations: dict[int, tuple[int, ...]] = {}  # counted by `long_prompts.py`, for each seq_len
+        self._may_be_masked: bool = entry.get("masked", "identity" not in entry)  # some token is not trained on
         if "identity" in entry:
             vars(self).update(_identity=entry["identity"], _has_conversations=self._keeps_prompts)
         for file in self._files:
@@ -120,13 +121,13 @@ class Shard:
 
     def read_marks(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Read many ranges into one array, with gaps between. Returns where each starts in it, and the marks."""
-        rows, places = _covering_rows(starts, lengths)
-        return places, _read_rows(self._stored[1], rows)
+        places, firsts, counts = _covering_rows(starts, lengths)
+        return places, _read_rows(self._stored[1], firsts, counts)
 
     def read_text(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """As `read_marks`, with the tokens before the marks."""
-        rows, places = _covering_rows(starts, lengths)
-        return places, _read_rows(self._stored[0], rows), _read_rows(self._stored[1], rows)
+        places, firsts, counts = _covering_rows(starts, lengths)
+        return places, _read_rows(self._stored[0], firsts, counts), _read_rows(self._stored[1], firsts, counts)
 
     def _bounds(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the documents' starts and ends, many at a time."""
@@ -233,13 +234,13 @@ class Corpus:
                 yield from ((name, tokens) for tokens, _ in shard._documents())
 
 
-def _covering_rows(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that hold each range in turn, and where each range starts once they are laid end to end."""
+def _covering_rows(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where each range starts once its rows are laid end to end with the others', its first row, and its rows."""
     firsts, within = np.divmod(starts, _ROW_TOKENS)
     counts = (within + lengths + (_ROW_TOKENS - 1)) // _ROW_TOKENS
-    return _ranges(firsts, counts), (counts.cumsum() - counts) * _ROW_TOKENS + within
+    return (counts.cumsum() - counts) * _ROW_TOKENS + within, firsts, counts
 
 
-def _read_rows(array: _StoredArray, rows: np.ndarray) -> np.ndarray:
-    places, values = array.covering(rows * _ROW_TOKENS, 1)
-    return values.reshape(-1, _ROW_TOKENS).take(places // _ROW_TOKENS, axis=0).ravel()
+def _read_rows(array: _StoredArray, firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    places, values = array.covering(firsts * _ROW_TOKENS, counts * _ROW_TOKENS)
+    return values.reshape(-1, _ROW_TOKENS).take(_ranges(places // _ROW_TOKENS, counts), axis=0).ravel()

@@ -100,6 +100,8 @@ class ShardWriter:
             shard = self._entry(domain)[split]
             if encoded[1][0] >= UNTRAINED:
                 shard["conversations"] = True
+            if encoded[1].max() >= UNTRAINED:
+                shard["masked"] = True
             link = f"{self.fingerprint}{domain}{split}".encode() + encoded[0].tobytes()
             self.fingerprint = hashlib.sha256(link + encoded[1].tobytes()).hexdigest()
         for (domain, split), members in by_shard.items():
@@ -162,7 +164,7 @@ class ShardWriter:
         start = int(np.memmap(f"{stem}.ends", "<i8", "r")[-2]) if giver["documents"] > 1 else 0
         tokens = np.fromfile(f"{stem}.tokens", self._dtype, offset=start * self._dtype.itemsize)
         self._write(taker, [(tokens, np.fromfile(f"{stem}.marks", np.uint8, offset=start))])
-        taker.update({key: giver[key] for key in ("conversations",) if key in giver})
+        taker.update({key: giver[key] for key in ("conversations", "masked") if key in giver})
         giver.update(documents=giver["documents"] - 1, tokens=start)
         for suffix, size in (
             ("tokens", start * self._dtype.itemsize),

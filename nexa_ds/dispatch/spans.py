@@ -148,6 +148,8 @@ def _first_of_each(owners: np.ndarray) -> np.ndarray:
 
 def _count_predicted(shard: Shard, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Count each range's labels: the tokens after its first that are not loss-masked."""
+    if not shard._may_be_masked:
+        return lengths - 1
     places, marks = shard.read_marks(starts, lengths)
     if marks.max(initial=0) < UNTRAINED:
         return lengths - 1
