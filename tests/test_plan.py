@@ -69,7 +69,7 @@ def test_a_measured_run_gives_its_own_time_and_disk_space(reference, capsys):
     plan, longer = (planned(capsys, "--from-run", reference, "--steps", steps) for steps in (20, 30))
     events, steps = log(reference, "events"), [row["step_seconds"] for row in log(reference)]
     evaluation = [event["seconds"] for event in events if event["kind"] == "evaluation"][-1]
-    assert 3600 * (longer["hours"] - plan["hours"]) == pytest.approx(10 * sum(steps[6:]) / 14 + evaluation)
+    assert 3600 * (longer["hours"] - plan["hours"]) == pytest.approx(10 * sum(sorted(steps)[:6]) / 6 + evaluation)
     sizes = [file.stat().st_size for file in reference.glob("checkpoints/*/*.safetensors")]
     assert plan["checkpoint_bytes"] == pytest.approx(sizes[0], rel=0.03)
     assert sum(sizes) / 1.03 < plan["checkpoint_space_bytes"] < 1.5 * sum(sizes)

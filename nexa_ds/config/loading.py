@@ -171,6 +171,8 @@ def _explain(problem: dict[str, Any]) -> tuple[str, str]:
         return key, f"{key} is not a setting. {remedy}"
     if problem["type"] == "value_error":
         return key, f"{key}{': ' if key else ''}{problem['ctx']['error']}."
+    if problem["type"] == "less_than_equal" and problem["ctx"]["le"] > 1e9:
+        return key, f"{key} is {problem['input']!r:.80}, over the limit of {problem['ctx']['le']:g}. Lower it."
     if problem["type"] == "missing":
         return key, f"{key} is missing. Add it."
     if problem["type"] == "model_type":

@@ -15,7 +15,7 @@ from nexa_ds.planning.memory import vocabulary
 from nexa_ds.telemetry.logs import read_log
 
 _ASSUMED_MFU = 0.25
-_FEWEST_STEPS, _MOST_STEPS = 5, 1000
+_FEWEST_STEPS, _WARM_UP_STEPS, _MOST_STEPS = 5, 25, 1000
 
 
 class _Pace(NamedTuple):
@@ -51,7 +51,10 @@ def _seconds(config: RunConfig, pace: _Pace, ranks: int, domains: int = 1) -> fl
 
 
 def _measured(run: Path) -> _Measured:
-    """Read the speed of a run's latest job. Its first third, which compiles and tunes, counts as start-up."""
+    """Read the speed of a run's latest job. What its first steps take beyond that counts as start-up.
+
+    Those still compile kernels for new shapes and try micro-batch sizes, so a short job is judged by its fastest third.
+    """
     try:
         config = parse_config(json.loads((run / "config.json").read_bytes()), source=f"{run}/config.json")
     except (OSError, ValueError):
@@ -68,7 +71,6 @@ def _measured(run: Path) -> _Measured:
             f"The logs of {run} show no job of {_FEWEST_STEPS} steps, so its speed is not known. Measure it with "
             "`nexa pretrain --stop-after 20` and the run's flags."
         )
-    early, steady = steps[: min(20, len(steps) // 3)], steps[min(20, len(steps) // 3) :]
     by_step = {row["step"]: len(row["tokens"]) for row in read_log(run, "ranks")} if "ranks" not in start else {}
     ranks = start.get("ranks") or by_step.get(max((step for step in by_step if step <= last), default=0), 1)
 
@@ -76,8 +78,10 @@ def _measured(run: Path) -> _Measured:
         sizes = (step_sizes(config.nexa.batch, row["step"]) for row in rows)
         return sum(tokens * _token_flops(config, seq_len) for tokens, seq_len in sizes)
 
+    by_speed = sorted(steps, key=lambda row: row["step_seconds"] / work([row]))
+    steady = steps[_WARM_UP_STEPS:] if len(steps) >= 2 * _WARM_UP_STEPS else by_speed[: len(steps) // 3]
     rate = work(steady) / sum(row["step_seconds"] for row in steady)
-    warming = max(0, sum(row["step_seconds"] for row in early) - work(early) / rate)
+    warming = max(0, sum(row["step_seconds"] for row in steps) - work(steps) / rate)
     timed = [event["seconds"] for event in events if event["kind"] == "evaluation" and event["step"] <= last]
     pace = _Pace(rate / ranks, start["time"] - start.get("launched", start["time"]) + warming, *timed[-1:])
     mfu = mean(row.get("mfu") or 0 for row in steady)
