@@ -50,6 +50,7 @@ def prepare(
     The options are the flags of `nexa prepare`. `readers` maps a file suffix to a function that yields a file's
     records. With `reuse`, a corpus that the same call made from the same files is kept, so a script can run again.
     """
+    from nexa_ds.config.nexa_section import _MAX_VOCABULARY
     from nexa_ds.corpus import prepare as corpus
     from nexa_ds.corpus.account import _print_domains, _print_inputs, _read_inputs
     from nexa_ds.corpus.documents import Reading
@@ -69,7 +70,7 @@ def prepare(
         raise InputError(f"--domain {domain} is not UTF-8. Type it again in a UTF-8 terminal.")
     if domain_from not in (None, "file", "folder"):
         raise InputError(f"--domain-from is {domain_from}. {did_you_mean(str(domain_from), ('file', 'folder'))}")
-    _check_number("vocab_size", vocab_size, 257, 2**24)
+    _check_number("vocab_size", vocab_size, 257, _MAX_VOCABULARY)
     _check_number("validation_fraction", validation_fraction, 0.0, 0.5)
     _check_number("workers", workers, 1, 4096)
     try:

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +43,12 @@ def export(run: Path, out: Path, dtype: torch.dtype = torch.float32, notify: Cal
         stored = open_model(run, notify)
         if not stored.manifest:
             raise InputError(f"{run} is already an export or an open model. Give the --out of `nexa pretrain`.")
-        with closing(stored.weights._lease):
+        try:
             draft.mkdir()
             _write(stored, draft, dtype)
             difference = check_export(stored, draft, dtype)
-        stored.weights._close()
+        finally:
+            stored.weights._close()
         publish(draft, out)
     for caveat in _server_caveats(stored.model):
         notify(f"Warning: {caveat}")

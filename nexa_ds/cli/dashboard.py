@@ -17,7 +17,7 @@ def command(
 
     Example: nexa dashboard runs/mini runs/mini-annealed
     """
-    from nexa_ds.files import _write_page, is_vacant
+    from nexa_ds.files import _write_page
     from nexa_ds.telemetry.charts import _Dashboard
     from nexa_ds.telemetry.dashboard import make_server, page
     from nexa_ds.telemetry.terminal import say
@@ -29,7 +29,7 @@ def command(
     for folder in unstarted:
         if any(folder.glob("*/events.jsonl")):
             raise InputError(f"{folder} is a folder of runs. To compare them, pass {folder}/*")
-        if html or folder.is_file() or (not is_vacant(folder) and any(folder.glob("*.json"))):
+        if html or folder.is_file() or any(folder.glob("*.json")):
             raise InputError(f"{folder} holds no run logs. Give the --out of `nexa pretrain`.")
     if html:
         _write_page(html, page(_Dashboard(runs).content()))

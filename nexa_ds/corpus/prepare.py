@@ -97,7 +97,7 @@ def prepare(
             shutil.rmtree(draft)
             _check_is_free(out, overwrite)
         _discard_if_swapped(draft)
-        job = _shared_job(sources, options)
+        job = {"job": _shared_job(sources, options)} if options.parts > 1 else {}
         tokenizer = _begin(
             draft, describe_job(sources, options), options, notify, lambda: _sample(sources, reader, workers)
         )
@@ -124,7 +124,7 @@ def prepare(
             # Another part may hold a copy of a document, so among files only the content may decide its split.
             writer.fill_empty_splits(validate=options.validation_fraction > 0 and not by_file)
             manifest = _manifest(writer, tokenizer, options)
-            manifest.update({"job": job} if options.parts > 1 else {})
+            manifest.update(job)
             if not manifest["documents"] and options.parts == 1:
                 problem = _why_nothing(writer._ledger.files())
                 shutil.rmtree(draft)

@@ -103,9 +103,11 @@ class Shard:
 
     @cached_property
     def _has_conversations(self) -> bool:
+        if self._keeps_prompts:
+            return True
         _, marks, ends = self._stored
         starts = np.append(0, ends[: min(_PROBES, len(ends) - 1)])
-        return self._keeps_prompts or bool((marks.take(starts) >= UNTRAINED).any())
+        return bool((marks.take(starts) >= UNTRAINED).any())
 
     def read_slot(self, domain: int, slot: int, seq_len: int) -> list[Chunk]:
         """Read the chunks that start in the `slot`-th window of `seq_len` tokens."""

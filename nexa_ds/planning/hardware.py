@@ -46,18 +46,22 @@ class _Gpu(NamedTuple):
 
 def _datasheet_flops(gpu_name: str) -> float | None:
     """The peak FLOP/s that MFU is measured against, or None for a GPU that is not listed."""
+    name = _listed_name(gpu_name)
+    return 1e12 * _TERAFLOPS[name] if name else None
+
+
+def _listed_name(gpu_name: str) -> str | None:
     words = set(re.split(r"[\s-]+", gpu_name.upper()))
     if words & _OTHER_PRODUCTS:
         return None
-    return next((1e12 * rate for name, rate in _TERAFLOPS.items() if words >= set(name.split())), None)
+    return next((name for name in _TERAFLOPS if words >= set(name.split())), None)
 
 
 def _gpu_named(typed: str) -> _Gpu:
     """Look a GPU up by a name such as H100, A100-80GB or RTX4090. A size in the name is its memory."""
     spaced = re.sub(r"RTX(?=\w)", "RTX ", typed.upper().replace("_", " "))
-    words, size = set(re.split(r"[\s-]+", spaced)), re.search(r"[\s-](\d{2,3}) ?(GI?B|G)?\b", spaced)
-    name = next((name for name in _TERAFLOPS if words >= set(name.split())), None)
-    if name is None or words & _OTHER_PRODUCTS:
+    name, size = _listed_name(spaced), re.search(r"[\s-](\d{2,3}) ?(GI?B|G)?\b", spaced)
+    if name is None:
         raise InputError(
             f"--gpu {typed} is not listed. Choose from: {', '.join(_TERAFLOPS)}. For any other, train there with "
             "--stop-after 20, and pass --from-run RUN and --gpu-memory."

@@ -59,8 +59,8 @@ def _cost_report(
             f"This assumes {mfu:.0%} MFU of the {gpu.name}'s {gpu.flops / 1e12:,.0f} TFLOP/s, which is a guess: small "
             "models and batches reach less. To measure it, train with --stop-after 20, and pass --from-run RUN."
         )
-    if speed and not isinstance(speed, _Measured) and (share := config.nexa.batch.tokens // ranks) < _FULL_SPEED_TOKENS:
-        basis += f" Warning: a GPU gets only {share:,} tokens a step, so expect far less than that MFU."
+        if (share := config.nexa.batch.tokens // ranks) < _FULL_SPEED_TOKENS:
+            basis += f" Warning: a GPU gets only {share:,} tokens a step, so expect far less than that MFU."
     each, count = _checkpoint_bytes(config), _checkpoints_at_most(config, seconds or 0)
     return {
         "steps": config.nexa.steps,
