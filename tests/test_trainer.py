@@ -13,9 +13,12 @@ import weakref
 
 import pytest
 import torch
-from helpers import assert_identical, events, log, nexa, sample_records, state, write_jsonl
+from helpers import assert_identical, events, log, nexa, sample_records, state, wait_until, write_jsonl
 
 from nexa_ds import InputError, Interrupted, NexaError, Trainer, __version__, evaluate, export, prepare
+from nexa_ds.cluster.rescue import Rescue
+from nexa_ds.engine.engine import Engine
+from nexa_ds.telemetry.probes import Probes
 
 
 def surroundings():
@@ -77,6 +80,41 @@ def test_closing_frees_the_model_and_ends_its_threads(config, corpus, tmp_path):
     time.sleep(1.2)
     gc.collect()
     assert model() is None and [one.name for one in threading.enumerate() if one.name.startswith("nexa")] == []
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"),
+    [(Rescue, "_poll"), (Rescue, "_ask"), (Probes, "_sample")],
+    ids=["watchdog", "rescue", "probes"],
+)
+def test_closing_waits_for_a_thread_that_is_at_work(config, corpus, tmp_path, monkeypatch, owner, method):
+    """One that is still inside PyTorch as the script ends would abort it."""
+    busy, released, work, accumulate = [], threading.Event(), getattr(owner, method), Engine.accumulate
+
+    def held_up(self):
+        if threading.current_thread() is not threading.main_thread():
+            busy.append(threading.current_thread())
+            released.wait()
+        return work(self)
+
+    def once_busy(*arguments):
+        wait_until(lambda: busy)
+        return accumulate(*arguments)
+
+    def join(thread, timeout=None, join=threading.Thread.join):
+        if thread in busy:
+            released.set()
+        join(thread, timeout)
+
+    monkeypatch.setattr(owner, method, held_up)
+    monkeypatch.setattr(Engine, "accumulate", once_busy)
+    monkeypatch.setattr(threading.Thread, "join", join)
+    try:
+        with Trainer(config, corpus, tmp_path) as trainer:
+            trainer.train_step()
+        assert not any(thread.is_alive() for thread in busy)
+    finally:
+        released.set()
 
 
 def test_ctrl_c_saves_and_training_goes_on_and_the_callers_handlers_stay(config, corpus, tmp_path):

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -51,7 +50,6 @@ class _Process:
                 yield
             except (RuntimeError, MemoryError) as error:
                 if cause := _known_cause(error):
-                    time.sleep(1)  # a collective's thread that frees its tensors while Python exits aborts the process
                     raise NexaError(f"Training stopped: {cause} The checkpoints are intact.") from error
                 raise
 

@@ -21,6 +21,7 @@ from nexa_ds.cluster.ranks import ATTEMPT
 from nexa_ds.errors import NexaError
 from nexa_ds.files import write_json
 from nexa_ds.telemetry.terminal import say
+from nexa_ds.threads import _wait_for
 
 # The remedies, as environment variables of the restarted ranks.
 MICRO_TOKENS_CAP = "NEXA_MICRO_TOKENS_CAP"
@@ -80,6 +81,9 @@ class Rescue:
         elif self.step_in_progress and not self._asking.is_alive():
             self._asking = threading.Thread(target=self._ask, name="nexa-rescue", daemon=True)
             self._asking.start()
+
+    def _close(self) -> None:
+        _wait_for(self._asking)
 
     def _ask(self) -> None:
         try:

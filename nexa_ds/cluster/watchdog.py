@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from nexa_ds.cluster.ranks import World
 from nexa_ds.errors import NexaError
+from nexa_ds.threads import _wait_for
 
 _POLL_SECONDS = 0.5
 
@@ -23,6 +24,11 @@ def culprits(collectives: Mapping[int, int], size: int) -> list[int]:
     """Find the hung ranks: those that report nothing, or else those that have entered the fewest collectives."""
     silent = [rank for rank in range(size) if rank not in collectives]
     return silent or [rank for rank in range(size) if collectives[rank] == min(collectives.values())]
+
+
+def _collectives_entered() -> int:
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    return sum(group._get_sequence_number_for_group() for group in groups)
 
 
 class Watchdog:
@@ -40,7 +46,8 @@ class Watchdog:
         self._idle_seconds = 0.0
         self._closed = threading.Event()
         self.on_poll: Callable[[], None] = lambda: None
-        threading.Thread(target=self._watch, name="nexa-watchdog", daemon=True).start()
+        self._thread = threading.Thread(target=self._watch, name="nexa-watchdog", daemon=True)
+        self._thread.start()
 
     def tick(self) -> None:
         """Note that the rank is making progress."""
@@ -57,6 +64,7 @@ class Watchdog:
 
     def close(self) -> None:
         self._closed.set()
+        _wait_for(self._thread)
 
     def _pause(self) -> None:
         self._idle_seconds = -math.inf  # until the next tick
@@ -69,9 +77,8 @@ class Watchdog:
             self._idle_seconds += _POLL_SECONDS  # counted, not read off a clock: a suspended job has not hung
             with contextlib.suppress(OSError):  # a full disk must not keep the job alive
                 if self._idle_seconds > self._hang_seconds / 2:
-                    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
                     draft = self._note.with_name(f".{self._note.name}")  # another rank may be reading the note
-                    draft.write_text(str(sum(group._get_sequence_number_for_group() for group in groups)))
+                    draft.write_text(str(_collectives_entered()))
                     draft.replace(self._note)
                     noted = True
                 elif noted:

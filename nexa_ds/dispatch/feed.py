@@ -19,6 +19,7 @@ from nexa_ds.dispatch.planner import _plan_from_lengths
 from nexa_ds.dispatch.spans import _Spans, _stable_order
 from nexa_ds.dispatch.stored import _StoredChunks, _Text
 from nexa_ds.dispatch.tuner import IoLoad, IoPlan, tune_io
+from nexa_ds.threads import _wait_for
 
 _TUNE_EVERY_STEPS = 4
 _LARGE_STEP_SLOTS, _MAX_GROUP_SLOTS = 128, 2048
@@ -120,6 +121,7 @@ class Feed:
             self._changed.notify_all()
         with self._pool_lock:
             self._pool.shutdown(wait=False, cancel_futures=True)
+        _wait_for(self._producer)
 
     def _produce(self, cursor: Sequence[Position]) -> None:
         try:

@@ -56,6 +56,9 @@ class _OutOfMemory:
         finally:
             self._rescue.step_in_progress = None
 
+    def close(self) -> None:
+        self._rescue._close()
+
     def _remedy(self, step: int) -> tuple[dict[str, str], str]:
         """Return the environment to restart with, which is empty if a restart cannot help, and the message."""
         world, config, tokens = self._run.world, self._run.start.config, self._shaper.largest_tokens

@@ -93,6 +93,7 @@ class _Run:
         self.shaper = self.steering.shaper
         resources.callback(self.steering.probes.close)
         self.out_of_memory = _OutOfMemory(opened, cluster, self.shaper, keeps_pages, partial(self.save, wait=True))
+        resources.callback(self.out_of_memory.close)
         if not opened.process.is_ours:  # the process outlives the run, and no watchdog may end a hang
             for team in (world.team, saving):
                 team._time_out_after(nexa.guard._collective_timeout_seconds)

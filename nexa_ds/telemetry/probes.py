@@ -11,6 +11,7 @@ import torch
 from nexa_ds.planning.hardware import _datasheet_flops
 from nexa_ds.telemetry.gpu import GpuMeter, GpuSample
 from nexa_ds.telemetry.host import Cgroup, CpuMeter, host_memory
+from nexa_ds.threads import _wait_for
 
 _PERIOD_SECONDS = 1.0
 
@@ -43,10 +44,12 @@ class Probes:
             self._at_rest_bytes = torch.cuda.memory_allocated(device)
         self.latest = self._sample()
         self._closed = threading.Event()
-        threading.Thread(target=self._run, name="nexa-probes", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="nexa-probes", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
         self._closed.set()
+        _wait_for(self._thread)
 
     def _run(self) -> None:
         while not self._closed.wait(_PERIOD_SECONDS):
