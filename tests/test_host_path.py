@@ -32,7 +32,8 @@ def write_shard(folder, name, lengths, rng):
     rng.integers(0, 2**16 if dtype == "<u2" else 2**20, total).astype(dtype).tofile(folder / f"{name}.tokens")
     marks.tofile(folder / f"{name}.marks")
     lengths.cumsum().astype("<i8").tofile(folder / f"{name}.ends")
-    shard = Shard(folder, {"shard": name, "tokens": int(total), "documents": len(lengths)}, dtype)
+    entry = {"shard": name, "tokens": int(total), "documents": len(lengths), "masked": marks.max() >= UNTRAINED}
+    shard = Shard(folder, entry, dtype)
     shard._stored[0]._budget.spare_bytes *= int(total % 2)  # half are read by blocks, as large files are
     return shard
 
@@ -126,15 +127,30 @@ def test_the_feed_gives_the_steps_and_cursors_of_plan_step(tmp_path_factory, see
 @pytest.fixture
 def split(tmp_path):
     rng = np.random.default_rng(0)
-    return Split([[write_shard(tmp_path, "only", rng.integers(1, 40, 3000), rng)]], 32)
+    shard = write_shard(tmp_path, "only", rng.integers(1, 40, 3000), rng)
+    shard._may_be_masked = True
+    return Split([[shard]], 32)
+
+
+def test_short_unmasked_documents_are_packed_without_reading_their_marks(tmp_path):
+    for name, values in {"tokens": np.arange(800, dtype="<u2"), "marks": np.ones(800, "u1")}.items():
+        values.tofile(tmp_path / f"a.{name}")
+    np.arange(8, 801, 8, dtype="<i8").tofile(tmp_path / "a.ends")
+    shard = Shard(tmp_path, {"shard": "a", "tokens": 800, "documents": 100, "masked": False}, "<u2")
+    read = shuffled(Split([[shard]], 32), 0)
+    (tmp_path / "a.marks").rename(tmp_path / "away")
+    with closing(Feed(read, [1.0], lambda number: (256, 32), [Position()], range(1))) as feed:
+        packed = rows(pack(next(iter(feed)).chunks, CPU))
+    (tmp_path / "away").rename(tmp_path / "a.marks")
+    assert packed == rows(pack(plan_step(0, [Position()], [1.0], 256, 32, read).chunks, CPU))
 
 
 def test_a_rank_reads_its_own_share_alone_and_ahead_even_when_shares_change(split, monkeypatch):
     reads, selected, read_text = [], threading.Event(), Shard.read_text
 
-    def spy(self, starts, lengths):
+    def spy(self, starts, *rest):
         reads.extend((start, threading.current_thread()) for start in starts.tolist())
-        return read_text(self, starts, lengths)
+        return read_text(self, starts, *rest)
 
     def sizes(number):
         assert threading.current_thread() is threading.main_thread() or selected.wait(60)

@@ -126,10 +126,15 @@ class Shard:
         places, firsts, counts = _covering_rows(starts, lengths)
         return places, _read_rows(self._stored[1], firsts, counts)
 
-    def read_text(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """As `read_marks`, with the tokens before the marks."""
+    def read_text(
+        self, starts: np.ndarray, lengths: np.ndarray, boundaries: bool = True
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """As `read_marks`, with the tokens before the marks. Without `boundaries`, marks may hold only the mask."""
         places, firsts, counts = _covering_rows(starts, lengths)
-        return places, _read_rows(self._stored[0], firsts, counts), _read_rows(self._stored[1], firsts, counts)
+        tokens = _read_rows(self._stored[0], firsts, counts)
+        if boundaries or self._may_be_masked:
+            return places, tokens, _read_rows(self._stored[1], firsts, counts)
+        return places, tokens, np.zeros(len(tokens), np.uint8)
 
     def _bounds(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the documents' starts and ends, many at a time."""

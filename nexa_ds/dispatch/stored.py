@@ -35,7 +35,7 @@ class _StoredChunks(Sequence[Chunk]):
         return len(self.spans)
 
     def __iter__(self) -> Iterator[Chunk]:
-        whole = self._in_memory()
+        whole = self.holding(self.read(np.arange(len(self)), boundaries=True))
         spans = whole.spans
         for domain, place, length, continues in np.stack(
             [spans.domain, whole._places, spans.length, spans.continues], 1
@@ -63,13 +63,13 @@ class _StoredChunks(Sequence[Chunk]):
         taken._places, taken._tokens, taken._marks = self._places[indices], self._tokens, self._marks
         return taken
 
-    def read(self, indices: np.ndarray) -> list[_Text]:
-        """Read the given chunks from storage. Thread-safe."""
+    def read(self, indices: np.ndarray, boundaries: bool = False) -> list[_Text]:
+        """Read the given chunks from storage. Packing needs no `boundaries`. Thread-safe."""
         indices = indices[_stable_order(self.spans.shard[indices])]
         spans = self.spans[indices]
         reaches = spans.length + spans.continues
         return [
-            _Text(indices[rows], *self._split.shards[shard].read_text(spans.start[rows], reaches[rows]))
+            _Text(indices[rows], *self._split.shards[shard].read_text(spans.start[rows], reaches[rows], boundaries))
             for shard, rows in spans.by_shard()
         ]
 
