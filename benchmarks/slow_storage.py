@@ -28,9 +28,11 @@ def stalling_locate(shard: Shard, slots: np.ndarray, seq_len: int) -> spans._Spa
     return locate_in_shard(shard, slots, seq_len)
 
 
-def stalling_read(self: Shard, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def stalling_read(
+    self: Shard, starts: np.ndarray, lengths: np.ndarray, boundaries: bool = True
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     stall("tokens", self, starts // slot_tokens[self])
-    return read_text(self, starts, lengths)
+    return read_text(self, starts, lengths, boundaries)
 
 
 if __name__ == "__main__":
