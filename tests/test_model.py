@@ -95,6 +95,32 @@ def test_the_head_s_loss_in_blocks(monkeypatch):
     )
 
 
+@pytest.mark.parametrize(
+    ("vocabulary", "tokens", "spread"), [(64, 1, 1), (50, 100, 30), (4100, 65, 0.1), (4100, 70, 3)]
+)
+def test_the_compiled_cpu_head_is_within_a_rounding_of_the_plain_one(monkeypatch, vocabulary, tokens, spread):
+    monkeypatch.setitem(BLOCK_LOGITS, "cpu", 32 * vocabulary)
+    torch.manual_seed(0)
+    inputs = [(torch.randn(size, 16) * scale).bfloat16() for size, scale in ((tokens, spread), (vocabulary, 1))]
+    inputs[0][:, 0], inputs[1][:, 0] = 4, -5  # lowers every logit, so that a padded one of 0 would show
+    labels = torch.randint(vocabulary, (tokens,))
+    labels[1::2] = (inputs[0] @ inputs[1].T).argmax(1)[1::2]
+    labels[3::7] = -100
+
+    def results(dtype, compiled):
+        leaves = [x.to(dtype).detach().requires_grad_() for x in inputs]
+        with kernels._compiled_kernels(compiled, strict=True):
+            loss, losses = head_loss(*leaves, labels)
+        return [x.float() for x in (losses, *torch.autograd.grad(3 * loss, leaves))]
+
+    exact, plain = results(torch.float32, False), results(torch.bfloat16, False)
+    monkeypatch.delattr("nexa_ds.model.loss._by_rows")
+    ours = results(torch.bfloat16, True)
+    assert not ours[0][labels < 0].any() and not ours[1][labels < 0].any()
+    for a, b, c in zip(ours, plain, exact, strict=True):
+        assert (a - b).norm() < 0.01 * b.norm() and (a - c).norm() < (b - c).norm() + 2**-8 * c.norm()
+
+
 @given(st.lists(st.floats(0.001, 1), min_size=2, max_size=50), st.sampled_from([4, 6, 8, 32]))
 def test_every_domain_gets_experts_in_proportion_and_some_stay_general(weights, experts):
     names, shares = [f"d{index}" for index in range(len(weights))], [weight / sum(weights) for weight in weights]

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nexa_ds.model.kernels import accumulate_, cross_entropy_
+from nexa_ds.model.cpu_head import _by_columns
+from nexa_ds.model.kernels import _is_compiled, accumulate_, cross_entropy_
 from nexa_ds.model.sizes import BLOCK_LOGITS
 
 _VOCABULARY_MULTIPLE = {"cpu": 1, "cuda": 64}  # tensor cores need aligned rows, which 50,257 logits are not
@@ -24,24 +25,11 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, training: bool) -> tuple[Tensor, Tensor]:
-        kind, vocabulary = "cpu" if hidden.is_cpu else "cuda", len(weight)
-        if padding := -vocabulary % _VOCABULARY_MULTIPLE[kind]:  # its logits are 0, and so serve as their gradient
-            weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
-        rows = max(32, BLOCK_LOGITS[kind] // len(weight) // 32 * 32)
-        losses, grad_hidden = [], torch.empty_like(hidden)
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if training else None
-        space, product = hidden.new_empty(min(rows, len(hidden)), len(weight)), torch.empty_like(weight)
-        for block, targets, grad in zip(hidden.split(rows), labels.split(rows), grad_hidden.split(rows), strict=True):
-            logits = torch.mm(block, weight.T, out=space[: len(block)])
-            losses.append(cross_entropy_(logits[:, :vocabulary], targets))
-            if grad_weight is not None:
-                # From the loss, since a probability near 1 has lost its last digits in 16 bits.
-                places = torch.arange(len(block), device=block.device), targets.clamp(min=0)
-                logits[places] = torch.expm1(-losses[-1]).to(logits.dtype)
-                torch.mm(logits, weight, out=grad)
-                accumulate_(grad_weight, torch.mm(logits.T, block, out=product))
-        ctx.gradients = grad_hidden, None if grad_weight is None else grad_weight[:vocabulary]
-        token_losses = torch.cat(losses)
+        rows = max(32, BLOCK_LOGITS["cpu" if hidden.is_cpu else "cuda"] // len(weight) // 32 * 32)
+        if training and hidden.is_cpu and hidden.dtype == torch.bfloat16 and _is_compiled():
+            token_losses, *ctx.gradients = _by_columns(hidden, weight, labels, rows)
+        else:
+            token_losses, *ctx.gradients = _by_rows(hidden, weight, labels, rows, training)
         ctx.mark_non_differentiable(token_losses)
         return token_losses.sum(), token_losses
 
@@ -50,3 +38,25 @@ class _HeadLoss(torch.autograd.Function):
         (grad_hidden, grad_weight), ctx.gradients = ctx.gradients, None
         dtype = grad_hidden.dtype
         return (grad_hidden.float() * scale).to(dtype), grad_weight.mul_(scale).to(dtype), None, None
+
+
+def _by_rows(
+    hidden: Tensor, weight: Tensor, labels: Tensor, rows: int, training: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each token's cross-entropy and, if `training`, the gradients of their sum, `rows` tokens at a time."""
+    vocabulary, multiple = len(weight), _VOCABULARY_MULTIPLE["cpu" if hidden.is_cpu else "cuda"]
+    if padding := -vocabulary % multiple:  # its logits are 0, and so serve as their gradient
+        weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
+    losses, grad_hidden = [], torch.empty_like(hidden)
+    grad_weight = torch.zeros_like(weight, dtype=torch.float32) if training else None
+    space, product = hidden.new_empty(min(rows, len(hidden)), len(weight)), torch.empty_like(weight)
+    for block, targets, grad in zip(hidden.split(rows), labels.split(rows), grad_hidden.split(rows), strict=True):
+        logits = torch.mm(block, weight.T, out=space[: len(block)])
+        losses.append(cross_entropy_(logits[:, :vocabulary], targets))
+        if grad_weight is not None:
+            # From the loss, since a probability near 1 has lost its last digits in 16 bits.
+            places = torch.arange(len(block), device=block.device), targets.clamp(min=0)
+            logits[places] = torch.expm1(-losses[-1]).to(logits.dtype)
+            torch.mm(logits, weight, out=grad)
+            accumulate_(grad_weight, torch.mm(logits.T, block, out=product))
+    return torch.cat(losses), grad_hidden, None if grad_weight is None else grad_weight[:vocabulary]
