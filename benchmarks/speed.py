@@ -23,7 +23,8 @@ def against_stock(folder: Path, corpus: Path, seq_len: int, steps: int, revision
         tree = _tree_of(revision, folder / f"tree-{seq_len}")
         command = [tree / "benchmarks/turns.py", *old.command[1:]]
         contenders[f"Nexa at {revision}"] = replace(old, command=command, env=old.env | {"PYTHONPATH": str(tree)})
-    contenders["tuned stock"] = stock_contender("mini", corpus, settings, rests=ON_GPU)
+    else:  # all three together need more than 24 GiB
+        contenders["tuned stock"] = stock_contender("mini", corpus, settings, rests=ON_GPU)
     rows = race(contenders | {"matmul": Contender([HERE / "stock_recipe.py"])}, steps)
     flops = median(row["tokens"] for row in rows.pop("matmul"))
     active = model_sizes(load_config("mini").nexa.model, 32_768).active
@@ -33,7 +34,8 @@ def against_stock(folder: Path, corpus: Path, seq_len: int, steps: int, revision
             f"  {name:<22}{rate(own):>9,.0f} tokens/s  Nexa is {ratio(rows['Nexa'], own):.2f} times that  "
             f"{6 * active * rate(own) / flops:.0%} of matmul  peak {own[-1]['peak_bytes'] / 2**30:.2f} GiB"
         )
-    print("  Stock's choices, by relative speed:", *rows["tuned stock"][-1]["notes"], sep="\n    ", flush=True)
+    if not revision:
+        print("  Stock's choices, by relative speed:", *rows["tuned stock"][-1]["notes"], sep="\n    ", flush=True)
 
 
 def _tree_of(revision: str, folder: Path) -> Path:
@@ -65,7 +67,7 @@ def scaling(folder: Path, corpus: Path, steps: int) -> None:
 if __name__ == "__main__":
     flags = parser(__doc__, "512", "2048", "scaling")
     flags.add_argument("--steps", type=int, default=11)
-    flags.add_argument("--against", metavar="REVISION", help="let this git revision of Nexa take turns too")
+    flags.add_argument("--against", metavar="REVISION", help="race this git revision of Nexa in place of the stock recipe")
     options = flags.parse_args()
     with workspace(options.data, 32_768) as (scratch, prepared):
         for part in options.only:
