@@ -67,7 +67,7 @@ def scaling(folder: Path, corpus: Path, steps: int) -> None:
 if __name__ == "__main__":
     flags = parser(__doc__, "512", "2048", "scaling")
     flags.add_argument("--steps", type=int, default=11)
-    flags.add_argument("--against", metavar="REVISION", help="race this git revision of Nexa in place of the stock recipe")
+    flags.add_argument("--against", metavar="REVISION", help="race this git revision of Nexa, not the stock recipe")
     options = flags.parse_args()
     with workspace(options.data, 32_768) as (scratch, prepared):
         for part in options.only:
