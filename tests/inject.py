@@ -11,6 +11,7 @@ import torch
 
 from nexa_ds.checkpoint import saver
 from nexa_ds.cli import main
+from nexa_ds.cluster.ranks import ATTEMPT
 from nexa_ds.engine.engine import Engine
 from nexa_ds.session.out_of_memory import _OutOfMemory
 
@@ -29,6 +30,12 @@ def leave_a_gap(module, inputs, out):
     """One block at a time. The first leaves a gap, behind a tensor that stays, which is too small for the others."""
     block = torch.empty(2**28 + 2**24 * len(kept))
     kept[:] = kept or [block.new_empty(2**25)]
+
+
+def use_the_last_page(module, inputs, out):
+    """Leaves no room for a new thread's stack, as a kept heap does once it has grown to the limit."""
+    limit_memory(0)
+    torch.empty(2**30)
 
 
 def note_step(self, step):
@@ -62,6 +69,8 @@ def faulty(self, *arguments):
     if fault == "gap" and is_last and step >= numbers[0]:
         limit_memory(7 * 2**28)
         hooks.append(layer.register_forward_hook(leave_a_gap))
+    if fault == "brim" and is_last and step in numbers and ATTEMPT not in os.environ:
+        hooks.append(layer.register_forward_hook(use_the_last_page))
     try:
         return accumulate(self, *arguments)
     finally:
@@ -76,6 +85,8 @@ def write_until_full(path, *arguments, write=saver.write_tensors):
     return write(path, *arguments)
 
 
+if fault == "brim":  # a restart inherits the limit
+    resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY,) * 2)
 if fault == "fp16":  # stands in for hardware that has it
     from deepspeed.accelerator import get_accelerator
 

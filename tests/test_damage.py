@@ -305,10 +305,11 @@ def test_bad_log_lines_and_a_disk_that_reports_no_room_stop_nothing(reference, c
 
 def test_a_store_that_never_answers_does_not_hold_up_the_watchdog(tmp_path):
     rescue, answer, asked = Rescue(tmp_path, print, print), threading.Event(), []
-    rescue._store, rescue.step_in_progress = SimpleNamespace(check=lambda keys: asked.append(keys) or answer.wait()), 1
+    rescue.step_in_progress = 1
+    rescue._listen(SimpleNamespace(check=lambda keys: asked.append(keys) or answer.wait()))
+    wait_until(lambda: asked)
     for _ in range(3):
         rescue._poll()
-    wait_until(lambda: asked)
     answer.set()
     wait_until(lambda: rescue._is_announced)
     assert len(asked) == 1

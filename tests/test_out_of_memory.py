@@ -30,6 +30,16 @@ def test_running_out_of_memory_shrinks_the_micro_batch_and_loses_no_step(referen
     assert_same_run(reference, tmp_path)
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
+def test_a_rank_with_no_memory_left_at_all_still_saves(reference, job, tmp_path, ranks):
+    flags = layout(2, ranks, batch__adaptive=True, batch__micro_tokens=512, checkpoint__every=0)
+    statuses, outputs = finish(start_ranks(ranks, *INJECT, *job, tmp_path, *flags, env={"FAULT": "brim 4"}))
+    assert statuses == [0] * ranks and "are lost" not in outputs[-1], outputs
+    assert events(tmp_path, "resume") == ["Resuming from step 3."]
+    assert_same_run(reference, tmp_path)
+
+
 @pytest.mark.slow
 def test_gaps_in_the_heap_do_not_end_a_run_that_fits(expert_parallel, job, tmp_path):
     statuses, outputs = finish(start_ranks(2, *INJECT, *job, tmp_path, *layout(2, 2), env={"FAULT": "gap 4"}))

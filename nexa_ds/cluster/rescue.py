@@ -27,6 +27,7 @@ from nexa_ds.threads import _wait_for
 MICRO_TOKENS_CAP = "NEXA_MICRO_TOKENS_CAP"
 RETURN_FREED_PAGES = "NEXA_RETURN_FREED_PAGES"
 _PATIENCE_SECONDS = 900.0
+_ASK_SECONDS = 0.5
 _MESSAGES = (
     "out of memory",
     "ALLOC_FAILED",
@@ -61,7 +62,8 @@ class Rescue:
         self._once = threading.Lock()
         self.step_in_progress: int | None = None
         self._store: Any = None  # the ranks' key-value store, under a prefix for this run
-        self._asking, self._is_announced = threading.Thread(), False
+        self._asking = threading.Thread(target=self._keep_asking, name="nexa-rescue", daemon=True)
+        self._closed, self._is_announced = threading.Event(), False
 
     def start(self, remedy: dict[str, str], message: str) -> NoReturn:
         """Tell the other ranks of an OOM, save, and restart with the variables in `remedy`. Without any, stop."""
@@ -71,19 +73,28 @@ class Rescue:
                 self._store.set(self._note.name, "")
         self._carry_out(remedy, message)
 
-    def _poll(self) -> None:
-        """Read the note only once the store announces it, so that the ranks do not keep shared storage busy.
+    def _listen(self, store: Any) -> None:
+        """Watch `store` for another rank's OOM.
 
-        The question has a thread of its own: a stopped rank 0 never answers, and the watchdog must go on to report it.
+        That has a thread of its own: a stopped rank 0 never answers, and the watchdog must go on to report it. The
+        thread starts now, because starting one can hang once memory has run out.
         """
+        self._store = store
+        self._asking.start()
+
+    def _poll(self) -> None:
+        """Read the note only once the store announces it, so that the ranks do not keep shared storage busy."""
         if self._is_announced:
             self.join_if_started()
-        elif self.step_in_progress and not self._asking.is_alive():
-            self._asking = threading.Thread(target=self._ask, name="nexa-rescue", daemon=True)
-            self._asking.start()
 
     def _close(self) -> None:
+        self._closed.set()
         _wait_for(self._asking)
+
+    def _keep_asking(self) -> None:
+        while not self._is_announced and not self._closed.wait(_ASK_SECONDS):
+            if self.step_in_progress:
+                self._ask()
 
     def _ask(self) -> None:
         try:

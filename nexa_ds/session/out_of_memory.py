@@ -1,5 +1,6 @@
 """Choose what to do when a micro-batch runs out of memory (OOM)."""
 
+import mmap
 import traceback
 import uuid
 from collections.abc import Callable, Iterator
@@ -14,6 +15,8 @@ from nexa_ds.errors import NexaError
 from nexa_ds.planning.layout import Cluster, advice
 from nexa_ds.session.origin import NOTES
 from nexa_ds.session.startup import _log_failure, _OpenRun
+
+_RESERVE_BYTES = 2**26
 
 
 class _OutOfMemory:
@@ -38,7 +41,10 @@ class _OutOfMemory:
             Rescue(notes, log_and_save, log_and_fail, seconds) if fail else _SaveAndRaise(notes, log_and_save)
         )
         prefix = run.world.team.from_first(lambda: uuid.uuid4().hex)
-        self._rescue._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        self._rescue._listen(dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store()))
+        # Room for the save's threads and buffers, as the heap may have grown to the process's limit. It is never
+        # touched, so it counts towards such a limit and takes no memory.
+        self._reserve = mmap.mmap(-1, _RESERVE_BYTES, flags=mmap.MAP_PRIVATE)
         run.watchdog.on_poll = self._rescue._poll
 
     @contextmanager
@@ -48,6 +54,7 @@ class _OutOfMemory:
         try:
             yield
         except (RuntimeError, MemoryError) as error:
+            self._reserve.close()
             self._rescue.join_if_started()  # this may only be the echo of another rank's OOM
             if not is_out_of_memory(error):
                 raise
@@ -57,6 +64,7 @@ class _OutOfMemory:
             self._rescue.step_in_progress = None
 
     def close(self) -> None:
+        self._reserve.close()
         self._rescue._close()
 
     def _remedy(self, step: int) -> tuple[dict[str, str], str]:
