@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -66,6 +67,25 @@ def write_text(path: Path, text: str) -> None:
 def write_json(path: Path, value: Any) -> None:
     """Replace a JSON file atomically."""
     write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+def _write_checked(path: Path, content: dict[str, Any]) -> None:
+    """Replace a JSON file atomically, adding a checksum of its content."""
+    content = json.loads(json.dumps(content))  # as it will be read: with keys as strings, which sort differently
+    write_json(path, content | {"sha256": _content_digest(content)})
+
+
+def _read_checked(path: Path) -> dict[str, Any] | None:
+    """What `_write_checked` wrote, or None if the file is missing or corrupt."""
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        content = json.loads(path.read_bytes())
+        if content.pop("sha256") == _content_digest(content):
+            return content
+    return None
+
+
+def _content_digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _write_page(path: Path, text: str) -> None:

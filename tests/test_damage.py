@@ -44,6 +44,7 @@ from nexa_ds.config.nexa_section import Checkpoint
 from nexa_ds.corpus import blocks
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.session.saved import _record_of
+from nexa_ds.telemetry.followed import _Followed
 
 
 def verify(capsys, *arguments):
@@ -118,6 +119,21 @@ def test_any_flipped_bit_in_a_checkpoint_is_caught(reference, tmp_path):
             flip(file, bit)
     write_manifest(folder, sound | {"files": {"../step-00000015/tokenizer.json": sound["files"]["tokenizer.json"]}})
     assert "outside the checkpoint" in find_damage(folder)[0]
+
+
+def test_the_dashboard_does_not_believe_a_changed_record(reference, tmp_path):
+    def corpus_shown():
+        followed = _Followed(out, "run")
+        followed.update()
+        return followed.settings.get("corpus")
+
+    out = shutil.copytree(reference, tmp_path / "run")
+    fingerprint = _record_of(out)["corpus"]["fingerprint"]
+    sound = corpus_shown()
+    assert fingerprint[:8] in sound
+    for file, shown in ((out / "run.json", sound), (out / "checkpoints/step-00000020/manifest.json", None)):
+        file.write_text(file.read_text().replace(fingerprint, fingerprint[::-1]))
+        assert corpus_shown() == shown
 
 
 @pytest.mark.parametrize("harm", ["zeroed", "truncated", "replaced", "replaced without checksums", "unreadable"])

@@ -1,8 +1,6 @@
 """A run's checkpoint directories: manifests, integrity checks and retention."""
 
 import contextlib
-import hashlib
-import json
 import math
 import re
 import shutil
@@ -19,7 +17,7 @@ from nexa_ds.checkpoint.stock_settings import _model_in
 from nexa_ds.config.nexa_section import Checkpoint as Policy
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
-from nexa_ds.files import _mend, write_json, write_text
+from nexa_ds.files import _mend, _read_checked, _write_checked, write_text
 from nexa_ds.locks import _Lease
 
 FORMAT_VERSION = 1
@@ -45,18 +43,12 @@ def checkpoints_of(run: Path) -> dict[int, Path]:
 
 def write_manifest(directory: Path, content: dict[str, Any]) -> None:
     """Write manifest.json, adding the format version and a checksum of its content."""
-    content = json.loads(json.dumps({"format_version": FORMAT_VERSION, **content}))
-    write_json(directory / "manifest.json", {**content, "sha256": _content_digest(content)})
+    _write_checked(directory / "manifest.json", {"format_version": FORMAT_VERSION, **content})
 
 
 def read_manifest(directory: Path) -> dict[str, Any]:
     """Read and verify manifest.json. Raises `Damaged` if it is missing or corrupt."""
-    try:
-        manifest = json.loads((directory / "manifest.json").read_bytes())
-        intact = manifest.pop("sha256") == _content_digest(manifest)
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        intact = False
-    if not intact:
+    if not (manifest := _read_checked(directory / "manifest.json")):
         raise Damaged("manifest.json is missing or corrupt")
     if manifest["format_version"] > FORMAT_VERSION:
         raise InputError(f"{directory} has checkpoint format {manifest['format_version']}. Upgrade Nexa to read it.")
@@ -221,7 +213,3 @@ def clear_unfinished(run: Path) -> None:
     """Delete what an interrupted save or prune left behind."""
     for leftover in (run / "checkpoints").glob(".step-*"):
         _remove(leftover)
-
-
-def _content_digest(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

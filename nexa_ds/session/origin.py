@@ -19,7 +19,7 @@ from nexa_ds.corpus.locate import _check_tokenizer
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
 from nexa_ds.errors import InputError, Interrupted
-from nexa_ds.files import publish, write_json
+from nexa_ds.files import _write_checked, publish, write_json
 from nexa_ds.session import branch
 from nexa_ds.session.continuation import _continued, _fresh_start, _Notice, _with_its_stage
 from nexa_ds.session.corpora import (
@@ -34,7 +34,7 @@ from nexa_ds.session.corpora import (
 from nexa_ds.session.init_weights import _initial_weights
 from nexa_ds.session.recovery import _last_healthy, _supersede
 from nexa_ds.session.request import Request
-from nexa_ds.session.saved import _RECORD, _parse_branch, _record_of, _write_record
+from nexa_ds.session.saved import _RECORD, _parse_branch, _record_of
 from nexa_ds.session.starting_point import StartingPoint
 from nexa_ds.telemetry import logs
 from nexa_ds.telemetry.recorder import Recorder
@@ -206,7 +206,7 @@ class _Opening:
 
     def _write_record(self, start: StartingPoint, asked: RunConfig) -> None:
         run = self.request.out
-        _write_record(run, start.description(run) | {"request": self.request._to_record(asked)})
+        _write_checked(run / _RECORD, start.description(run) | {"request": self.request._to_record(asked)})
 
     def _check_stop(self, done: int, total: int) -> None:
         if self.stopping():

@@ -1,6 +1,5 @@
 """The settings that a request inherits: what the run was last started with, or what its parent saved."""
 
-import json
 import math
 import re
 from contextlib import suppress
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.checkpoint.store import (
-    _content_digest,
     _has_diverged,
     _newest_manifest,
     candidates,
@@ -19,7 +17,7 @@ from nexa_ds.checkpoint.store import (
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.config.loading import _check_same_version, merge
 from nexa_ds.errors import InputError
-from nexa_ds.files import write_json
+from nexa_ds.files import _read_checked
 
 _RECORD = "run.json"
 
@@ -29,16 +27,10 @@ def _record_of(run: Path) -> dict[str, Any]:
 
     It has the keys of a manifest's description, and `request`. Without a sound one, the newest manifest stands in.
     """
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        record = json.loads((run / _RECORD).read_bytes())
-        if record.pop("sha256") == _content_digest(record):
+    with suppress(OSError):
+        if record := _read_checked(run / _RECORD):
             return record
     return _newest_manifest(run)
-
-
-def _write_record(run: Path, record: dict[str, Any]) -> None:
-    content = json.loads(json.dumps(record))
-    write_json(run / _RECORD, content | {"sha256": _content_digest(content)})
 
 
 def _inherited_config(saved: dict[str, Any], overrides: tuple[str, ...], ranks: int) -> RunConfig:

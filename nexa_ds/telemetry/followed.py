@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nexa_ds.config.run import flatten
+from nexa_ds.files import _read_checked
 from nexa_ds.telemetry.health import health
 from nexa_ds.telemetry.run_state import _modified, _run_state
 from nexa_ds.telemetry.tail import _Evaluations, _Metrics, _Ranks, _Tail
@@ -95,8 +96,8 @@ class _Followed:
         with suppress(OSError, ValueError, AttributeError, RecursionError):
             self.settings = flatten(json.loads((self._run / "config.json").read_bytes()))
         for record in (self._run / "run.json", *sorted(self._run.glob("checkpoints/step-*/manifest.json"))[-1:]):
-            with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-                described = json.loads(record.read_bytes())
+            with suppress(OSError, KeyError):
+                described = _read_checked(record) or {}
                 self.experts, self.stages, corpus = (
                     described["experts"],
                     described.get("lineage", []),
