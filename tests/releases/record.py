@@ -17,7 +17,7 @@ from pathlib import Path
 import zstandard
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from helpers import ROOT, log, run, sample_records, sets, write_jsonl  # noqa: E402
+from helpers import ROOT, log, run, sample_records, sets, write_jsonl
 
 CONFIG = """\
 extends: tiny
