@@ -1,7 +1,6 @@
 """All that the input files yield, in order: documents, broken records, notices, and files that are left out."""
 
 import re
-import tempfile
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -18,6 +17,7 @@ from nexa_ds.corpus.records import Broken, _Unclear, _Unusable
 from nexa_ds.corpus.sources import Source, _list_inputs, _Reader
 from nexa_ds.corpus.workers import _BYTES_A_FILE, _SECONDS_A_FILE, _Guarded
 from nexa_ds.errors import InputError
+from nexa_ds.scratch import remove_abandoned_scratch, scratch_folder
 
 _SMALL_BYTES = 2**24  # a larger archive or XML file holds many papers, and is read as a stream
 _SKIP = " To go on past such faults, pass --skip-broken to `nexa prepare`."
@@ -47,6 +47,7 @@ class _EntryReader:
 
     def each(self, sources: Sequence[Source], workers: int) -> Generator[Iterator[_Entry], None, None]:
         """Yield each source's entries, and raise a refusal in its turn. Papers are parsed ahead, on `workers` cores."""
+        remove_abandoned_scratch()
         with closing(_Guarded(self._parsed, workers)) as pool:
             for entries in self._each(sources, pool, None, 0):
                 yield map(_raised, entries)
@@ -123,7 +124,7 @@ class _EntryReader:
         """Read an archive as the folder that it holds."""
         if depth == _MAX_NESTING:
             raise InputError(f"{archive.path} is an archive over {_MAX_NESTING} levels deep. Unpack the outer ones.")
-        with tempfile.TemporaryDirectory(prefix="nexa-archive-") as scratch:
+        with scratch_folder() as scratch:
             (top := Path(scratch, _stem(archive.path) or "archive").resolve()).mkdir()
             left_out = [(f"{top}/{name}", reason) for name, reason in _unpack(archive.path, top, allowance)]
             inside = [path for path in top.iterdir() if not path.name.startswith((".", "__MACOSX"))]

@@ -1,7 +1,6 @@
 """Read each input format as a stream of records."""
 
 import re
-import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import count
@@ -16,6 +15,7 @@ from nexa_ds.corpus.sources import COMPRESSIONS, Source, _Reader
 from nexa_ds.corpus.streams import MAX_RECORD_CHARS, read_lines, too_large
 from nexa_ds.corpus.table_reader import _read_workbook, read_table
 from nexa_ds.errors import InputError
+from nexa_ds.scratch import scratch_folder
 
 _SMILES = re.compile(r"(?:\[[\w@+:*-]+\]|Cl|Br|[BCNOPSFIbcnops*\d%()=#$:/\\.+>~-])++")
 _COLUMNAR_RATIO = 10_000  # a column of one repeated label packs far better than text does
@@ -48,7 +48,7 @@ def _read_as_a_file(
     with ExitStack() as stack:
         if _is_compressed(stream):
             name = path.stem if path.suffix.lower() in COMPRESSIONS else path.name
-            file = Path(stack.enter_context(tempfile.TemporaryDirectory()), name)
+            file = Path(stack.enter_context(scratch_folder()), name)
             _Allowance(path, path).copy(stream, file)
         if source.reader:
             yield from _read_with(source.reader, file)
@@ -149,7 +149,7 @@ def _read_columnar(stream: Any, source: Source) -> Iterator[Record | Broken]:
     with ExitStack() as stack:
         head = stream.peek(6)[:6]
         if _is_compressed(stream):  # these formats keep their index at the end
-            copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "copy")
+            copy = Path(stack.enter_context(scratch_folder()), "copy")
             _Allowance(source.path, source.path).copy(stream, copy)
             stream = stack.enter_context(open(copy, "rb"))
         allowance = _Allowance(source.path, source.path, _COLUMNAR_RATIO)

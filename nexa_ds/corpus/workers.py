@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import resource
-import shutil
 import signal
 import tempfile
 import threading
@@ -12,11 +11,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack
 from typing import Any, Generic, TypeVar
 
 import psutil
 
 from nexa_ds.errors import NexaError
+from nexa_ds.scratch import scratch_folder
 
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
@@ -53,6 +54,7 @@ class _Guarded(Generic[_Task, _Result]):
         self._work, self._workers = work, workers
         self._pool: ProcessPoolExecutor | None = None
         self._scratch = ""  # the workers' temporary files, which a killed one leaves
+        self._cleanup = ExitStack()
 
     def results(self, tasks: Iterable[_Task | None]) -> Iterator[_Result | None]:
         """Yield each task's result. It is None for no task, or for one that kills its process when tried alone."""
@@ -69,14 +71,15 @@ class _Guarded(Generic[_Task, _Result]):
             for process in list(self._pool._processes.values()):  # one may be minutes from its end
                 process.kill()
             self._pool.shutdown(cancel_futures=True)
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            self._cleanup.close()
         self._pool = None
 
     def _submit(self, task: _Task | None) -> Future[_Result] | None:
         if task is None:
             return None
         if not self._pool:
-            self._pool, self._scratch = _pool(self._work, self._workers), tempfile.mkdtemp(prefix="nexa-")
+            self._scratch = str(self._cleanup.enter_context(scratch_folder()))
+            self._pool = _pool(self._work, self._workers)
         try:
             return self._pool.submit(_run_within_limits, task, self._scratch)
         except BrokenProcessPool as error:
