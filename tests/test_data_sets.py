@@ -210,8 +210,8 @@ def test_domains_that_the_user_controls(tmp_path, capsys, monkeypatch):
         return Made(inputs, "out", **options).corpus.domains, capsys.readouterr().out.count("NAME=PATH")
 
     assert domains("raw") == (["biology", "physics"], 0)
-    assert domains("raw", "more") == (["more", "raw"], 1)
-    assert domains("a/x/text", "b/y/seqs.fasta") == (["a", "b"], 1)
+    assert domains("raw", "more") == (["biology", "more", "physics"], 0)
+    assert domains("a/x/text", "b/y/seqs.fasta") == (["seqs", "text"], 0)
     assert domains("raw", "more", domain_from="folder") == (["biology", "more", "physics"], 0)
     assert domains("a/x/text", "b/y/seqs.fasta", domain_from="file") == (["d", "seqs"], 0)
     assert domains("raw", "Art=more", "own=year=2020") == (["art", "biology", "own", "physics"], 0)

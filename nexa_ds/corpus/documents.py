@@ -10,10 +10,10 @@ from nexa_ds.corpus.chat import Span
 from nexa_ds.corpus.chat_template import _Template
 from nexa_ds.corpus.fields import Document, Fields, UnclearFields, _from_messages, _unclear
 from nexa_ds.corpus.formats import _PAPERS
-from nexa_ds.corpus.labels import _split_in
 from nexa_ds.corpus.readers import read_records
 from nexa_ds.corpus.records import Broken, Record, _Unclear
 from nexa_ds.corpus.sources import Source
+from nexa_ds.corpus.splits import is_called_test
 from nexa_ds.corpus.streams import MAX_RECORD_CHARS, open_bytes, too_large
 from nexa_ds.errors import InputError
 
@@ -54,7 +54,7 @@ def _read_file(
 ) -> Iterator[_Read]:
     fields = replace(reading.fields, domain=source.domain) if source.is_labelled else reading.fields
     understood, unclear, named = False, None, set[str]()
-    has_split_column = _split_in(source)[0] != "test"  # a file called test that is read was asked for
+    has_split_column = not is_called_test(source)  # a file called test that is read was asked for
     with open_bytes(source.path) as (stream, raw):
         position = 0
         records = read_records(source, stream, fields.wanted(), reading.encoding, notify)

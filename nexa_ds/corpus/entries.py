@@ -4,15 +4,18 @@ import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from nexa_ds.corpus.archives import _MAX_NESTING, _Allowance, _stem, _unpack
+from nexa_ds.corpus.benchmark_files import BENCHMARK
 from nexa_ds.corpus.chat_template import _Template
 from nexa_ds.corpus.documents import Reading, _read_file
 from nexa_ds.corpus.fields import Document
 from nexa_ds.corpus.formats import _PAPERS
+from nexa_ds.corpus.labels import _label
 from nexa_ds.corpus.records import Broken, _Unclear, _Unusable
 from nexa_ds.corpus.sources import Source, _list_inputs, _Reader
 from nexa_ds.corpus.workers import _BYTES_A_FILE, _SECONDS_A_FILE, _Guarded
@@ -65,7 +68,7 @@ class _EntryReader:
             elif parsed is None:
                 limits = f"{_SECONDS_A_FILE} s or {_BYTES_A_FILE // 2**30} GiB"
                 fault = InputError(f"{source.path} crashed its parser, or takes over {limits} to read. Leave it out.")
-                yield iter([self._failure(source, fault, False)])
+                yield iter([*_announced(source), self._failure(source, fault, False)])
             else:
                 yield iter(parsed)
 
@@ -82,6 +85,7 @@ class _EntryReader:
     ) -> Iterator[_Entry]:
         name, notices, has_documents, is_empty = str(source.path), list[str](), False, True
         reading = replace(self.reading, skip_broken=False) if source.is_optional else self.reading
+        yield from _announced(source)
         try:
             if source.format == "archive":
                 yield from self._members(source, pool, allowance or _Allowance(source.path, source.path), depth)
@@ -129,27 +133,42 @@ class _EntryReader:
             left_out = [(f"{top}/{name}", reason) for name, reason in _unpack(archive.path, top, allowance)]
             inside = [path for path in top.iterdir() if not path.name.startswith((".", "__MACOSX"))]
             rule = archive.inner_domains
-            listing = _list_inputs([str(top)], self.readers, "file" if rule == "file" else None, may_be_empty=True)
+            listed = partial(
+                _list_inputs, readers=self.readers, may_be_empty=True, is_beside_data=archive.is_beside_data
+            )
+            listing = listed([str(top)], domain_from="file" if rule == "file" else None)
             is_one_paper = [source.format for source in listing.sources].count("latex") == len(listing.sources) == 1
             if rule == "folder":
                 root = inside[0] if len(inside) == 1 and inside[0].is_dir() else top
-                listing.sources = _list_inputs([str(root)], self.readers, rule, may_be_empty=True).sources
+                by_folder = listed([str(root)], domain_from=rule)
+                listing.sources, listing.tests = by_folder.sources, by_folder.tests
+            has_own_domains = bool(rule) and not is_one_paper
+            unsaid = _label(top.name) if rule == "subfolder" else None  # the archive's name, with its shard's number
             sources = [
                 replace(
                     source,
-                    domain=source.domain if rule and not is_one_paper else archive.domain,
+                    domain=source.domain if has_own_domains and source.domain != unsaid else archive.domain,
                     is_labelled=archive.is_labelled,
-                    split=source.split or archive.split,
+                    split="test" if archive.split == "test" else source.split or archive.split,
                 )
-                for source in listing.sources
+                for source in (*listing.tests, *listing.sources)
             ]
             omitted = [_Entry(str(path), "left out", reason) for path, reason in (*left_out, *listing.left_out)]
             if not sources:
+                omitted += [_notice(path, reason) for path, reason in listing.left_out if reason == BENCHMARK]
                 omitted.append(_Entry(str(top), "unusable", "it holds no file that Nexa reads"))
             for entries in chain([omitted], self._each(sources, pool, allowance, depth + 1)):
                 for entry in entries:
                     file, text = (one.replace(str(top), str(archive.path)) for one in (entry.file, entry.text))
                     yield entry._replace(file=file, text=text, position=0)
+
+
+def _announced(source: Source) -> list[_Entry]:
+    return [_notice(path, reason) for path, reason in source.announces]
+
+
+def _notice(left_out: Path, reason: str) -> _Entry:
+    return _Entry(str(left_out), "notice", f"Left out {left_out}: {reason}.")
 
 
 def _raised(entry: _Entry) -> _Entry:

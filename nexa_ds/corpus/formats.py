@@ -34,6 +34,11 @@ def _plain(path: Path) -> Path:
     return name.with_suffix("") if name.suffix in COMPRESSIONS else name
 
 
+def is_prose(kind: str) -> bool:
+    """Whether a file of this format is one text or paper, whose name is a title."""
+    return kind == "text" or kind in _PAPERS
+
+
 def _format_of(path: Path, own: Mapping[str, _Reader]) -> tuple[str, _Reader | None]:
     """The format, or "", and the user's reader for it. What such a reader takes counts as text."""
     plain = _plain(path)

@@ -3,16 +3,18 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from nexa_ds.corpus.formats import COMPRESSIONS, _format_of
+from nexa_ds.corpus.labels import _SPLITS
 from nexa_ds.corpus.prompt_parts import _choices
 from nexa_ds.corpus.readers import read_records
-from nexa_ds.corpus.record_fields import _PASSAGE, _as_words, _Record, field_key
+from nexa_ds.corpus.record_fields import _PASSAGE, _as_words, _lookup, _Record, field_key
 from nexa_ds.corpus.records import Broken
-from nexa_ds.corpus.sources import find_sources
+from nexa_ds.corpus.sources import Source, find_sources
 from nexa_ds.corpus.streams import open_bytes
 from nexa_ds.errors import InputError
 
@@ -21,6 +23,7 @@ _ANSWER = ("answer", "answer_index", "answer_key", "answerkey", "correct_answer"
 _NUMBERED_CHOICE = re.compile(r"(choice|option)_?([a-z]|\d\d?)")
 _FORMATS = ("json", "table", "parquet", "arrow", "workbook")
 _MAX_QUESTION_CHARS = 2**20
+_RECORDS_JUDGED = 200
 
 
 class _Question(NamedTuple):
@@ -55,6 +58,33 @@ def _read_benchmarks(files: Sequence[str], notify: Callable[[str], None]) -> dic
             raise InputError(f"The benchmark {path} holds no question. Check the file.")
         benchmarks[name] = _settled(drafts, path)
     return benchmarks
+
+
+def is_benchmark(source: Source) -> bool:
+    """Whether a file's first records are all questions of a benchmark, and none says that it is for training."""
+    if source.format not in _FORMATS:
+        return False
+    count = 0
+    try:
+        with open_bytes(source.path) as (stream, raw):
+            if source.format == "parquet" and stream is raw and not _has_question_column(source.path):
+                return False  # without reading a row group, of which there may be thousands
+            for row in islice(read_records(source, stream, _QUESTION, None, lambda text: None), _RECORDS_JUDGED):
+                if isinstance(row, Broken) or not isinstance(row.value, dict):
+                    return False
+                _draft(row.line, _Record(row.value))
+                if _SPLITS.get(str(_lookup(row.value, "split")).strip().lower()) == "train":
+                    return False
+                count += 1
+    except (InputError, ValueError, TypeError):  # a fault is reported when the file is read as data
+        return False
+    return count > 0
+
+
+def _has_question_column(path: Path) -> bool:
+    import pyarrow.parquet
+
+    return any(field_key(name) in _QUESTION for name in pyarrow.parquet.read_schema(path).names)
 
 
 def _drafts(path: Path, notify: Callable[[str], None]) -> Iterator[_Draft]:

@@ -9,9 +9,12 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from nexa_ds.corpus.benchmark_files import BENCHMARK, without_benchmarks
+from nexa_ds.corpus.domains import Input, with_domains
 from nexa_ds.corpus.folders import _attachments, _not_data, _walk
 from nexa_ds.corpus.formats import _FORMATS, COMPRESSIONS, _format_of
-from nexa_ds.corpus.labels import _default_domains, _domain_alone, _given_splits, _label
+from nexa_ds.corpus.labels import _label
+from nexa_ds.corpus.splits import GivenSplit, given_splits
 from nexa_ds.errors import InputError
 
 _Reader = Callable[[Path], Iterable[Any]]
@@ -26,11 +29,13 @@ class Source:
     domain: str
     reader: _Reader | None = None
     is_labelled: bool = False  # by the user, so that `domain` holds for every record
-    split: str = ""  # train or validation, if its data set comes with splits
+    split: str = ""  # train, validation or test, if its data set comes with splits
     root: Path | None = None  # the folder that was given, which no reader leaves
     parts: tuple[Path, ...] = ()  # the files that a LaTeX document inputs
     is_optional: bool = False  # perhaps not meant as data, so left out if nothing in it is understood
     inner_domains: str = ""  # for an archive: "file", "folder" or "subfolder" if its members have their own
+    is_beside_data: bool = False  # for an archive: it was found in a folder that holds other data
+    announces: tuple[tuple[Path, str], ...] = ()  # files left out beside it, and why, to be printed when it is read
 
 
 @dataclass
@@ -40,6 +45,7 @@ class _Listing:
     sources: list[Source] = field(default_factory=list)
     left_out: list[tuple[Path, str]] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    tests: list[Source] = field(default_factory=list)  # the test split's files, which are also in `left_out`
 
 
 def find_sources(
@@ -62,49 +68,42 @@ def _list_inputs(
     domain_from: str | None = None,
     may_be_empty: bool = False,
     every_split: bool = False,
+    is_beside_data: bool = False,
 ) -> _Listing:
+    """`every_split` lists benchmarks and test splits like any file. `is_beside_data` is an archive's, for its files."""
     own, listing = _by_suffix(readers or {}), _Listing()
     found: dict[Path, Source] = {}
-    named = [_named(given) for given in inputs]
-    for name, given in named:
+    unnamed, benchmarks = [], []
+    for name, given in map(_named, inputs):
         sources, left_out = _expand(given, own)
         if not sources and not may_be_empty:
             such = f" It has {left_out[0][0].name}, but {left_out[0][1]}." if left_out else ""
             raise InputError(f"{given} holds no corpus file.{such} {_known(own)}")
         listing.left_out += left_out
+        if not every_split:
+            sources, strays = without_benchmarks(sources, is_beside_data)
+            benchmarks += strays
+        if not name:
+            unnamed.append(Input(Path(given).expanduser(), sources))
         for source in sources:
             first = found.get(file := source.path.resolve())
             if not first or (name and (not first.is_labelled or _depth(source) > _depth(first))):
                 found[file] = replace(source, domain=name, is_labelled=bool(name))
     sources, attached = _attachments(list(found.values()))
     explained = {path for source in sources for path in map(Path.resolve, (source.path, *source.parts))}
-    listing.left_out = [one for one in dict.fromkeys(listing.left_out + attached) if one[0].resolve() not in explained]
-    splits = [("", one.path) for one in sources] if every_split else _given_splits(sources)
-    listing.left_out += [
-        (source.path, "it is the test split, which is never trained on")
-        for source, (split, _) in zip(sources, splits, strict=True)
-        if split == "test"
-    ]
-    kept = [
-        (replace(one, split=split), whole)
-        for one, (split, whole) in zip(sources, splits, strict=True)
-        if split != "test"
-    ]
-    unnamed = [(source, whole) for source, whole in kept if not source.is_labelled]
-    if domain_from:
-        domains = [_domain_alone(source, whole, domain_from) for source, whole in unnamed]
-    else:
-        are_files = all(Path(given).is_file() for name, given in named if not name)
-        domains, listing.notices = _default_domains(unnamed, are_files)
-    names = iter(domains)
-    for source, _ in kept:
-        if not source.is_labelled:
-            is_given = source.root is None
-            inner = domain_from if domain_from == "file" or is_given else ""
-            inner = inner or "subfolder" * (is_given and len(unnamed) == 1)
-            source = replace(source, domain=next(names), is_labelled=bool(domain_from), inner_domains=inner)
-        listing.sources.append(source)
+    omitted = [*listing.left_out, *attached, *((path, BENCHMARK) for path in benchmarks)]
+    listing.left_out = [one for one in dict.fromkeys(omitted) if one[0].resolve() not in explained]
+    splits = [GivenSplit("", one.path) for one in sources] if every_split else given_splits(sources)
+    sources = [replace(one, split=given.split) for one, given in zip(sources, splits, strict=True)]
+    wholes = {one.path: given.whole for one, given in zip(sources, splits, strict=True)}
+    sources, listing.notices = with_domains(sources, wholes, unnamed, domain_from)
+    listing.tests = [one for one in sources if one.split == "test"]
+    listing.sources = [one for one in sources if one.split != "test"]
     listing.sources.sort(key=lambda source: source.split != "validation")  # so that it keeps what both splits hold
+    listing.left_out += [(one.path, "it is the test split, which is never trained on") for one in listing.tests]
+    if listing.sources:
+        announced = tuple(one for one in listing.left_out if one[1] == BENCHMARK)
+        listing.sources[0] = replace(listing.sources[0], announces=announced)
     return listing
 
 

@@ -1,0 +1,41 @@
+"""Leave out the benchmarks that lie among a folder's data."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nexa_ds.corpus.splits import given_splits, split_name
+
+if TYPE_CHECKING:
+    from nexa_ds.corpus.sources import Source
+
+BENCHMARK = (
+    "it is a benchmark of multiple-choice questions, and a model that trains on it cannot be scored on it. "
+    "To train on it, name the file itself as an input (unpacked, if it is in an archive)"
+)
+
+
+def without_benchmarks(sources: list["Source"], is_beside_data: bool) -> tuple[list["Source"], list[Path]]:
+    """Part one input's sources into data and benchmarks. A named file is data, and so is a folder of only questions.
+
+    `is_beside_data` says that the input is an archive's content, and that other data lies beside the archive.
+    """
+    from nexa_ds.corpus.questions import is_benchmark  # which reads its files through sources.py
+
+    if len(sources) < 2 and not is_beside_data:
+        return sources, []
+    benchmarks = dict.fromkeys(
+        source.path
+        for source, given in zip(sources, given_splits(sources), strict=True)
+        if not given.split and split_name(source).split != "train" and is_benchmark(source)
+    )
+    data = [source for source in sources if source.path not in benchmarks]
+    if not data and not is_beside_data:
+        return sources, []
+    if is_beside_data or any(source.format != "archive" for source in data):
+        data = [replace(one, is_beside_data=True) if _may_hold_benchmarks(one) else one for one in data]
+    return data, list(benchmarks)
+
+
+def _may_hold_benchmarks(source: "Source") -> bool:
+    return source.format == "archive" and split_name(source).split != "train"
