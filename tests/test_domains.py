@@ -160,7 +160,6 @@ def test_words_in_a_name_make_no_split(names):
         ("train_balanced.csv", "test.csv"),
         ("qa_train_10k.csv", "qa_test_1k.csv"),
         ("train.jsonl", "gsm8k_test.jsonl"),
-        ("train/physics/a.txt", "test/physics/b.txt"),
         ("train/a.txt", "test/b.txt"),
         ("train.zip", "test.zip"),
     ],
@@ -169,8 +168,6 @@ def test_the_test_split_is_listed_with_its_training_files_domain(train, test):
     write(Path("set"), {train: "", test: "", "other/notes.txt": ""})
     for inputs in (["set"], [f"set/{train}", f"set/{test}"], [f"own=set/{train}", f"set/{test}"]):
         listing = _list_inputs(inputs)
-        if inputs != ["set"] and train.startswith("train/physics"):  # no folder above a named file's own is looked at
-            continue
         ((source,), (held_out,)) = [one for one in listing.sources if one.path == Path("set", train)], listing.tests
         assert (held_out.path, held_out.split, held_out.domain) == (Path("set", test), "test", source.domain)
         assert "test split" in dict(listing.left_out)[held_out.path]
@@ -183,6 +180,23 @@ def test_each_subjects_test_split_has_its_domain_also_in_an_archive():
     put({"set.zip": packed("zip", files)})
     found = [(one.document.text, one.domain, one.document.split) for one in entries("set.zip") if one.document]
     assert found[:2] == [("art test", "art", "test"), ("law test", "law", "test")]
+
+
+def test_splits_with_subfolders_and_a_test_file_without_its_training_file():
+    put({f"set/{split}/{name}/a.txt": "" for name in ("art", "law") for split in ("train", "test")})
+    for inputs in (["set"], ["set/train", "set/test"]):
+        listing = _list_inputs(inputs)
+        assert [one.domain for one in listing.tests] == [one.domain for one in listing.sources] == ["art", "law"]
+    put({"in/qa.jsonl": RECORD, "in/test.jsonl": RECORD})
+    assert [(one.path.name, one.domain) for one in _list_inputs(["in"]).tests] == [("test.jsonl", "qa")]
+    assert len(domains("in/qa.jsonl", "in/test.jsonl")) == 2
+
+
+def test_a_test_file_that_is_named_unlike_the_training_file_is_announced():
+    put({f"in/{name}.csv": "text\na" for name in ("train_easy", "test_hard", "blood_test_notes")})
+    assert [entry.file for entry in entries("in") if entry.kind == "notice"] == ["in/test_hard.csv"]
+    put({"in/dev_easy.csv": ""})
+    assert [one.path.name for one in _list_inputs(["in"]).tests] == ["test_hard.csv"]
 
 
 def test_a_split_column_counts_in_a_file_that_only_mentions_a_test():

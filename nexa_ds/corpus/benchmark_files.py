@@ -37,5 +37,9 @@ def without_benchmarks(sources: list["Source"], is_beside_data: bool) -> tuple[l
     return data, list(benchmarks)
 
 
+def benchmark_notices(left_out: list[tuple[Path, str]]) -> list[tuple[Path, str]]:
+    return [(path, f"Left out {path}: {reason}.") for path, reason in left_out if reason == BENCHMARK]
+
+
 def _may_hold_benchmarks(source: "Source") -> bool:
     return source.format == "archive" and split_name(source).split != "train"

@@ -158,19 +158,22 @@ def _above_paper(folder: Path, papers: set[Path]) -> Path:
 
 def _with_test_domains(sources: list["Source"], wholes: Mapping[Path, Path]) -> list["Source"]:
     """Label each test file as the training file whose path, without the split's name, is the closest."""
-    training: dict[Path, Source] = {}
-    for source in (one for one in sources if one.split not in ("validation", "test")):
+
+    def places(source: "Source") -> list[Path]:
         whole = wholes[source.path]
-        places = [whole.parent / (own_name(whole) or "0"), *whole.parents]
-        for place in places if whole != source.path else ():
-            training.setdefault(place, source)
+        return [whole.parent / (own_name(whole) or "0"), *whole.parents]
+
+    if not any(source.split == "test" for source in sources):
+        return sources
+    training: dict[Path, Source] = {}
+    for source in sorted(sources, key=lambda one: wholes[one.path] == one.path):  # first those named as a split
+        if source.split not in ("validation", "test"):
+            for place in places(source):
+                training.setdefault(place, source)
     labelled = []
     for source in sources:
         if source.split == "test":
-            whole = wholes[source.path]
-            like = next(
-                training[one] for one in (whole.parent / (own_name(whole) or "0"), *whole.parents) if one in training
-            )
+            like = next(training[place] for place in places(source) if place in training)
             source = replace(source, domain=like.domain, is_labelled=like.is_labelled, inner_domains=like.inner_domains)
         labelled.append(source)
     return labelled

@@ -9,8 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from nexa_ds.corpus.archives import _MAX_NESTING, _Allowance, _stem, _unpack
-from nexa_ds.corpus.benchmark_files import BENCHMARK
+from nexa_ds.corpus.archives import _MAX_NESTING, _Allowance, _stem, _unpack, verify_checksum
+from nexa_ds.corpus.benchmark_files import benchmark_notices
 from nexa_ds.corpus.chat_template import _Template
 from nexa_ds.corpus.documents import Reading, _read_file
 from nexa_ds.corpus.fields import Document
@@ -47,6 +47,7 @@ class _EntryReader:
     reading: Reading
     readers: Mapping[str, _Reader]
     template: _Template | None = None
+    verifies: bool = True  # compressed files first; not needed where only each file's start is sampled
 
     def each(self, sources: Sequence[Source], workers: int) -> Generator[Iterator[_Entry], None, None]:
         """Yield each source's entries, and raise a refusal in its turn. Papers are parsed ahead, on `workers` cores."""
@@ -68,7 +69,7 @@ class _EntryReader:
             elif parsed is None:
                 limits = f"{_SECONDS_A_FILE} s or {_BYTES_A_FILE // 2**30} GiB"
                 fault = InputError(f"{source.path} crashed its parser, or takes over {limits} to read. Leave it out.")
-                yield iter([*_announced(source), self._failure(source, fault, False)])
+                yield iter([*_notices(source.notices), self._failure(source, fault, False)])
             else:
                 yield iter(parsed)
 
@@ -85,13 +86,16 @@ class _EntryReader:
     ) -> Iterator[_Entry]:
         name, notices, has_documents, is_empty = str(source.path), list[str](), False, True
         reading = replace(self.reading, skip_broken=False) if source.is_optional else self.reading
-        yield from _announced(source)
+        yield from _notices(source.notices)
         try:
             if source.format == "archive":
                 yield from self._members(source, pool, allowance or _Allowance(source.path, source.path), depth)
                 return
+            if self.verifies:  # also without --skip-broken, since a job that stops is resumed with that flag
+                verify_checksum(source.path)
             if source.is_optional:  # a first look, since what is not data must not count as broken
-                next(_read_file(source, reading, lambda message: None, None), None)
+                next(_read_file(source, reading, notices.append, None), None)
+                notices.clear()
                 has_documents = True
             for one in _read_file(source, self.reading, notices.append, self.template):
                 while notices:
@@ -103,6 +107,8 @@ class _EntryReader:
                 else:
                     yield _Entry(name, "document", "", one.outcome.domain, one.line, one.outcome, one.position)
         except InputError as error:
+            while notices:  # which may explain the failure
+                yield _Entry(name, "notice", notices.pop(0))
             is_aside = source.is_optional and (source.format != "workbook" or isinstance(error, _Unclear))
             yield self._failure(source, error, is_aside and not has_documents)
         else:
@@ -155,7 +161,7 @@ class _EntryReader:
             ]
             omitted = [_Entry(str(path), "left out", reason) for path, reason in (*left_out, *listing.left_out)]
             if not sources:
-                omitted += [_notice(path, reason) for path, reason in listing.left_out if reason == BENCHMARK]
+                omitted += _notices(benchmark_notices(listing.left_out))
                 omitted.append(_Entry(str(top), "unusable", "it holds no file that Nexa reads"))
             for entries in chain([omitted], self._each(sources, pool, allowance, depth + 1)):
                 for entry in entries:
@@ -163,12 +169,8 @@ class _EntryReader:
                     yield entry._replace(file=file, text=text, position=0)
 
 
-def _announced(source: Source) -> list[_Entry]:
-    return [_notice(path, reason) for path, reason in source.announces]
-
-
-def _notice(left_out: Path, reason: str) -> _Entry:
-    return _Entry(str(left_out), "notice", f"Left out {left_out}: {reason}.")
+def _notices(about: Sequence[tuple[Path, str]]) -> list[_Entry]:
+    return [_Entry(str(path), "notice", text) for path, text in about]
 
 
 def _raised(entry: _Entry) -> _Entry:

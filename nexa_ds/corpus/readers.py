@@ -13,7 +13,8 @@ from nexa_ds.corpus.json_reader import _unwrapped, read_json
 from nexa_ds.corpus.records import Broken, Record, _Unclear
 from nexa_ds.corpus.sources import COMPRESSIONS, Source, _Reader
 from nexa_ds.corpus.streams import MAX_RECORD_CHARS, read_lines, too_large
-from nexa_ds.corpus.table_reader import _read_workbook, read_table
+from nexa_ds.corpus.table_reader import read_table
+from nexa_ds.corpus.workbooks import read_workbook
 from nexa_ds.errors import InputError
 from nexa_ds.scratch import scratch_folder
 
@@ -53,7 +54,7 @@ def _read_as_a_file(
         if source.reader:
             yield from _read_with(source.reader, file)
         elif source.format == "workbook":
-            yield from _read_workbook(file, path, wanted, notify)
+            yield from read_workbook(file, path, wanted, notify)
         else:
             from nexa_ds.corpus.papers.pdf import _read_pdf
 
@@ -155,7 +156,8 @@ def _read_columnar(stream: Any, source: Source) -> Iterator[Record | Broken]:
         allowance = _Allowance(source.path, source.path, _COLUMNAR_RATIO)
         try:
             if source.format == "parquet":
-                batches = _parquet_batches(pyarrow.parquet.ParquetFile(stream), source.path)
+                table = pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
+                batches = _parquet_batches(table, source.path)
             elif head == b"ARROW1":
                 file = pyarrow.ipc.open_file(stream)
                 batches = (file.get_batch(index) for index in range(file.num_record_batches))

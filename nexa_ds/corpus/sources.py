@@ -9,12 +9,12 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.corpus.benchmark_files import BENCHMARK, without_benchmarks
+from nexa_ds.corpus.benchmark_files import BENCHMARK, benchmark_notices, without_benchmarks
 from nexa_ds.corpus.domains import Input, with_domains
 from nexa_ds.corpus.folders import _attachments, _not_data, _walk
 from nexa_ds.corpus.formats import _FORMATS, COMPRESSIONS, _format_of
 from nexa_ds.corpus.labels import _label
-from nexa_ds.corpus.splits import GivenSplit, given_splits
+from nexa_ds.corpus.splits import GivenSplit, given_splits, unmatched_test_notices
 from nexa_ds.errors import InputError
 
 _Reader = Callable[[Path], Iterable[Any]]
@@ -35,7 +35,7 @@ class Source:
     is_optional: bool = False  # perhaps not meant as data, so left out if nothing in it is understood
     inner_domains: str = ""  # for an archive: "file", "folder" or "subfolder" if its members have their own
     is_beside_data: bool = False  # for an archive: it was found in a folder that holds other data
-    announces: tuple[tuple[Path, str], ...] = ()  # files left out beside it, and why, to be printed when it is read
+    notices: tuple[tuple[Path, str], ...] = ()  # about files of its listing, to be printed when it is read
 
 
 @dataclass
@@ -101,9 +101,9 @@ def _list_inputs(
     listing.sources = [one for one in sources if one.split != "test"]
     listing.sources.sort(key=lambda source: source.split != "validation")  # so that it keeps what both splits hold
     listing.left_out += [(one.path, "it is the test split, which is never trained on") for one in listing.tests]
-    if listing.sources:
-        announced = tuple(one for one in listing.left_out if one[1] == BENCHMARK)
-        listing.sources[0] = replace(listing.sources[0], announces=announced)
+    if listing.sources and not every_split:
+        notices = (*benchmark_notices(listing.left_out), *unmatched_test_notices(listing.sources))
+        listing.sources[0] = replace(listing.sources[0], notices=notices)
     return listing
 
 

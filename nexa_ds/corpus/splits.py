@@ -36,6 +36,7 @@ class GivenSplit(NamedTuple):
 def given_splits(sources: Sequence["Source"]) -> list[GivenSplit]:
     """A validation or test file counts as one where a training file beside it is named alike.
 
+    So does a test.jsonl that is found among other files of records.
     Without a validation split the training files get "", so that a share is held out as usual.
     """
     names = list(map(split_name, sources))
@@ -53,6 +54,11 @@ def given_splits(sources: Sequence["Source"]) -> list[GivenSplit]:
                 held_out[training].add(other.split)
                 partners[other].append(training)
     examples = {_compared(name): name.whole for name in reversed(names)}
+    with_records = {
+        source.path.parent
+        for source, name in zip(sources, names, strict=True)
+        if not name.split and not is_prose(source.format)
+    }
     given = []
     for source, name in zip(sources, names, strict=True):
         if others := held_out.get(_compared(name)):
@@ -60,9 +66,22 @@ def given_splits(sources: Sequence["Source"]) -> list[GivenSplit]:
         elif own := partners.get(_compared(name)):  # validation_matched.jsonl goes with the only training file
             has_one = len(own) == 1 and name.whole.parent == name.place[0]
             given.append(GivenSplit(name.split, examples[own[0]] if has_one else name.whole))
+        elif source.root and _is_just_test(source) and source.path.parent in with_records:
+            given.append(GivenSplit("test", name.whole))
         else:
             given.append(GivenSplit("", source.path))
     return given
+
+
+def unmatched_test_notices(read: Sequence["Source"]) -> list[tuple[Path, str]]:
+    """Name each file that is read though it begins as a training file's test split would: test_hard by train_easy."""
+    names = {source.path: split_name(source) for source in read if source.split != "validation"}
+    training = {(name.place, name.before): path for path, name in names.items() if name.split == "train"}
+    return [
+        (path, f"{path} is trained on, as it is not named like {other.name}. To hold it out, name the two alike.")
+        for path, name in names.items()
+        if name.split == "test" and (other := training.get((name.place, name.before)))
+    ]
 
 
 def split_name(source: "Source") -> SplitName:
@@ -85,6 +104,10 @@ def is_called_test(source: "Source") -> bool:
     """Whether a path begins or ends with the test split's name, as blood_test_notes.csv does not."""
     name = split_name(source)
     return name.split == "test" and not (name.before and name.after)
+
+
+def _is_just_test(source: "Source") -> bool:
+    return not is_prose(source.format) and bool(re.fullmatch(r"test(-\d+-of-\d+.*)?", _plain(source.path).stem))
 
 
 def _is_a_title(path: Path, word: str) -> bool:

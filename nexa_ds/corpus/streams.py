@@ -17,7 +17,7 @@ from nexa_ds.errors import InputError, NexaError
 
 MAX_RECORD_CHARS = 64 * 2**20  # about twenty times War and Peace
 # These say nothing about the file, so --skip-broken must not pass it over.
-_OF_THE_MACHINE = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENOMEM)
+_OF_THE_MACHINE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENOMEM)
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _STRAY_WORD = re.compile("[\udc80-\udcff]{4}")
 _BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")

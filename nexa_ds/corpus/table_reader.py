@@ -1,34 +1,28 @@
-"""CSV, TSV and Excel files as people save them: any common delimiter, a title above the header, blank rows."""
+"""CSV and TSV files as people save them: any common delimiter, a title above the header, blank rows."""
 
 import csv
 import re
-import warnings
-import zipfile
-import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import chain, islice, repeat
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
-from nexa_ds.corpus.archives import _Allowance
 from nexa_ds.corpus.fields import field_key
-from nexa_ds.corpus.labels import _SPLITS
 from nexa_ds.corpus.records import Broken, Record
 from nexa_ds.corpus.streams import MAX_RECORD_CHARS, too_large
 from nexa_ds.errors import InputError
 
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN_LINES = 30
+HEADER_WITHIN_LINES = 30
 
 
 def read_table(lines: Iterator[str], path: Path, wanted: Collection[str]) -> Iterator[Record | Broken]:
     """Yield a table's rows as dictionaries. The header is the first line that names a `wanted` column."""
     csv.field_size_limit(MAX_RECORD_CHARS)
-    head = list(islice(lines, _HEADER_WITHIN_LINES))
+    head = list(islice(lines, HEADER_WITHIN_LINES))
     if not any(line.strip() for line in head):
         return
     above, delimiter, header = _find_header(head, wanted, "\t,;|" if ".tsv" in path.name.lower() else _DELIMITERS)
-    _check_header(header, wanted, f"{path}:{above + 1}")
+    check_header(header, wanted, f"{path}:{above + 1}")
     named = max(index for index, name in enumerate(header) if name.strip() or not index) + 1
     rows = csv.reader(chain(head[above + 1 :], lines), delimiter=delimiter, strict=True, skipinitialspace=True)
     while True:
@@ -52,49 +46,7 @@ def read_table(lines: Iterator[str], path: Path, wanted: Collection[str]) -> Ite
             yield Record(line, {name: cell for name, cell in zip(header, row, strict=False) if name.strip()})
 
 
-def _read_workbook(file: Path, path: Path, wanted: Collection[str], notify: Callable[[str], None]) -> Iterator[Record]:
-    """Yield the rows of each sheet that names a `wanted` column, or else those of the first, to show its columns."""
-    import openpyxl
-
-    try:
-        with zipfile.ZipFile(file) as packed:
-            _Allowance(path, file).spend(sum(member.file_size for member in packed.infolist()), len(packed.infolist()))
-        with open(file, "rb") as stream, warnings.catch_warnings(action="ignore"):
-            book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
-            headers = {sheet.title: _header_of(sheet, wanted) for sheet in book.worksheets}
-            filled = [title for title, (_, header) in headers.items() if header]
-            chosen = [title for title in filled if any(field_key(name) in wanted for name in headers[title][1])]
-            for title in filled if chosen else ():
-                if title not in chosen:
-                    notify(f"{path}: left out the sheet {title!r}, in which no column is known to hold text.")
-            for title in chosen or filled[:1]:
-                above, header = headers[title]
-                split = {"split": title} if len(chosen) > 1 and title.strip().lower() in _SPLITS else {}
-                _check_header(header, wanted, f"{path}:{above + 1}")
-                for line, row in enumerate(book[title].iter_rows(min_row=above + 2, values_only=True), above + 2):
-                    if any(cells := _cells(row)):
-                        named = zip(header, chain(cells, repeat("")), strict=False)
-                        yield Record(line, split | {name: cell for name, cell in named if name.strip()})
-    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, SyntaxError, TypeError, IndexError, OSError) as error:
-        raise InputError(f"{path} is not a whole workbook, or has a password ({error}). Save it again.") from None
-
-
-def _header_of(sheet: Any, wanted: Collection[str]) -> tuple[int, list[str]]:
-    sheet.reset_dimensions()  # some programs state a million rows
-    rows = enumerate(map(_cells, sheet.iter_rows(max_row=_HEADER_WITHIN_LINES, values_only=True)))
-
-    def rank(row: tuple[int, list[str]]) -> tuple[bool, bool]:
-        return any(field_key(cell) in wanted for cell in row[1]), sum(map(bool, row[1])) > 1
-
-    return max((row for row in rows if any(row[1])), key=rank, default=(0, []))
-
-
-def _cells(row: Sequence[Any]) -> list[str]:
-    """Excel stores a carriage return as _x000D_."""
-    return ["" if cell is None else re.sub("_x000D_\n?|\r\n?", "\n", str(cell)) for cell in row]
-
-
-def _check_header(header: list[str], wanted: Collection[str], place: str) -> None:
+def check_header(header: list[str], wanted: Collection[str], place: str) -> None:
     keys = [field_key(name) for name in header]
     if repeated := [key for key in keys if key in wanted and keys.count(key) > 1]:
         raise InputError(f"{place}: two columns are called {repeated[0]}. Rename one.")
