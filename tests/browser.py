@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from playwright.sync_api import sync_playwright
 
 from nexa_ds.config import load_config
+from nexa_ds.files import _write_checked
 from nexa_ds.telemetry.dashboard import make_server
 from nexa_ds.telemetry.recorder import Report
 
@@ -26,11 +27,11 @@ def chromium():
 
 
 @contextmanager
-def serving(*runs):
-    with make_server(list(runs), "127.0.0.1", 0) as server:
+def serving(*runs, port=0):
+    with make_server(list(runs), "127.0.0.1", port) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}/"
+            yield server.address
         finally:
             server.shutdown()
 
@@ -55,6 +56,11 @@ def add_steps(run, steps, ranks=1, spike=0):
         file.writelines(f'{{"step": {step}, {by_rank[1:]}\n' for step in steps)
 
 
+def add_record(run, tokenizer="a" * 16, corpus="b" * 16):
+    described = {"names": ["papers"], "fingerprint": corpus, "tokenizer_fingerprint": tokenizer}
+    _write_checked(run / "run.json", {"experts": {"subject 0": [0, 1]}, "corpus": described})
+
+
 def made_up(run, steps, domains=2, ranks=1, spike=0, settings=(), evaluations=10):
     run.mkdir(parents=True)
     (run / "config.json").write_text(load_config("tiny", [f"nexa.steps={steps}", *settings]).model_dump_json())
@@ -65,6 +71,7 @@ def made_up(run, steps, domains=2, ranks=1, spike=0, settings=(), evaluations=10
     for step in range(steps // evaluations, steps + 1, steps // evaluations):
         losses = {name: 3 + 5 / step**0.3 + (7 * at % 16) / 10 for at, name in enumerate(names)}
         row = {"step": step, "val_loss": sum(losses.values()) / domains, "val_loss_by_domain": losses, "val_tokens": 9}
+        row["bits_per_byte"] = row["val_loss"] / 3
         row |= {"specialisation": 0.2, "busiest_expert_load": 1.1, "dead_experts": [], "expert_tokens": counts}
         add(run, "evals", [row | {"benchmarks": {"quiz": {"accuracy": 0.25 + step / steps / 4, "examples": 80}}}])
     return run

@@ -10,33 +10,34 @@ from nexa_ds.errors import InputError
 def command(
     run: Annotated[list[Path], Argument(metavar="RUN...", help="Run directories to compare.", show_default=False)],
     html: Annotated[Path | None, Option(metavar="FILE", help="Write the page as one file, and exit.")] = None,
-    host: Annotated[str, Option(help="The address to listen on. The page has no password.")] = "127.0.0.1",
+    host: Annotated[
+        str, Option(help="The address to listen on. Beyond loopback, the page needs a token.")
+    ] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65_535, help="0 takes a free one.")] = 8050,
 ) -> None:
     """Show runs' states, losses, benchmarks, speed and experts, live.
 
     Example: nexa dashboard runs/mini runs/mini-annealed
     """
-    from nexa_ds.files import _write_page
+    from nexa_ds.pages import write_page
     from nexa_ds.telemetry.charts import _Dashboard
     from nexa_ds.telemetry.dashboard import make_server, page
+    from nexa_ds.telemetry.run_state import has_been_opened
     from nexa_ds.telemetry.terminal import say
 
-    runs = [Path(one).expanduser() for one in ([run] if isinstance(run, str | Path) else run)]
-    unstarted = [
-        one for one in runs if not any((one / name).exists() for name in ("events.jsonl", "metrics.jsonl", ".lock"))
-    ]
+    runs = [one.expanduser() for one in run]
+    unstarted = [one for one in runs if not has_been_opened(one)]
     for folder in unstarted:
         if any(folder.glob("*/events.jsonl")):
             raise InputError(f"{folder} is a folder of runs. To compare them, pass {folder}/*")
         if html or folder.is_file() or any(folder.glob("*.json")):
             raise InputError(f"{folder} holds no run logs. Give the --out of `nexa pretrain`.")
     if html:
-        _write_page(html, page(_Dashboard(runs).content()))
+        write_page(html.expanduser(), page(_Dashboard(runs, to_send=True).content()))
         print(f"Wrote {html}")
         return
     with make_server(runs, host, port) as server, contextlib.suppress(KeyboardInterrupt):
-        print(f"Serving http://{host}:{server.server_port}/ until Ctrl-C", flush=True)
+        print(f"Serving {server.address} until Ctrl-C", flush=True)
         for folder in unstarted:
             say(f"No job has opened {folder} yet. The page waits for one.")
         server.serve_forever()

@@ -26,17 +26,19 @@ def command(
     from nexa_ds.telemetry.terminal import quiet_libraries, say
 
     quiet_libraries()
-    from nexa_ds.files import _write_page
     from nexa_ds.inference.expert_trace import _follow
+    from nexa_ds.pages import check_page_path, write_page
     from nexa_ds.telemetry.expert_view import _print_routing, _routing_page
 
+    if html:
+        check_page_path(html.expanduser())
     routing = _follow(model.expanduser(), prompt, dtype)
     count = len(routing.traces[0].experts)
     if not all(-count <= one < count for one in layer or ()):
         raise InputError(f"{model} has the layers 0 to {count - 1}. Give --layer one of those.")
     layers = [one % count for one in layer or range(count)]
     if html:
-        _write_page(html, _routing_page(routing, layers))
+        write_page(html.expanduser(), _routing_page(routing, layers))
         say(f"Wrote {html}")
     if as_json:
         for trace in routing.traces:

@@ -51,11 +51,14 @@ def score(
 
     Example: nexa task score protein runs/protein --data corpora/protein
     """
+    from nexa_ds.pages import check_page_path
     from nexa_ds.tasks.files import find_task, read_examples
     from nexa_ds.telemetry.terminal import print_table, quiet_libraries, say
 
     quiet_libraries()
     task, train, test = find_task(name), read_examples(data / "train.jsonl"), read_examples(data / "test.jsonl")[:limit]
+    plot = (plot or data / "score.html").expanduser()
+    check_page_path(plot)
     from nexa_ds import Generator, Sampling
     from nexa_ds.corpus.chat import without_reasoning
     from nexa_ds.tasks.plot import write_plot
@@ -63,8 +66,7 @@ def score(
     sampling = Sampling(max_new_tokens or task.max_new_tokens)
     completions = Generator(model, dtype).generate([example.prompt for example in test], sampling, chat=True)
     result = task.score(test, [without_reasoning(one.completion) for one in completions], train)
-    plot = plot or data / "score.html"
-    write_plot(result, f"{name}: {len(test):,} held-out examples", plot)
+    write_plot(result, f"{name.rpartition(':')[2]}: {len(test):,} held-out examples", plot)
     if as_json:
         print(
             json.dumps(

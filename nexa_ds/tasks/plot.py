@@ -6,6 +6,7 @@ from pathlib import Path
 from plotly import graph_objects as go
 from plotly.subplots import make_subplots
 
+from nexa_ds.pages import write_page
 from nexa_ds.tasks.base import Score
 
 
@@ -18,4 +19,4 @@ def write_plot(score: Score, title: str, path: Path) -> None:
         for label, values in curves.items():
             figure.add_trace(go.Scatter(name=html.escape(label), y=values, mode="lines+markers"), row, 1)
     figure.update_layout(title=html.escape(title), height=150 + 260 * (1 + len(score.curves)), template="plotly_white")
-    figure.write_html(path)
+    write_page(path, figure.to_html())

@@ -1,7 +1,6 @@
 """The dashboard's content, as Plotly figures and tables in plain JSON."""
 
 import html
-import json
 import os
 import time
 from collections.abc import Sequence
@@ -11,13 +10,23 @@ from typing import Any
 import numpy as np
 
 from nexa_ds.errors import InputError
+from nexa_ds.privacy import Redactor
+from nexa_ds.telemetry.comparison import differ_in, differences
 from nexa_ds.telemetry.followed import _Followed
+from nexa_ds.telemetry.labels import numbered, run_names, shortened
 
 _BUCKETS = 512
 _PHASES = ("compute", "communication", "optimizer", "data_wait")
 _COLOURS = ("#1f6fd0", "#d9650a", "#14864a", "#c22f5b", "#7a4cc2", "#0f8f9c", "#8a6a12", "#30353d")
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _DOMAINS_DRAWN = 48
+_LABEL_WIDTH = 32
+_LOG_SCALE_FROM, _CUT_OFF_FROM = 2, 10  # times the loss at which curves begin
+_WHY_BITS = (
+    "These runs have different tokenizers, so compare them here: a byte is the same for all, and a token is not."
+)
+_NOT_COMPARABLE = "Not comparable between these runs, since their tokenizers differ. See bits per byte."
+_OTHER_TEXT = "The runs have different corpora, and each is scored on its own. `nexa eval` gives them the same text."
 Rows = Sequence[dict[str, Any]]
 
 
@@ -29,12 +38,17 @@ def dashboard_content(run: Path) -> dict[str, Any]:
 
 
 class _Dashboard:
-    """Follows runs. Each call of `content` reads only what their logs have gained."""
+    """Follows runs. Each call of `content` reads only what their logs have gained.
 
-    def __init__(self, runs: Sequence[Path]) -> None:
+    With `to_send`, the content has no path and no account name.
+    """
+
+    def __init__(self, runs: Sequence[Path], to_send: bool = False) -> None:
         paths = list(dict.fromkeys(Path(os.path.abspath(run)) for run in runs))
-        common = os.path.commonpath([path.parent for path in paths])
-        self._runs = [_Followed(path, os.path.relpath(path, common)) for path in paths]
+        self._redactor, names = Redactor(paths) if to_send else None, run_names(paths)
+        if self._redactor:
+            names = list(map(self._redactor.name, names))
+        self._runs = [_Followed(path, name, self._redactor) for path, name in zip(paths, numbered(names), strict=True)]
 
     def content(self) -> dict[str, Any]:
         """`charts` overlays the runs, and each of `runs` has its own charts too."""
@@ -46,40 +60,47 @@ class _Dashboard:
     def _content(self) -> dict[str, Any]:
         for run in self._runs:
             run.update()
-        runs = [run.summary() | _style(index) | {"charts": _own_charts(run)} for index, run in enumerate(self._runs)]
-        return {
+        bits_first = differ_in(self._runs, "tokenizer")
+        runs = [
+            run.summary(bits_first) | _style(index) | {"charts": _own_charts(run)}
+            for index, run in enumerate(self._runs)
+        ]
+        content = {
             "time": time.time(),
             "runs": runs,
             "charts": _overlays(self._runs),
-            "differences": _differences(self._runs),
+            "differences": differences(self._runs),
         }
+        return self._redactor.values(content) if self._redactor else content
 
 
 def _style(index: int) -> dict[str, str]:
     return {"color": _COLOURS[index % len(_COLOURS)], "dash": _DASHES[index // len(_COLOURS) % len(_DASHES)]}
 
 
-def _differences(runs: Sequence[_Followed]) -> list[list[str]]:
-    """A row for each setting in which the runs differ: its key, and each run's value."""
-    known, rows = [run.settings for run in runs if run.settings], []
-    for key in dict.fromkeys(key for settings in known for key in settings):
-        if any(settings.get(key) != known[0].get(key) for settings in known):
-            values = (run.settings.get(key, "unset" if run.settings else "unknown") for run in runs)
-            rows.append([key, *(value if isinstance(value, str) else json.dumps(value) for value in values)])
-    return rows
-
-
 def _overlays(runs: Sequence[_Followed]) -> list[dict[str, Any]]:
+    labels = _labels([run.name for run in runs])
+
     def each(draw: Any, key: str) -> list[dict[str, Any]]:
-        return [draw(run, run.name, key) | {"line": _style(index)} for index, run in enumerate(runs)]
+        return [draw(run, labels[run.name], key) | {"line": _style(index)} for index, run in enumerate(runs)]
 
     losses = each(_column, "loss")
     if len(runs) == 1:
         losses = [losses[0] | {"name": "training"}, _evaluated(runs[0], "validation", "val_loss") | {"line": _style(1)}]
-    charts = [_curves("Loss", losses + [trace for run in runs for trace in _not_finite(run)], "nats a token", runs)]
+    loss = _losses("Loss", losses, "nats a token", runs)
+    loss["data"] += [trace for run in runs for trace in _not_finite(run, loss["highest"])]
+    bits = _losses("Bits per byte", each(_evaluated, "bits_per_byte"), "on the validation sample", runs)
+    charts = [loss, bits]
     if len(runs) > 1:
-        charts.append(_curves("Validation loss", each(_evaluated, "val_loss"), "nats a token", runs))
-    charts.append(_curves("Bits per byte", each(_evaluated, "bits_per_byte"), "on the validation sample", runs))
+        validation = _losses("Validation loss", each(_evaluated, "val_loss"), "nats a token", runs)
+        charts = [loss, validation, bits]
+        if differ_in(runs, "tokenizer"):
+            charts = [bits, loss, validation]
+            for chart, note in zip(charts, (_WHY_BITS, _NOT_COMPARABLE, _NOT_COMPARABLE), strict=True):
+                chart["notes"].insert(0, note)
+        elif differ_in(runs, "corpus"):
+            validation["notes"].append(_OTHER_TEXT)
+            bits["notes"].append(_OTHER_TEXT)
     for name in dict.fromkeys(name for run in runs for row in run.evals.rows for name in row.get("benchmarks", ())):
         traces = each(lambda run, label, name: _evaluated(run, label, "benchmarks", name, "accuracy"), name)
         charts.append(_curves(f"Benchmark: {name}", traces, "accuracy", runs))
@@ -94,10 +115,13 @@ def _overlays(runs: Sequence[_Followed]) -> list[dict[str, Any]]:
 def _own_charts(run: _Followed) -> list[dict[str, Any]]:
     names, timed = [row["name"] for row in run.domains()][:_DOMAINS_DRAWN], run.ranks.sample
     coloured = sorted(names if len(names) <= len(_COLOURS) else names[:4])  # beyond that, colours would repeat
-    by_domain = [_evaluated(run, name, "val_loss_by_domain", name) for name in coloured]
+    labels = _labels(names)
+    by_domain = [_evaluated(run, labels[name], "val_loss_by_domain", name) for name in coloured]
     by_domain = [trace | {"line": _style(index)} for index, trace in enumerate(by_domain)]
     grey = {"line": {"color": "#c3c9d3", "width": 1}, "mode": "lines", "showlegend": False}
-    others = [_evaluated(run, name, "val_loss_by_domain", name) | grey for name in names if name not in coloured]
+    others = [
+        _evaluated(run, labels[name], "val_loss_by_domain", name) | grey for name in names if name not in coloured
+    ]
     phases = [
         _line(
             run,
@@ -108,9 +132,9 @@ def _own_charts(run: _Followed) -> list[dict[str, Any]]:
         | {"stackgroup": "time", "mode": "none"}
         for name in _PHASES
     ]
-    title = "Validation loss by domain" + ": the four highest in colour" * bool(others)
+    title = "Validation loss by domain: the four highest in colour" if others else "Validation loss by domain"
     charts = [
-        _curves(title, others + by_domain, "nats a token", [run]),
+        _losses(title, others + by_domain, "nats a token", [run]),
         *_expert_charts(run, names),
         _curves("Where step time goes", phases, "seconds, mean over ranks"),
         _chart("Load per rank", _rank_bars(run.ranks.rows), "rank", "seconds a step", barmode="stack"),
@@ -130,7 +154,8 @@ def _marks(run: _Followed, index: int, count: int) -> list[dict[str, Any]]:
     for stage in reversed(run.stages):
         if stage["kind"] not in ("branch", "change"):
             break
-        firsts += [(stage["first_step"], stage["kind"])] * bool(len(steps) and stage["first_step"] <= steps[-1])
+        if len(steps) and stage["first_step"] <= steps[-1]:
+            firsts.append((stage["first_step"], stage["kind"]))
     colour, marks = _style(index)["color"] if count > 1 else "gray", []
     for step, text in dict(sorted(firsts)[:100]).items():
         text = ", ".join(name for first, name in firsts if first == step)
@@ -169,7 +194,7 @@ def _expert_charts(run: _Followed, names: list[str]) -> list[dict[str, Any]]:
         charts.append(_chart(title, [trace], "expert", unit) | {"height": max(240, 60 + 15 * len(labels))})
         charts[-1]["layout"]["yaxis"] |= {
             "tickvals": rows,
-            "ticktext": list(map(_label, labels)),
+            "ticktext": list(map(_labels(labels).get, labels)),
             "autorange": "reversed",
         }
     return charts
@@ -206,13 +231,12 @@ def _column(run: _Followed, name: str, key: str) -> dict[str, Any]:
     return _line(run, name, run.columns["step"][shown], run.columns[key][shown])
 
 
-def _not_finite(run: _Followed) -> list[dict[str, Any]]:
+def _not_finite(run: _Followed, height: float) -> list[dict[str, Any]]:
     """Crosses along the top of the chart, since such a loss has no height."""
-    losses = run.columns["loss"]
-    if not (lost := np.isnan(losses)).any():
+    if not (lost := np.isnan(run.columns["loss"])).any():
         return []
     steps = run.columns["step"][[at for at in _extremes(lost.astype(float)) if lost[at]]]
-    trace = _line(run, "not finite", steps, np.full(len(steps), losses[~lost].max(initial=0)))
+    trace = _line(run, "not finite", steps, np.full(len(steps), height))
     return [trace | {"mode": "markers", "marker": {"symbol": "x", "color": "#b3261e"}}]
 
 
@@ -230,13 +254,13 @@ def _evaluated(run: _Followed, name: str, *keys: str) -> dict[str, Any]:
 
 def _line(run: _Followed, name: str, steps: Any, values: Any) -> dict[str, Any]:
     axes, mode = _places(run, steps), "lines" if len(steps) > 30 else "lines+markers"
-    return {"name": _label(name), "x": axes.pop("step"), "y": _listed(values), "axes": axes, "mode": mode}
+    return {"name": name, "x": axes.pop("step"), "y": _listed(values), "axes": axes, "mode": mode}
 
 
 def _places(run: _Followed, steps: Any) -> dict[str, list[Any]]:
     """Where steps lie on each axis that the page offers."""
-    at = run.axes["step"].searchsorted(steps).clip(max=len(run.axes["step"]) - 1)
-    others = {name: _listed(run.axes[name][at]) if len(run.axes[name]) else [] for name in ("tokens", "hours")}
+    at = np.append(0, run.axes["step"]).searchsorted(steps).clip(max=len(run.axes["step"]))  # step 0 is at 0 on each
+    others = {name: _listed(np.append(0, run.axes[name])[at]) for name in ("tokens", "hours")}
     return {"step": np.asarray(steps, int).tolist()} | others
 
 
@@ -248,9 +272,33 @@ def _mean(values: list[float | None]) -> float:
     return sum(filter(None, values)) / max(1, len(values))
 
 
-def _label(name: str) -> str:
+def _labels(names: Sequence[str]) -> dict[str, str]:
     """Plotly reads markup in its labels."""
-    return html.escape(name if len(name) <= 32 else f"{name[:16]}…{name[-15:]}", quote=False)
+    return {name: html.escape(label, quote=False) for name, label in shortened(names, _LABEL_WIDTH).items()}
+
+
+def _losses(title: str, traces: list[dict[str, Any]], unit: str, marked: Sequence[_Followed]) -> dict[str, Any]:
+    """Curves that should fall. One that has soared would flatten the others, so the scale then is logarithmic."""
+    curves = [own for trace in traces if (own := [value for value in trace["y"] if value and value > 0])]
+    chart = _curves(title, traces, unit, marked)
+    chart.update(notes=[], highest=max(map(max, curves), default=1))
+    if not curves:
+        return chart
+    # Curves begin at different heights. One that had soared by its first point must not set the scale.
+    began = max(own[0] for own in curves)
+    began = min(began, _CUT_OFF_FROM * min(own[0] for own in curves))
+    if chart["highest"] > _LOG_SCALE_FROM * began:
+        chart["layout"]["yaxis"] |= {
+            "type": "log",
+            "dtick": "D2",
+            "minorloglabels": "complete",
+            "title": {"text": f"{unit}, log scale"},
+        }
+    if chart["highest"] > _CUT_OFF_FROM * began:
+        chart["notes"].append(f"A curve leaves the chart, and reaches {chart['highest']:.3g}.")
+        chart["highest"] = _CUT_OFF_FROM * began
+        chart["layout"]["yaxis"]["range"] = np.log10([0.9 * min(map(min, curves)), 1.2 * chart["highest"]]).tolist()
+    return chart
 
 
 def _curves(title: str, traces: list[dict[str, Any]], unit: str, marked: Sequence[_Followed] = ()) -> dict[str, Any]:

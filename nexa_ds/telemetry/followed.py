@@ -1,32 +1,39 @@
 """One run as the dashboard follows it: its logs, state, headline figures and table of domains."""
 
 import json
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nexa_ds.checkpoint.recipe_history import Change, changes_in, last_stages
 from nexa_ds.config.run import flatten
 from nexa_ds.files import _read_checked
+from nexa_ds.privacy import Redactor
 from nexa_ds.telemetry.health import health
 from nexa_ds.telemetry.run_state import _modified, _run_state
 from nexa_ds.telemetry.tail import _Evaluations, _Metrics, _Ranks, _Tail
 from nexa_ds.telemetry.terminal import duration
 
 _EVENTS = 200
+_CHANGED = "Going on with changes: "
 
 
 class _Followed:
     """`update` reads what is new. Any file may be missing, or half written."""
 
-    def __init__(self, run: Path, name: str) -> None:
+    def __init__(self, run: Path, name: str, redactor: Redactor | None = None) -> None:
         self.name, self._run = name, run
+        self._public: Callable[[str], str] = redactor.name if redactor else str  # for names of other runs and of data
         self.metrics, self.evals = _Metrics(run / "metrics.jsonl"), _Evaluations(run / "evals.jsonl")
         self.ranks, self.events = _Ranks(run / "ranks.jsonl"), _Tail(run / "events.jsonl")
         self.settings: dict[str, Any] = {}
         self.experts: dict[str, list[int]] = {}
         self.stages: list[dict[str, Any]] = []
+        self.changes: list[Change] = []  # along its curves, which for a branch begin with its parent's
         self._read_at: tuple[float, ...] = ()
 
     def update(self) -> None:
@@ -41,8 +48,10 @@ class _Followed:
         if (stamps := tuple(_modified(self._run / name) for name in ("config.json", "run.json"))) != self._read_at:
             self._read_at = stamps
             self._read_settings()
+        self.changes = self._changes()
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, bits_first: bool = False) -> dict[str, Any]:
+        """With `bits_first`, bits per byte leads the figures of how good the model is."""
         if (state := _run_state(self._run, self.events.rows, self.metrics.rows)).name == "stopped":
             self.events.update()  # a job that has only just ended may have said why
             state = _run_state(self._run, self.events.rows, self.metrics.rows)
@@ -58,7 +67,7 @@ class _Followed:
             "state": state._asdict(),
             "origin": self._origin(),
             "problems": self._problems(),
-            "headline": self._headline(state.name == "training"),
+            "headline": self._headline(state.name == "training", bits_first),
             "health": [check._asdict() for check in health(self.ranks.rows)],
             "domains": self.domains(),
             "benchmarks": self._benchmarks(),
@@ -72,8 +81,8 @@ class _Followed:
             counts = np.sum(latest.get("expert_tokens", {}).get(name, [[0]]), 0)
             used = [f"{one} ({counts[one] / counts.sum():.0%})" for one in np.argsort(-counts)[:3] if counts[one]]
             bits = latest.get("bits_per_byte_by_domain", {}).get(name)
-            own = ", ".join(map(str, self.experts.get(name, ())))
-            rows.append({"name": name, "loss": loss, "bits": bits, "own": own, "used": ", ".join(used)})
+            own = list(map(str, self.experts.get(name, ())))
+            rows.append({"name": name, "loss": loss, "bits": bits, "own": own, "used": used})
         return sorted(rows, key=lambda row: -np.inf if row["loss"] is None else -row["loss"])
 
     def _problems(self) -> list[str]:
@@ -87,7 +96,7 @@ class _Followed:
             problems.append("config.json is missing or does not parse, so the run's length and settings are unknown.")
         if self.metrics.rows and not self.events.rows:
             problems.append("events.jsonl is missing or empty, so the state may be wrong.")
-        if self.evals.rows and not self.metrics.rows:
+        if not self.metrics.rows and any(row["step"] for row in self.evals.rows):  # step 0 comes before any
             problems.append("metrics.jsonl is missing or empty, so no steps are shown.")
         return problems
 
@@ -104,19 +113,46 @@ class _Followed:
                     described["corpus"],
                 )
                 if self.settings:
-                    self.settings["corpus"] = f"{', '.join(corpus.get('names', ()))} ({corpus['fingerprint'][:8]})"
+                    self.settings["corpus"] = self._corpus_name(corpus.get("names", ()), corpus["fingerprint"])
+                    self.settings["tokenizer"] = corpus["tokenizer_fingerprint"][:8]
                     self.settings["start"] = self._origin() or "From nothing"
                 return
+
+    def _changes(self) -> list[Change]:
+        if not self.stages:  # a run without a lineage has its events
+            return changes_in(
+                [
+                    {"first_step": event["step"] + 1, "changes": event["message"].removeprefix(_CHANGED).split("; ")}
+                    for event in self.events.rows
+                    if event["message"].startswith(_CHANGED)
+                ]
+            )
+        stages = last_stages(self.stages, ("branch", "change"))
+        changes = changes_in(stages)
+        for before, stage in pairwise(self.stages[-len(stages) - 1 :]):
+            if before["corpus_fingerprint"] != stage["corpus_fingerprint"]:
+                old, new = (self._corpus_name(one["data"], one["corpus_fingerprint"]) for one in (before, stage))
+                changes.append(Change("corpus", old, new, stage["first_step"]))
+        return changes
+
+    def _corpus_name(self, names: Sequence[str], fingerprint: str) -> str:
+        return f"{', '.join(map(self._public, names))} ({fingerprint[:8]})"
 
     def _origin(self) -> str:
         for before, stage in reversed(list(zip(self.stages, self.stages[1:], strict=False))):
             if stage["kind"] == "branch":
-                return f"A branch of {before['run']} from step {stage['first_step'] - 1:,}"
+                return f"A branch of {self._public(before['run'])} from step {stage['first_step'] - 1:,}"
             if stage["kind"] == "init":
-                return f"From the weights of {before['run']}"
+                return f"From the weights of {self._public(before['run'])}"
         return ""
 
-    def _headline(self, is_training: bool) -> list[tuple[str, str]]:
+    def _headline(self, is_training: bool, bits_first: bool) -> list[tuple[str, str]]:
+        figures = self._progress(is_training) + self._quality()
+        if bits_first:
+            figures.sort(key=lambda figure: figure[0] not in ("step", "bits per byte"))
+        return figures
+
+    def _progress(self, is_training: bool) -> list[tuple[str, str]]:
         if not (recent := self.metrics.rows):
             return []
         last, steps = recent[-1], self.settings.get("nexa.steps")
@@ -133,15 +169,24 @@ class _Followed:
                 ("tokens", f"{self.axes['tokens'][-1]:,.0f}"),
                 ("time in steps", duration(3600 * self.axes["hours"][-1])),
             ]
-        if self.evals.rows and (latest := self.evals.rows[-1]).get("val_tokens", 1):
-            figures.append((f"validation loss, step {latest['step']:,}", _shown(latest.get("val_loss"))))
-            figures += [("bits per byte", _shown(latest["bits_per_byte"]))] if "bits_per_byte" in latest else []
-            if latest.get("specialisation") is not None:
-                figures += [
-                    ("specialisation", f"{latest['specialisation']:.3f}"),
-                    ("busiest expert", f"{latest['busiest_expert_load']:.2f} ×"),
-                    ("dead experts", str(len(latest["dead_experts"]))),
-                ]
+        return figures
+
+    def _quality(self) -> list[tuple[str, str]]:
+        """The latest evaluation, and beside it the one of step 0, which a run from a parent has to beat."""
+        if not self.evals.rows or not (latest := self.evals.rows[-1]).get("val_tokens", 1):
+            return []
+        shown = [latest]
+        if latest["step"] and not self.evals.rows[0]["step"]:
+            shown.append(self.evals.rows[0])
+        figures = [(f"validation loss, step {row['step']:,}", _shown(row.get("val_loss"))) for row in shown]
+        if "bits_per_byte" in latest:
+            figures.append(("bits per byte", _shown(latest["bits_per_byte"])))
+        if latest.get("specialisation") is not None:
+            figures += [
+                ("specialisation", f"{latest['specialisation']:.3f}"),
+                ("busiest expert", f"{latest['busiest_expert_load']:.2f} ×"),
+                ("dead experts", str(len(latest["dead_experts"]))),
+            ]
         return figures
 
     def _benchmarks(self) -> list[tuple[str, str, str, str]]:

@@ -53,7 +53,8 @@ def _run_state(run: Path, events: Sequence[dict[str, Any]], recent: Sequence[dic
 
     if kind == "done" and not (is_held and launched > since):
         return state("finished", last["message"])
-    if failed > since:
+    # A command that was refused says nothing of a job that holds the run, or has taken steps since.
+    if failed > since and failed >= logged and not is_held:
         with contextlib.suppress(OSError):
             return state("failed", f"It could not start: {(run / _START_ERROR).read_text('utf-8', 'replace')}")
     is_newer_job = is_held and launched > since and not (kind == "start" and logged > launched)
@@ -71,6 +72,13 @@ def _run_state(run: Path, events: Sequence[dict[str, Any]], recent: Sequence[dic
     if not is_recent:
         return state("stalled", "The job holds the run, but has gone silent. It has hung, or is in a long evaluation.")
     return state("training")
+
+
+def has_been_opened(run: Path) -> bool:
+    """Whether a job has left any trace in the folder, if only why it could not start."""
+    return any(
+        (run / name).exists() for name in ("events.jsonl", "metrics.jsonl", "evals.jsonl", ".lock", _START_ERROR)
+    )
 
 
 def _deciding_event(events: Sequence[dict[str, Any]]) -> dict[str, Any]:
