@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from nexa_ds.errors import InputError
 from nexa_ds.locks import exclusive
+from nexa_ds.permissions import copy_folder_permissions, copy_permissions
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _READ_ATTEMPTS = 10
@@ -48,14 +49,23 @@ class _Descriptor:
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    """Yield a file to write, which then replaces `path` atomically."""
+    """Yield a file to write, which then replaces `path` atomically and keeps its permissions."""
     draft = path.with_name(f".{path.name}.{socket.gethostname()}.{os.getpid()}.tmp")
     try:
+        if path.exists():
+            draft.touch(0o600)
         yield draft
-        sync(draft)
-        draft.replace(path)
+        publish_file(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def publish_file(draft: Path, target: Path) -> None:
+    """Rename a finished file to `target`, with the permissions of the file that it replaces."""
+    sync(draft)
+    with suppress(FileNotFoundError):
+        copy_permissions(target, draft)
+    draft.replace(target)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -88,20 +98,16 @@ def _content_digest(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _write_page(path: Path, text: str) -> None:
-    """Write a page where the user asked for it. A name that is not UTF-8 stays visible in it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, "utf-8", "backslashreplace")
-
-
 def publish(draft: Path, target: Path) -> None:
     """Rename a finished directory to `target`. An existing one is deleted only once the new one is in place.
 
-    Where the file system cannot swap two names, as most shared ones cannot, the old one first steps aside. After a
-    kill at that moment, `_mend` brings it back.
+    The new one keeps its permissions. Where the file system cannot swap two names, as most shared ones cannot, the old
+    one first steps aside. After a kill at that moment, `_mend` brings it back.
     """
     sync(draft)
     _mend(target)
+    if target.is_dir():
+        copy_folder_permissions(target, draft)
     removed = target.with_name(f".{target.name}.removed")
     for leftover in (removed, _aside(target)):
         shutil.rmtree(leftover, ignore_errors=True)
@@ -164,7 +170,7 @@ def _unmoved(folder: Path, read: Callable[[], _Result]) -> _Result:
 
 @contextmanager
 def _drafting(target: Path) -> Iterator[Path]:
-    """Be the only writer of `target`. Yields a free path for its next version, and deletes what is left there."""
+    """Be the only writer of `target`. Yields a private path for its next version, and deletes what is left there."""
     folder = target.with_name(f".{target.name}.partial")
     with ExitStack() as stack:
         try:
@@ -173,7 +179,7 @@ def _drafting(target: Path) -> Iterator[Path]:
             raise InputError(str(error).replace(str(folder), str(target))) from None
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         shutil.rmtree(folder / "draft", ignore_errors=True)
-        (folder / "draft").mkdir()
+        (folder / "draft").mkdir(0o700)
         _mend(target)
         yield folder / "draft" / target.name
     with suppress(OSError):  # NFS keeps it while its lock is open
