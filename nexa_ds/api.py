@@ -155,11 +155,13 @@ def export(
     dtype: str | None = None,
     format: str | None = None,
     inexact_tokenizer: bool = False,
+    overwrite: bool = False,
 ) -> Path:
-    """Write a run's newest checkpoint as a Hugging Face model or a GGUF file, and return its path.
+    """Write a run's model as a Hugging Face model or a GGUF file, and return its path.
 
     `format` is hf or gguf, and by default follows from `out`. `dtype` is float32 (hf's default) or bfloat16, and for
-    gguf also float16 (its default) or q8_0.
+    gguf also float16 (its default) or q8_0. An unedited export of the same run is replaced, and any other export only
+    with `overwrite`.
     """
     source, target = _path("run", run), _path("out", out)
     kind = format or ("gguf" if target.suffix == ".gguf" else "hf")
@@ -179,15 +181,16 @@ def export(
         def write() -> None:
             with _torch_defaults():
                 if kind == "gguf":
-                    _export_gguf(source, target, name, inexact_tokenizer, say)
+                    _export_gguf(source, target, name, inexact_tokenizer, say, overwrite)
                     print(f"Wrote {target}, in {name}. Next: llama-cli --model {target}")
                     return
-                difference = checkpoint.export(source, target, getattr(torch, name), say)
+                difference = checkpoint.export(source, target, getattr(torch, name), say, overwrite)
             print(f"Wrote {target}. In stock transformers its logits are within {difference:.1g} of the checkpoint's.")
 
         _bring_up_to_date(source)
         if _has_other_ranks():
-            job = [name, _stamps(*(directory / "manifest.json" for directory in candidates(source)))]
+            kept = candidates(source) or candidates(Path(str(source).rpartition("@")[0] or source))  # RUN@STEP
+            job = [name, source.name, _stamps(*(directory / "manifest.json" for directory in kept))]
             _write_once(target, target if kind == "gguf" else target / "model.safetensors", job, write, again=True)
         else:
             write()

@@ -5,13 +5,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from nexa_ds.checkpoint.lineage import _lineage_of
+from nexa_ds.checkpoint.export_source import public_lineage
 from nexa_ds.checkpoint.store import _has_diverged
 from nexa_ds.checkpoint.stored import StoredModel
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.dispatch.mixture import _shares_text
 from nexa_ds.model.architectures import _architecture
 from nexa_ds.model.sizes import model_sizes
+from nexa_ds.privacy import Redactor
 from nexa_ds.telemetry.terminal import _printable
 
 CARD_MARK = "Pretrained with Nexa"
@@ -31,8 +32,10 @@ def model_card(stored: StoredModel) -> str:
     model, manifest = stored.model, stored.manifest
     nexa, progress = manifest["config"]["nexa"], manifest["progress"]
     sizes, optimizer = model_sizes(model, model.vocab_size or 0), nexa["optimizer"]
-    name, width = optimizer.get("external") or optimizer["name"], nexa.get("reference_width")
-    name += " V2 (on Muon)" * (name == "azure_sky" and optimizer.get("base") == "muon")
+    name = Redactor([stored.path]).text(optimizer.get("external") or optimizer["name"])  # it lists its arguments
+    if name == "azure_sky" and optimizer.get("base") == "muon":
+        name += " V2 (on Muon)"
+    width = nexa.get("reference_width")
     scaled = f" at width {width}" if width not in (None, model.hidden_size) else ""
     facts = {
         "Parameters": f"{sizes.total:,}, of which {sizes.active:,} are active for a token",
@@ -45,15 +48,15 @@ def model_card(stored: StoredModel) -> str:
         if progress["val_loss"] is None
         else f"{progress['val_loss']:.4f}",
     }
-    lineage = _lineage_of(stored)
+    lineage = public_lineage(stored)
     if len(lineage) > 1:
         facts["All stages" if all("tokens" in stage for stage in lineage) else "Recorded stages"] = (
             f"{sum(stage.get('tokens', 0) for stage in lineage):,} predicted tokens"
         )
     mark = _TUNED_MARK if any(stage["kind"] == "init" for stage in lineage) else CARD_MARK
-    warning = "\n**Training had diverged at this step, so the model is likely to be useless.**" * _has_diverged(
-        stored.path
-    )
+    warning = ""
+    if _has_diverged(stored.path):
+        warning = "\n**Training had diverged at this step, so the model is likely to be useless.**"
     stages = "\n\n".join(_stage(number, stage) for number, stage in enumerate(lineage, 1))
     experts = {
         str(expert): ", ".join(name for name, own in manifest["experts"].items() if expert in own) or "general"
@@ -95,9 +98,9 @@ def _server_caveats(model: Model) -> list[str]:
         "sliding_window": model._longest_chunk < model.max_position_embeddings,
     }
     names = " and ".join(name for name in ignored if ignored[name] and model.architecture == "mixtral")
-    return [f"SGLang's Mixtral ignores this model's {names}. Serve it with vLLM, transformers or llama.cpp."] * bool(
-        names
-    )
+    if not names:
+        return []
+    return [f"SGLang's Mixtral ignores this model's {names}. Serve it with vLLM, transformers or llama.cpp."]
 
 
 def _stage(number: int, stage: dict[str, Any]) -> str:

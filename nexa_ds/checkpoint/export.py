@@ -9,58 +9,55 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from nexa_ds.checkpoint.card import _TUNED_MARK, CARD_MARK, _server_caveats, model_card
+from nexa_ds.checkpoint.card import _server_caveats, model_card
 from nexa_ds.checkpoint.export_check import check_export
-from nexa_ds.checkpoint.export_sums import _EXPORT_SUMS, _write_export_sums
-from nexa_ds.checkpoint.lineage import _lineage_of
+from nexa_ds.checkpoint.export_source import public_lineage, source_record
+from nexa_ds.checkpoint.export_sums import _write_export_sums
+from nexa_ds.checkpoint.export_target import check_holds_only_an_export, check_is_own_export, file_stamps
 from nexa_ds.checkpoint.stored import StoredModel, open_model
 from nexa_ds.checkpoint.tensors import write_tensors
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
-from nexa_ds.files import _drafting, is_vacant, publish, sync, write_json, write_text
+from nexa_ds.files import _drafting, publish, sync, write_json, write_text
 from nexa_ds.model.architectures import _architecture
 from nexa_ds.model.build import stock_config
 
-_EXPORT_FILES = {
-    "model.safetensors",
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "README.md",
-}
 
-
-def export(run: Path, out: Path, dtype: torch.dtype = torch.float32, notify: Callable[[str], None] = print) -> float:
+def export(
+    run: Path,
+    out: Path,
+    dtype: torch.dtype = torch.float32,
+    notify: Callable[[str], None] = print,
+    overwrite: bool = False,
+) -> float:
     """Export a run or checkpoint as a Hugging Face model. Returns the largest difference between their logits.
 
-    `out` appears only once the export has passed that comparison.
+    `out` appears only once the export has passed that comparison. Without `overwrite`, it replaces only an unedited
+    export of the same run.
     """
     out = out.resolve()
     with _drafting(out) as draft:
-        if not is_vacant(out) and not _is_only_an_export(out):
-            raise InputError(f"{out} holds files other than an earlier export. Choose another --out.")
+        check_holds_only_an_export(out)
+        stamps = file_stamps(out)
         stored = open_model(run, notify)
         if not stored.manifest:
             raise InputError(f"{run} is already an export or an open model. Give the --out of `nexa pretrain`.")
         try:
+            if not overwrite:
+                check_is_own_export(out, stored)
             draft.mkdir()
             _write(stored, draft, dtype)
             difference = check_export(stored, draft, dtype)
         finally:
             stored.weights._close()
+        if file_stamps(out) != stamps:
+            raise InputError(
+                f"Files in {out} changed during the export, so it is left as it is. Run the command again."
+            )
         publish(draft, out)
     for caveat in _server_caveats(stored.model):
         notify(f"Warning: {caveat}")
     return difference
-
-
-def _is_only_an_export(out: Path) -> bool:
-    """One with checksums counts even if it has lost a file."""
-    names, card = {path.name for path in out.iterdir()} if out.is_dir() else set(), out / "README.md"
-    is_whole = names == _EXPORT_FILES or (_EXPORT_SUMS in names and names - {_EXPORT_SUMS} <= _EXPORT_FILES)
-    marks = CARD_MARK, _TUNED_MARK
-    return is_whole and (not card.exists() or any(mark in card.read_text("utf-8", "replace") for mark in marks))
 
 
 def _write(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
@@ -77,7 +74,7 @@ def _write(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
     tokenizer.save(out, stored.model.max_position_embeddings)
     write_text(out / "README.md", model_card(stored))
     sync(out / "generation_config.json")
-    _write_export_sums(out, digest)
+    _write_export_sums(out, digest, source_record(stored))
 
 
 def _settings(stored: StoredModel, dtype: torch.dtype) -> dict[str, Any]:
@@ -95,7 +92,7 @@ def _settings(stored: StoredModel, dtype: torch.dtype) -> dict[str, Any]:
         "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
         "nexa_seq_len": stored.seq_len,
         "nexa_experts": stored.manifest["experts"],
-        "nexa_lineage": _lineage_of(stored),
+        "nexa_lineage": public_lineage(stored),
     }
 
 

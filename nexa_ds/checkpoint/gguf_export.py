@@ -1,24 +1,28 @@
 """Write a model as one GGUF file, for llama.cpp and Ollama, a tensor at a time."""
 
+import json
 import math
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Format
 
+from nexa_ds.checkpoint.export_source import has_kept_weights, is_same_source, source_record
+from nexa_ds.checkpoint.export_sums import recorded_source
 from nexa_ds.checkpoint.gguf_vocabulary import _write_vocabulary
 from nexa_ds.checkpoint.stored import StoredModel, open_model
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
-from nexa_ds.files import _drafting, sync
+from nexa_ds.files import _drafting, publish_file
 from nexa_ds.model.architectures import _architecture, _parameter_shapes
 from nexa_ds.model.build import empty_model, stock_config
+from nexa_ds.privacy import Redactor
 
 _FORMATS = {
     "float16": (Format.F16, gguf.LlamaFileType.MOSTLY_F16),
@@ -44,7 +48,13 @@ _NAMES = {
     "mlp.experts.w3": "ffn_up_exps",
 }
 _MARK = b"nexa.exported"
+_SOURCE = "nexa.source"
 _HEADER_BYTES = 4096
+# These keep 32 bits in every format, so they show which model a file holds.
+_COMPARED = {
+    "output_norm.weight": "model.norm.weight",
+    "blk.0.ffn_gate_inp.weight": "model.layers.0.mlp.router.gate.weight",
+}
 
 
 class _Tensor(NamedTuple):
@@ -53,17 +63,42 @@ class _Tensor(NamedTuple):
     read: Callable[[], torch.Tensor]
 
 
-def _export_gguf(run: Path, out: Path, dtype: str, allow_inexact: bool, notify: Callable[[str], None]) -> None:
-    """Export a run, a checkpoint or a Hugging Face model. The file `out` appears only once it is whole."""
+def _export_gguf(
+    run: Path, out: Path, dtype: str, allow_inexact: bool, notify: Callable[[str], None], overwrite: bool = False
+) -> None:
+    """Export a run, a checkpoint or a Hugging Face model. The file `out` appears only once it is whole.
+
+    Without `overwrite`, it replaces only an export of the same run or model.
+    """
     if out.exists() and not _is_an_export(out):
         what = "a folder, and a GGUF is one file" if out.is_dir() else "not an earlier export"
         raise InputError(
             f"{out} is {what}. Choose another --out, such as {out / 'model' if out.is_dir() else 'model'}.gguf."
         )
+    out = out.resolve()  # a link stays a link
     with _drafting(out) as draft:
-        _write_gguf(open_model(run, notify), draft, dtype, allow_inexact, notify)
-        sync(draft)
-        draft.replace(out)
+        stored = open_model(run, notify)
+        if not overwrite and out.exists() and out.stat().st_size and not _is_export_of(out, stored):
+            raise InputError(
+                f"{out} is the export of another model, or cannot be traced to {run}. Pass --overwrite to replace it, "
+                "or choose another --out."
+            )
+        _write_gguf(stored, draft, dtype, allow_inexact, notify)
+        publish_file(draft, out)
+
+
+def _source_of(stored: StoredModel) -> dict[str, Any] | None:
+    return source_record(stored) if stored.manifest else recorded_source(stored.path)
+
+
+def _is_export_of(file: Path, stored: StoredModel) -> bool:
+    with suppress(ValueError, LookupError, TypeError):  # it is damaged
+        reader = gguf.GGUFReader(file)
+        if (recorded := reader.get_field(_SOURCE)) and (source := _source_of(stored)):
+            return is_same_source(json.loads(recorded.contents()), source)
+        tensors = {tensor.name: tensor.data for tensor in reader.tensors}
+        return has_kept_weights(stored, {name: torch.tensor(tensors[key]) for key, name in _COMPARED.items()})
+    return False
 
 
 def _write_gguf(
@@ -76,7 +111,9 @@ def _write_gguf(
         )
     writer = gguf.GGUFWriter(None, _architecture(model).gguf)
     writer.add_bool(_MARK.decode(), True)
-    writer.add_name(draft.stem)
+    writer.add_name(Redactor().name(draft.stem))
+    if source := _source_of(stored):
+        writer.add_string(_SOURCE, json.dumps(source))
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _write_shape(writer, model)

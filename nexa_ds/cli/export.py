@@ -22,8 +22,11 @@ def command(
     inexact_tokenizer: Annotated[
         bool, Option("--inexact-tokenizer", help="For gguf, accept the spaces that llama.cpp adds to some texts.")
     ] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace another run's export, or one that you have edited.")
+    ] = False,
 ) -> None:
-    """Write a run's newest checkpoint as a Hugging Face model or a GGUF file.
+    """Write a run's model as a Hugging Face model or a GGUF file.
 
     Example: nexa export runs/mini --out models/mini --dtype bfloat16
     """
@@ -31,4 +34,4 @@ def command(
     from nexa_ds.telemetry.terminal import quiet_libraries
 
     quiet_libraries()
-    export(run, out, dtype=dtype, format=format, inexact_tokenizer=inexact_tokenizer)
+    export(run, out, dtype=dtype, format=format, inexact_tokenizer=inexact_tokenizer, overwrite=overwrite)
