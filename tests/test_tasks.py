@@ -38,6 +38,17 @@ def test_sets_are_apart_and_true_answers_beat_the_baseline_and_nonsense(tmp_path
         )
 
 
+def test_close_homologues_stay_on_one_side_and_a_shared_tag_joins_nothing(tmp_path):
+    rng, acids, tag = random.Random(0), "ACDEFGHIKLMNPQRSTVWY", "MGSSHHHHHHSSGLVPRGSH"
+    chains = [tag + "".join(rng.choices(acids, k=120)) for _ in range(20)]
+    mutants = ["".join(rng.choice(acids) if rng.random() < 0.1 else one for one in chain[25:]) for chain in chains]
+    (tmp_path / "chains.csv").write_text(
+        "sequence,dssp3\n" + "".join(f"{one},{'H' * len(one)}\n" for one in chains + mutants)
+    )
+    groups = [one.group for one in find_task("protein").examples(rng, tmp_path / "chains.csv")]
+    assert groups[: 20 * 140 : 140] == groups[20 * 140 :: 115] and len(set(groups)) == 20
+
+
 def test_mislabelled_proteins_are_refused(tmp_path):
     (tmp_path / "chains.csv").write_text("sequence,dssp3\nMKV,HH\n")
     with pytest.raises(InputError, match="chains.csv:2"):

@@ -10,6 +10,7 @@ from nexa_ds.corpus.columns import read_columns
 from nexa_ds.errors import InputError
 from nexa_ds.keys import key64
 from nexa_ds.tasks.base import Example, Score, Task
+from nexa_ds.tasks.homologues import families
 from nexa_ds.telemetry.terminal import say
 
 _REACH = 6  # residues on each side
@@ -27,13 +28,17 @@ class Protein(Task):
     def examples(self, random: Random, source: Path | None) -> Iterator[Example]:
         if source is None:
             raise InputError("The protein task needs --source: a table with a `sequence` and a `dssp3` column.")
+        rows = []
         for line, cells in read_columns(source, say, _SEQUENCE, _LABELS):
             chain, labels = ("".join(cell.split()).upper() for cell in cells)
             if len(chain) != len(labels) or not set(labels) <= set(_THREE_STATES):
                 raise InputError(
                     f"{source}:{line}: {len(chain)} residues need as many DSSP letters, such as H, E and C."
                 )
-            padded, group = "_" * _REACH + chain + "_" * _REACH, f"{key64(chain):016x}"
+            rows.append((chain, labels))
+        family = families(chain for chain, _ in rows)
+        for chain, labels in rows:
+            padded, group = "_" * _REACH + chain + "_" * _REACH, f"{key64(family[chain]):016x}"
             for at, label in enumerate(labels, _REACH):
                 around = [padded[at + side * far] for far in range(_REACH, 0, -1) for side in (-1, 1)]
                 yield Example(" ".join([*around, padded[at]]), _THREE_STATES[label], group=group)
@@ -55,5 +60,5 @@ class Protein(Task):
         }
         accuracy = [{"three_state_accuracy": float(mean(own))} for own in hits.values()]
         return Score(
-            accuracy[0], accuracy[1], "the best answer per amino acid", {"Accuracy of each chain, sorted": curves}
+            accuracy[0], accuracy[1], "the best answer per amino acid", {"Accuracy of each family, sorted": curves}
         )
