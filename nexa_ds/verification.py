@@ -1,4 +1,4 @@
-"""`nexa verify`: read all of a run's checkpoints, a corpus or an export, and print what is damaged."""
+"""`nexa verify`: read a run's checkpoints and own corpora, a corpus or an export, and print what is damaged."""
 
 import os
 from contextlib import closing
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nexa_ds.checkpoint.export_sums import _EXPORT_SUMS, _export_damage
-from nexa_ds.checkpoint.store import _has_diverged, _lease, candidates, find_damage
+from nexa_ds.checkpoint.store import _has_diverged, _lease, candidates, checkpoints_of, find_damage
 from nexa_ds.corpus.blocks import _Budget
 from nexa_ds.corpus.checksums import _Part, _whole_file, _write_checksums
 from nexa_ds.corpus.manifest import _check_parts, _check_tokenizer_files, _read_manifest
@@ -16,6 +16,7 @@ from nexa_ds.corpus.store import _check_size, corpus_parts
 from nexa_ds.corpus.tokenizer import load_tokenizer
 from nexa_ds.errors import InputError, NexaError
 from nexa_ds.files import _mend
+from nexa_ds.session.saved import _record_of
 from nexa_ds.telemetry.terminal import ProgressBar, _printable
 
 
@@ -27,12 +28,39 @@ def _verify(path: Path, add_checksums: bool) -> bool:
     is_model = (path / _EXPORT_SUMS).exists() or any(path.glob("model*.safetensors"))
     if not is_model and not candidates(path) and (parts := corpus_parts(path) or [path] * any(path.glob("*.tokens"))):
         return _verify_corpus(path, parts, add_checksums)
-    if add_checksums:
+    if add_checksums and not _own_corpora(path):
         raise InputError(f"--add-checksums is for a corpus, and {path} is none. Give the --out of `nexa prepare`.")
-    return _verify_export(path) if is_model else _verify_run(path)
+    if is_model:
+        return _verify_export(path)
+    has_sound_checkpoints = _verify_checkpoints(path)
+    return _verify_own_corpora(path, add_checksums) and has_sound_checkpoints
 
 
-def _verify_run(run: Path) -> bool:
+def _own_corpora(run: Path) -> list[Path]:
+    """The corpora that a run has prepared from raw files, without any that it is still writing."""
+    folders = (path for path in (run / "corpus").glob("[!.]*") if path.is_dir())
+    return sorted(path for path in folders if path.suffix != ".partial")
+
+
+def _verify_own_corpora(run: Path, add_checksums: bool) -> bool:
+    """Check RUN/corpus. A corpus elsewhere may be huge and serve many runs, so it is only named."""
+    own, outside = _own_corpora(run), []
+    results = [_verify_corpus(corpus, [corpus], add_checksums) for corpus in own]
+    described = _record_of(run).get("corpus", {}) if checkpoints_of(run) else {}
+    for path in map(Path, described.get("paths", ())):
+        if path.name in (corpus.name for corpus in own):
+            continue
+        if path.parent == Path(described.get("run", run.resolve()), "corpus"):
+            results.append(False)
+            print(_printable(f"{run / 'corpus' / path.name}  DAMAGED: it is missing. Restore it from a copy."))
+        else:
+            outside.append(path.parent if path.name.startswith("part-") else path)
+    for path in dict.fromkeys(outside):
+        print(_printable(f"Its corpus lies outside the run. To check that too: nexa verify {path}"))
+    return all(results)
+
+
+def _verify_checkpoints(run: Path) -> bool:
     states: dict[Path, str] = {}
     while not states and (directories := candidates(run)):
         for directory in reversed(directories):
@@ -66,9 +94,8 @@ def _verify_export(folder: Path) -> bool:
         print(f"{folder} has every tensor that it should, but no checksums of their values. Export it again for those.")
         return True
     problems = _export_damage(folder)
-    print(
-        _printable(f"{folder}  " + (f"DAMAGED: {'; '.join(problems)}. Export or copy it again." if problems else "ok"))
-    )
+    state = f"DAMAGED: {'; '.join(problems)}. Copy it again, or export it with --overwrite." if problems else "ok"
+    print(_printable(f"{folder}  {state}"))
     return not problems
 
 

@@ -10,7 +10,7 @@ def command(
         bool, Option("--add-checksums", help="Give a corpus that has none its checksums, in place.")
     ] = False,
 ) -> None:
-    """Check a run's checkpoints, a corpus or an export against its checksums. Exits 1 on damage or divergence.
+    """Check a run, a corpus or an export against its checksums. Exits 1 on damage or divergence.
 
     Example: nexa verify runs/mini
     """
