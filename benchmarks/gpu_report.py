@@ -27,9 +27,9 @@ from nexa_ds.files import write_text
 _HERE = Path(__file__).parent
 # The parts of a stage run side by side. A stage has its share of the time, and whatever earlier ones left over.
 _STAGES = {
-    ("tests", "kernels", "agreement", "resume", "oom", "nvml", "memory", "compile"): 200,
-    ("mini",): 60,
-    ("cot",): 85,
+    ("tests", "kernels", "agreement", "resume", "oom", "nvml", "memory", "compile"): 180,
+    ("mini",): 70,
+    ("cot",): 95,
     ("ultramax",): 70,
     ("choices",): 45,
 }
@@ -161,7 +161,8 @@ def main() -> int:
                 stage, Path(name), corpus, started + seconds * spent / sum(stages.values())
             ):
                 sections[part], verdict = section, section.partition("\n")[0].removeprefix("## ")
-                failed += [part] * ("FAILED" in verdict)
+                if "FAILED" in verdict:
+                    failed.append(part)
                 write_text(options.out, "\n".join([heading, *(sections[p] for p in _PARTS if p in sections)]))
                 print(verdict, flush=True)
     print(f"Wrote {options.out} in {time.monotonic() - started:.0f} s" + (", on the CPU." if not gpus else "."))

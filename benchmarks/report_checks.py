@@ -21,6 +21,7 @@ from nexa_ds.telemetry.gpu import GpuMeter
 
 _TINY = {"nexa.compile": False, "nexa.eval.tokens_per_domain": 1, "nexa.batch.adaptive": False}
 _AT_ONCE = 16 if ON_GPU else 1
+_AGREEMENT_LAYERS = {"mini": 2, "cot": 1}  # in fp32 on a CPU, Muon would take minutes for all of them
 
 
 def tests(folder: Path, corpus: Path) -> None:
@@ -58,20 +59,25 @@ def kernels(folder: Path, corpus: Path) -> None:
     assert not any(trial.result() for trial in trials), "a run would pass over these kernels"
 
 
-def agreement(folder: Path, corpus: Path) -> None:
-    print(f"20 steps in fp32, {'on the GPU' if ON_GPU else 'with grouped experts'} and on the CPU's own path.\n")
+def _agreement_changes(name: str) -> dict[str, int]:
     small = {"nexa.batch.tokens": 512, "nexa.batch.seq_len": 256, "nexa.batch.micro_tokens": 512}
     changes = small | {"bf16.enabled": False, "fp16.enabled": False, "nexa.compile": False}
     changes["nexa.schedule.warmup_steps"] = 100  # the recipe's own would hardly move the weights in 20 steps
+    return changes | {"nexa.model.num_hidden_layers": _AGREEMENT_LAYERS[name]}
+
+
+def agreement(folder: Path, corpus: Path) -> None:
+    where = "on the GPU" if ON_GPU else "with grouped experts"
+    print(f"20 steps of one or two layers in fp32, {where} and on the CPU's own path.\n")
     for name in ("mini", "cot") if ON_GPU else ("mini",):
-        settings, runs = settings_of(name, changes), (folder / f"{name}-cpu", folder / f"{name}-gpu")
+        settings, runs = settings_of(name, _agreement_changes(name)), (folder / f"{name}-cpu", folder / f"{name}-gpu")
         cpu = nexa_contender(name, corpus, runs[0], settings)
         gpu = nexa_contender(
             name, corpus, runs[1], settings | ({} if ON_GPU else {"nexa.kernels.experts": "grouped_mm"})
         )
         contenders = {
             "cpu": replace(cpu, env=cpu.env | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "6" if ON_GPU else "1"}),
-            "gpu": replace(gpu, env=gpu.env | {"NVIDIA_TF32_OVERRIDE": "0"}),
+            "gpu": gpu,
         }
         race(contenders, 22)  # the log is written a little after each step
         pairs = list(zip(*(log(run)[:20] for run in runs), strict=True))

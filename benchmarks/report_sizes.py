@@ -25,11 +25,13 @@ _REHEARSAL = {
     "nexa.compile": False,
 }
 _BATCHES = {"mini": (262_144, 65_536), "cot": (131_072, 32_768), "ultramax": (24_576, 24_576)}  # step, micro-batch
+_STEPS = 10_000  # whatever the corpus: no part reaches the end, and a run this long is compiled on a GPU
 
 
 def settings_of(name: str, changes: dict[str, Any] | None = None) -> dict[str, Any]:
     """The shipped config on a GPU, in micro-batches that leave room for a resting rival; a small one on a CPU."""
     fixed = {"nexa.model.vocab_size": 32_768, "nexa.batch.adaptive": False, "nexa.eval.tokens_per_domain": 1}
+    fixed["nexa.steps"] = _STEPS
     if not ON_GPU:
         return fixed | _REHEARSAL | (changes or {})
     (tokens, micro_tokens), config = _BATCHES[name], config_of(name, fixed)

@@ -118,12 +118,14 @@ def choices(folder: Path, corpus: Path) -> None:
 
 
 def compile(folder: Path, corpus: Path) -> None:
-    """Fills the compiler's caches for the timed parts, with models of one layer, while the checks run."""
+    """Fills the compiler's caches for the timed parts, with models of one layer, while the checks run.
+
+    The stock recipe is left to those parts, where it runs apart: it tries micro-batches with 30 GB of logits.
+    """
     contenders = {name: one for name, one in _kernel_contenders(checked=False).items() if not name.endswith("off")}
     for name in _RIVALS if ON_GPU else _RIVALS[:1]:
         settings = settings_of(name, ADAMW | {"nexa.model.num_hidden_layers": 1})
         contenders[f"`{name}`, Nexa"] = nexa_contender(name, corpus, folder / name, settings, warm_up=2)
-        contenders[f"`{name}`, tuned stock"] = stock_contender(name, corpus, settings)
 
     def first_steps(name: str) -> tuple[str, str]:
         started = time.monotonic()

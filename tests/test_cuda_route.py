@@ -1,8 +1,10 @@
 """The code that a GPU runs, on the `meta` device, under Triton's interpreter and on the CPU."""
 
 import sys
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import flash_on_cpu  # noqa: F401
 import numpy as np
@@ -18,13 +20,15 @@ from nexa_ds.config import load_config
 from nexa_ds.corpus.chunks import make_chunk
 from nexa_ds.engine.clock import Clock
 from nexa_ds.engine.kernel_choice import _KernelSet
-from nexa_ds.engine.kernel_trial import _measure_errors, _model_with_training_layout, _with_kernels
+from nexa_ds.engine.kernel_trial import _measure_errors, _model_with_training_layout, _random_model, _with_kernels
+from nexa_ds.inference import kv_cache
 from nexa_ds.model import attention, loss
 from nexa_ds.model.blocks import _CompiledBlocks
 from nexa_ds.model.build import empty_model, stock_config
 from nexa_ds.model.experts import routed_experts
 from nexa_ds.model.grouped_experts import _grouped_experts
 from nexa_ds.model.kernels import _compiled_kernels
+from nexa_ds.model.routing import router_losses
 from nexa_ds.planning.memory import estimate_memory
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -144,6 +148,64 @@ def test_a_block_is_one_graph_that_all_layers_and_nearby_lengths_share(monkeypat
             graphs.append(counters["stats"]["unique_graphs"])
     assert not counters["graph_break"]
     assert graphs == [2, 2, 2, 3, 3, 4, 4, 4]  # the router's losses; two buckets; any other length
+
+
+def blocks_without_code_generation(monkeypatch):
+    """They are traced, and split into a forward and a backward graph as Inductor splits them."""
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager_decomp_partition"))
+        torch._dynamo.reset()
+        return _CompiledBlocks()
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "mixtral"])
+def test_selective_recomputation_frees_the_experts_of_a_compiled_block(monkeypatch, architecture):
+    changes = SMALL | {"moe_intermediate_size": 256, "architecture": architecture}
+    shape = load_config("tiny").nexa.model.model_copy(update=changes)
+
+    def kept_and_gradients(recompute):
+        blocks, saved = blocks_without_code_generation(monkeypatch), set()
+        model = _random_model(shape, CPU, torch.float32)
+        objective = _with_kernels(model, _KernelSet("varlen", "grouped_mm"), 256, blocks, recompute)
+        objective.lm_head.forward = lambda hidden, labels: (hidden[:, 0].sum(), labels * 0.0)
+        objective.router_losses = router_losses
+        batch = batch_of([256, 200, 40], CPU, blocks.padded_length)
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(x.untyped_storage()) or x, lambda x: x)
+        with _compiled_kernels(True, strict=True), hooks:
+            backward(objective, batch)
+        saved -= {param.untyped_storage() for param in model.parameters()}
+        return sum(x.nbytes() for x in saved) / len(batch.tokens), [param.grad for param in model.parameters()]
+
+    (whole, expected), (selective, gradients) = kept_and_gradients(False), kept_and_gradients("selective")
+    experts = 4 * 2 * shape.num_experts_per_tok * shape.moe_intermediate_size  # bytes a token, of gate and up
+    assert selective < min(experts, whole - experts)
+    torch.testing.assert_close(gradients, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_attention_leaves_cudnn_out(monkeypatch):
+    calls = []
+
+    def note_call(query, key, *_, enable_gqa=False, **__):
+        fused = torch.backends.cuda.mem_efficient_sdp_enabled() and query.shape[1] == key.shape[1] and not enable_gqa
+        calls.append({"cudnn": torch.backends.cuda.cudnn_sdp_enabled(), "fused": fused})
+        return query
+
+    for module in (attention, kv_cache):
+        monkeypatch.setattr(module, "scaled_dot_product_attention", note_call)
+    query, key = torch.empty(3, 4, 1, 8, device=META), torch.empty(3, 2, 1, 8, device=META)
+    memory, visible = torch.empty(1, 2, 3, 2, 9, 8, device=META), torch.empty(3, 1, 1, 6, device=META).bool()
+    kv_cache._attend(SimpleNamespace(layer_idx=0), query, key, key, None, memory=memory, start=5, visible=visible)
+    attention._sdpa(*(x.transpose(1, 2) for x in (query, key, key)))
+    assert calls == [{"cudnn": False, "fused": True}] * 2 and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("new", [1, 5])
+def test_cached_attention_on_a_gpu_equals_grouped_heads(new):
+    torch.manual_seed(0)
+    query, (keys, values) = torch.randn(3, new, 6, 8).transpose(1, 2), torch.randn(2, 3, 2, 11, 8)
+    visible = torch.rand(3, 1, new, 11) < 0.7
+    expected = torch.nn.functional.scaled_dot_product_attention(query, keys, values, visible, enable_gqa=True)
+    torch.testing.assert_close(kv_cache._attend_on_gpu(query, keys, values, visible), expected)
 
 
 @given(st.lists(st.integers(1, 300_000), max_size=60), st.sampled_from([1, 3, 8]))

@@ -10,7 +10,6 @@ from nexa_ds import Generator, Sampling
 from nexa_ds.model.attention import choose_attention
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-STRICT_FP32 = {"NVIDIA_TF32_OVERRIDE": "0"}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -22,7 +21,7 @@ def test_attention(dtype):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_every_layout_matches_one_cpu_process(config, corpus, tmp_path):
     cases = {name: case for name, case in test_step.EXACT.items() if "idle" not in name}  # ties break otherwise on CUDA
-    for name, result in test_step.measure(2, config, corpus, cases, tmp_path / "measured.json", STRICT_FP32).items():
+    for name, result in test_step.measure(2, config, corpus, cases, tmp_path / "measured.json").items():
         assert result["loss"] < 1e-4 and result["gradient"] < 0.01 and result["owned_once"] and result["untouched"], (
             name
         )
@@ -38,7 +37,6 @@ def test_a_run_moves_from_cpu_to_gpu(reference, job, tmp_path, offload):
         "--ranks",
         1,
         *sets(zero_optimization__offload_optimizer__device=offload),
-        env=STRICT_FP32,
     )
     assert_same_run(reference, tmp_path)
 
@@ -47,7 +45,7 @@ def test_a_run_moves_from_cpu_to_gpu(reference, job, tmp_path, offload):
 def test_muon_agrees_with_the_cpu(job, tmp_path, offload):
     flags = ["--ranks", 1, *sets(nexa__optimizer__base="muon", zero_optimization__offload_optimizer__device=offload)]
     nexa("pretrain", *job, tmp_path / "cpu", *flags, env={"CUDA_VISIBLE_DEVICES": ""})
-    nexa("pretrain", *job, tmp_path / "gpu", *flags, env=STRICT_FP32)
+    nexa("pretrain", *job, tmp_path / "gpu", *flags)
     assert_same_run(tmp_path / "cpu", tmp_path / "gpu")
 
 

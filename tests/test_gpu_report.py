@@ -2,10 +2,13 @@
 
 import shutil
 import sys
+from importlib import import_module
 
 import psutil
 import pytest
 from helpers import ROOT, run
+
+from nexa_ds.config import load_config
 
 PARTS = """\
 import subprocess, sys, time
@@ -30,6 +33,33 @@ def report(tmp_path, corpus):
         return (tmp_path / "gpu-report.md").read_text() if status < 2 else done.stderr
 
     return report
+
+
+@pytest.fixture
+def benchmark_module(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return import_module
+
+
+def test_the_cpu_side_of_agreement_fits_its_stage(benchmark_module):
+    def muon_flops(name):
+        changes = benchmark_module("report_checks")._agreement_changes(name)
+        model = load_config(name, [f"{key}={value}" for key, value in changes.items()]).nexa.model
+        short, long = sorted([model.hidden_size, model.moe_intermediate_size])
+        return model.num_hidden_layers * 3 * model.num_experts * 5 * (4 * short**2 * long + 2 * short**3)
+
+    (stage_seconds,) = (
+        share for parts, share in benchmark_module("gpu_report")._STAGES.items() if "agreement" in parts
+    )
+    assert 22 * (muon_flops("mini") + muon_flops("cot")) / 400e9 < stage_seconds / 4  # six cores' fp32 FLOP/s
+
+
+def test_the_stock_recipe_never_runs_beside_other_parts(benchmark_module, monkeypatch, tmp_path):
+    timings, commands = benchmark_module("report_timings"), []
+    monkeypatch.setattr(timings, "race", lambda contenders, _: commands.extend(c.command for c in contenders.values()))
+    timings.compile(tmp_path, tmp_path)
+    assert {command[0].name for command in commands} == {"kernel_turns.py", "turns.py"}
+    assert {("mini",), ("cot",)} <= set(benchmark_module("gpu_report")._STAGES)
 
 
 @pytest.mark.slow

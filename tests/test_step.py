@@ -32,6 +32,7 @@ EXACT = {
     **{f"zero{stage}-idle": case(stage, 2, idle=True) for stage in (1, 2, 3)},
     "ulysses-recompute": case(3, 1, "nexa.sequence_parallel=2", "nexa.activation_checkpointing=true"),
     **{f"zero{stage}-muon": case(stage, 2, MUON, idle=True) for stage in (1, 3)},
+    "zero1-overlap": case(1, 1, "zero_optimization.overlap_comm=true"),
     "a-rank-without-chunks": case(2, 2, one_chunk=True),
     "untied": case(3, 1, "nexa.model.tie_word_embeddings=false"),
     "compiled": case(3, 2, "nexa.compile=true", "nexa.activation_checkpointing=true", "nexa.batch.micro_tokens=128"),

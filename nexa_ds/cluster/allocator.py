@@ -29,8 +29,7 @@ def _set_library_defaults() -> None:
     _place_compile_caches()
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "2048")
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # cuBLAS heeds it, but Triton does not
-        os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
+    os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # Triton's own default is TF32
 
 
 def release_freed_pages() -> None:

@@ -14,6 +14,7 @@ from nexa_ds.cluster.allocator import _return_freed_pages, _set_library_defaults
 from nexa_ds.cluster.devices import _unused_gpus_notice
 from nexa_ds.cluster.launcher import Placement, placement, restore_granted_devices
 from nexa_ds.cluster.library_call import _library_call
+from nexa_ds.cluster.matmuls import full_precision
 from nexa_ds.cluster.ranks import World, join
 from nexa_ds.cluster.rescue import RETURN_FREED_PAGES, is_out_of_memory
 from nexa_ds.cluster.stopping import StopRequest
@@ -62,8 +63,6 @@ class _Process:
         if not self.is_ours:
             resources.callback(_free_memory)
             resources.callback(torch.set_num_threads, torch.get_num_threads())
-            if torch.cuda.is_available():
-                resources.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         world = join(place, max(_MIN_RENDEZVOUS_SECONDS, config.nexa.guard.hang_seconds), self.is_ours)
         if place.rank == 0 and (notice := _unused_gpus_notice()):
             say(f"nexa: {notice}")
@@ -84,10 +83,11 @@ class _Process:
 
 @contextmanager
 def _torch_defaults() -> Iterator[None]:
-    """Suspend a caller's `no_grad`, `inference_mode`, autocast, and default dtype and device, which change results."""
+    """Suspend what changes results: a caller's `no_grad`, `inference_mode`, autocast, TF32, dtype and device."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(full_precision())
         for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(device_type, enabled=False))
         if torch.get_default_device().type != "cpu":

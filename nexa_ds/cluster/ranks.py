@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from nexa_ds.cluster.devices import _choose_device
 from nexa_ds.cluster.launcher import Placement, export_rendezvous
+from nexa_ds.cluster.matmuls import use_full_precision
 from nexa_ds.cluster.rendezvous import _bounded, _meet
 from nexa_ds.errors import InputError, NexaError, from_os_error
 
@@ -98,8 +99,8 @@ def join(place: Placement, timeout_seconds: float, may_exit: bool = True) -> Wor
     export_rendezvous(place)
     device, store = _device_and_store(place, timeout_seconds, may_exit)
     on_gpu = device.type == "cuda"
+    use_full_precision()
     if on_gpu:
-        torch.set_float32_matmul_precision("high")  # TF32
         os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes it for the device
     os.environ["DS_ACCELERATOR"] = device.type
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "its default interface")

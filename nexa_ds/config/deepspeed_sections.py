@@ -93,7 +93,7 @@ class Fp16(Section):
 
 
 class DataTypes(Section):
-    """`data_types`: the precision of gradient accumulation."""
+    """`data_types`: the precision of gradient accumulation. "auto" is fp32."""
 
     grad_accum_dtype: Literal["auto", "fp32"] = "auto"
 

@@ -55,8 +55,6 @@ class RunConfig(Section):
                 f"expert_parallel.autoep_size ({self.expert_parallel.autoep_size}) must divide "
                 f"nexa.model.num_experts ({self.nexa.model.num_experts})"
             )
-        if self.data_types.grad_accum_dtype == "fp32" and self.zero_optimization.stage == 1:
-            raise ValueError("data_types.grad_accum_dtype=fp32 needs zero_optimization.stage 2 or 3")
         return self
 
     def check_ranks(self, ranks: int) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from nexa_ds.batching.packing import MicroBatch
 from nexa_ds.config import RunConfig
 from nexa_ds.engine import ranges
+from nexa_ds.engine.accumulation import accumulate_in_fp32
 from nexa_ds.engine.clock import Clock
 from nexa_ds.engine.grad_norm import take_norms_in_cache
 from nexa_ds.engine.kernel_choice import _choose_kernels, _KernelChoice
@@ -70,7 +71,9 @@ class Engine:
         self.attention = _attention_named(self.kernels.attention, nexa.batch.seq_len)
         self._compiled = self.kernels.fusion != "off"
         self._blocks = _CompiledBlocks(nexa.sequence_parallel) if self.kernels.fusion == "blocks" else None
-        self.compilation = "on" + ", whole blocks" * bool(self._blocks) if self._compiled else f"off: {obstacle}"
+        self.compilation = "on" if self._compiled else f"off: {obstacle}"
+        if self._blocks:
+            self.compilation = "on, whole blocks"
         self._approved: bool | None = None  # whether the update in progress may be applied
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute to build, and it leaks /dev/shm
         deepspeed.init_distributed(dist_backend=dist.get_backend(), auto_mpi_discovery=False, verbose=False)
@@ -97,6 +100,8 @@ class Engine:
         self._ranges = ranges.owned_ranges(self.deepspeed)
         self._optimizer = self.deepspeed.basic_optimizer
         self._take_over_optimizer(torch.bfloat16 if precision == "bf16" else torch.float32)
+        if config.zero_optimization.stage == 1 and precision != "fp32":
+            accumulate_in_fp32(self.deepspeed.optimizer)
         if device.type == "cpu":
             take_norms_in_cache(self.deepspeed.optimizer)
         if config.zero_optimization.stage < 3 and config.zero_optimization.offload_optimizer.device != "cpu":

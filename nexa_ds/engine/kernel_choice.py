@@ -65,7 +65,9 @@ def _choose_kernels(config: RunConfig, precision: str, device: torch.device) -> 
                 f"The {slot} kernel {name} failed the start-up check, so {next_best} takes its place: {problem}. "
                 f"Only speed changes. To skip this attempt, set {skip}."
             )
-    return _KernelChoice(chosen, obstacle or ("it failed the start-up check" * (chosen.fusion == "off")), notices)
+    if chosen.fusion == "off" and not obstacle:
+        obstacle = "it failed the start-up check"
+    return _KernelChoice(chosen, obstacle, notices)
 
 
 def _kernel_choices(config: RunConfig, precision: str, device: torch.device) -> tuple[dict[str, list[str]], str]:
@@ -99,6 +101,8 @@ def _check_kernels(kernels: _KernelSet, config: RunConfig, precision: str, devic
     """Return what is wrong with these kernels, or "". Only passes are cached, since a failure may be transient."""
     model = config.nexa.model.model_copy(update={"num_hidden_layers": 1, "initializer_range": 0.02})
     case = {"kernels": kernels._asdict(), "model": model.model_dump(), "precision": precision}
+    if kernels.fusion == "blocks":  # recomputation changes a block's graphs
+        case["recompute"] = config.nexa.activation_checkpointing
     passed = cache_directory() / "kernel-checks" / f"{key64(json.dumps(case), *_environment(device)):016x}.json"
     if passed.exists():
         return ""

@@ -47,7 +47,8 @@ def _measure_errors(case: dict[str, Any]) -> dict[str, float]:
         raise RuntimeError(obstacle)
     plain = _random_model(shape, device, DTYPES[case["precision"]]).float()
     blocks = _CompiledBlocks() if kernels.fusion == "blocks" else None
-    fast = _with_kernels(_random_model(shape, device, DTYPES[case["precision"]]), kernels, max(_LENGTHS[0]), blocks)
+    model = _random_model(shape, device, DTYPES[case["precision"]])
+    fast = _with_kernels(model, kernels, max(_LENGTHS[0]), blocks, case.get("recompute", False))
     choices: list[Tensor] = []
     note_choices = fast.note_choices
     fast.note_choices = lambda chosen: (choices.append(chosen), note_choices(chosen))  # type: ignore
@@ -70,11 +71,13 @@ def _measure_errors(case: dict[str, Any]) -> dict[str, float]:
     return errors
 
 
-def _with_kernels(model: Any, kernels: _KernelSet, longest: int, blocks: _CompiledBlocks | None) -> Objective:
+def _with_kernels(
+    model: Any, kernels: _KernelSet, longest: int, blocks: _CompiledBlocks | None, recompute: bool | str = False
+) -> Objective:
     """Set `model` up as training runs it. It needs no DeepSpeed engine, only DeepSpeed's layout of the experts."""
     owned = torch.ones(2, model.config.num_experts, dtype=torch.bool, device=model.device)
     objective = Objective(model, _attention_named(kernels.attention, longest).bind, owned)
-    adapt_layers(objective, model.device, False, kernels.experts, blocks)
+    adapt_layers(objective, model.device, recompute, kernels.experts, blocks)
     if kernels.fusion != "off":
         fuse_norms_and_rotation(objective)
     return objective

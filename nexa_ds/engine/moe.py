@@ -10,15 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from nexa_ds.model.blocks import _CompiledBlocks
+from nexa_ds.model.blocks import _CompiledBlocks, recomputed
+from nexa_ds.model.embedding import embed
 from nexa_ds.model.experts import routed_experts
 from nexa_ds.model.grouped_experts import _grouped_experts
 from nexa_ds.model.kernels import _replace_forward
 from nexa_ds.model.objective import Objective
-
-_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 @dataclass
@@ -39,30 +37,31 @@ def adapt_layers(
     experts: str = "loop",
     blocks: _CompiledBlocks | None = None,
 ) -> None:
-    """Install Nexa's MoE forward pass and activation checkpointing (`recompute`) in every layer.
+    """Install Nexa's embedding, and its MoE forward pass and activation checkpointing (`recompute`) in every layer.
 
     `experts` names the experts' kernel. With `blocks`, each whole layer is compiled.
     """
-    config = objective.config
+    # Selective recomputation leaves attention out: its cost grows with length, and its memory does not.
+    config, selective = objective.config, recompute == "selective"
+    _replace_forward(objective.model.embed_tokens, embed)
     for layer in objective.model.layers:
         moe = layer.mlp
-        # Selective recomputation leaves attention out: its cost grows with length, and its memory does not.
-        moe.routing = _Routing(config.num_experts_per_tok, config.norm_topk_prob, recompute == "selective")
+        moe.routing = _Routing(config.num_experts_per_tok, config.norm_topk_prob, selective and not blocks)
         moe.experts.kernel = experts
         _replace_forward(moe, _moe_forward)
         _replace_forward(moe.experts, _run_experts)
         layer.register_forward_hook(partial(_note_routing, objective, moe.routing))
         if blocks:
-            layer.forward = partial(blocks.run, layer)
+            layer.forward = partial(blocks.run_recomputing_experts if selective else blocks.run, layer)
         if recompute is True:
-            layer.forward = partial(_recomputed, layer.forward)
+            layer.forward = partial(recomputed, layer.forward)
     if blocks:
         objective.router_losses = blocks.router_losses
 
 
 def _moe_forward(moe: Any, hidden: Tensor) -> Tensor:
     routing = moe.routing
-    mix = partial(_recomputed, _mix_experts) if routing.recompute else _mix_experts
+    mix = partial(recomputed, _mix_experts) if routing.recompute else _mix_experts
     out, routing.logits, routing.chosen = mix(moe, hidden, routing.top_k, routing.normalise)
     return out
 

@@ -8,14 +8,19 @@ from nexa_ds.config import RunConfig
 GROUP_ELEMENTS = {"cpu": 2**24, "cuda": 2**27}  # of an optimizer group; each is copied to fp32 in its turn
 BUCKET_ELEMENTS = {"cpu": 2**23, "cuda": 2**26}
 MONITORS = ("tensorboard", "csv_monitor", "wandb")
+_MOST_RANKS_IN_16_BITS = 8  # a ring rounds the sum at each rank: in bf16, 0.3% of error with 8 and 0.9% with 64
+
+
+def reduces_in_fp32(stage: int, ranks: int) -> bool:
+    """Whether ranks exchange gradients in fp32. Stage 1 does so once a step, and the others for each micro-batch."""
+    return stage == 1 or ranks > _MOST_RANKS_IN_16_BITS
 
 
 def deepspeed_settings(config: RunConfig, precision: str, device_type: str, ranks: int) -> dict[str, Any]:
     """Build the config for `deepspeed.initialize`, with every "auto" resolved."""
     zero, on_gpu, bucket = config.zero_optimization.model_dump(), device_type == "cuda", BUCKET_ELEMENTS[device_type]
     automatic = {
-        # Stage 1 reduces once, after the last micro-batch, so there is no backward pass left to overlap with.
-        "overlap_comm": on_gpu and ranks > 1 and zero["stage"] > 1,
+        "overlap_comm": on_gpu and ranks > 1,
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": bucket,
         "sub_group_size": GROUP_ELEMENTS[device_type],
@@ -25,6 +30,9 @@ def deepspeed_settings(config: RunConfig, precision: str, device_type: str, rank
         "stage3_max_reuse_distance": 4 * bucket,
     }
     zero = {key: automatic[key] if value == "auto" else value for key, value in zero.items()}
+    if zero["stage"] == 1:
+        # It reduces once, after the last micro-batch, so there is no backward pass left to overlap with.
+        zero["overlap_comm"] = False
     offload = zero.pop("offload_optimizer")
     if offload["device"] == "cpu":
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu and offload["pin_memory"] is not False}
@@ -40,8 +48,10 @@ def deepspeed_settings(config: RunConfig, precision: str, device_type: str, rank
         "fp16": config.fp16.model_dump() | {"enabled": precision == "fp16"},
         "timers": {"throughput": {"enabled": False}},  # it synchronises the device
     }
-    if config.data_types.grad_accum_dtype == "fp32":
+    if zero["stage"] > 1:  # for stage 1, see accumulation.py
         settings["data_types"] = {"grad_accum_dtype": "fp32"}
+    if reduces_in_fp32(zero["stage"], ranks):
+        settings["communication_data_type"] = "fp32"
     return settings
 
 

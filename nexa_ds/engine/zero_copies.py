@@ -10,6 +10,7 @@ def _spare_gradient_copies(zero: Any, ranks: int) -> None:
     """Patch `zero`, which must be DeepSpeed's optimizer of stage 1 or 2, without offload."""
     if ranks == 1 and not zero.partition_gradients:  # it would copy all into buckets and out again, to reduce nothing
         zero.reduce_ready_partitions_and_remove_grads = lambda *_: None
+        zero._use_compact_grad_partition_buffer = lambda _: False  # only the reduction fills that buffer
     if zero.single_partition_of_fp32_groups[0].is_cpu:  # on a GPU, one launch for each tensor would cost more
         ready = zero._get_preflattened_grad_partition
 
@@ -21,7 +22,7 @@ def _spare_gradient_copies(zero: Any, ranks: int) -> None:
 
 
 def _widened(gradients: list[Tensor], size: int) -> Tensor:
-    """Concatenate gradients and cast them to fp32 in one pass, where ZeRO takes two."""
+    """Concatenate gradients into a padded fp32 partition in one pass."""
     flat, sizes = torch.empty(size, dtype=torch.float32), [gradient.numel() for gradient in gradients]
     *places, padding = flat.split([*sizes, size - sum(sizes)])
     for place, gradient in zip(places, gradients, strict=True):

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from nexa_ds.errors import InputError
+from nexa_ds.model.attention import WITHOUT_CUDNN
 from nexa_ds.telemetry.host import Cgroup, host_memory
 
 
@@ -56,8 +58,24 @@ def _attend(
     end = start + key.shape[2]
     keys, values = memory[module.layer_idx]
     keys[:, :, start:end], values[:, :, start:end] = key, value
-    out = scaled_dot_product_attention(query, keys[:, :, :end], values[:, :, :end], visible, enable_gqa=True)
+    if query.is_cpu:
+        out = scaled_dot_product_attention(query, keys[:, :, :end], values[:, :, :end], visible, enable_gqa=True)
+    else:
+        out = _attend_on_gpu(query, keys[:, :, :end], values[:, :, :end], visible)
     return out.transpose(1, 2), None
+
+
+def _attend_on_gpu(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+    """Attend without cuDNN, to give [rows, heads, new, head size].
+
+    The only other fused kernel that takes a mask takes no grouped heads. So the heads that share keys become one longer
+    run of queries, which needs no copy of the cache.
+    """
+    rows, heads, _, size = query.shape
+    runs = query.reshape(rows, keys.shape[1], -1, size)
+    with sdpa_kernel(WITHOUT_CUDNN):
+        out = scaled_dot_product_attention(runs, keys, values, visible.repeat(1, 1, heads // keys.shape[1], 1))
+    return out.reshape(query.shape)
 
 
 AttentionInterface.register("nexa_cached", _attend)

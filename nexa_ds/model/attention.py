@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -19,6 +20,10 @@ from nexa_ds.model.blocked_attention import blocked_attention
 from nexa_ds.model.chunk_groups import ChunkGroups
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # each [tokens, heads, head size]
+
+# On Hopper and Blackwell SDPA prefers cuDNN, which builds a plan for each new shape, and Nexa's shapes keep changing.
+# On a B200 it also decodes wrongly with fewer than 8 key-value heads (PyTorch issue 193893).
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Attention(NamedTuple):
@@ -100,10 +105,11 @@ def _grouped(kernel: Attend, lengths: Sequence[int], device: torch.device) -> At
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    if query.is_cuda:  # its memory-efficient kernel takes no grouped heads
+    if not query.is_cpu:  # a GPU's memory-efficient kernel takes no grouped heads
         key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    return scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=not query.is_cuda).transpose(1, 2)
+    with sdpa_kernel(WITHOUT_CUDNN):
+        return scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=query.is_cpu).transpose(1, 2)
 
 
 def _variable_length(

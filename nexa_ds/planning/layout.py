@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from nexa_ds.config import RunConfig, parse_config
+from nexa_ds.engine.settings import reduces_in_fp32
 from nexa_ds.model.sizes import model_sizes
 from nexa_ds.planning.memory import Memory, estimate_memory, vocabulary
 
@@ -104,23 +105,25 @@ def _candidates(config: RunConfig, cluster: Cluster) -> Iterator[RunConfig]:
         [n for n in range(1, node + 1) if node % n == 0 == size % n]
         for size in (model.num_experts, model.num_key_value_heads)
     )
-    stages = (2, 3) if config.data_types.grad_accum_dtype == "fp32" else (1, 2, 3)
     offloads = ("none", "cpu") if cluster.device == "cuda" else ("none",)
     recomputations: tuple[bool | str, ...] = (False, "selective", True)
-    for choice in product(stages, experts, sequences, recomputations, offloads):
+    for choice in product((1, 2, 3), experts, sequences, recomputations, offloads):
         yield parse_config(config.model_dump(), _settings(*choice))
 
 
 def _traffic(config: RunConfig, cluster: Cluster, micro_batches: int) -> dict[str, float]:
     nexa, model, ranks = config.nexa, config.nexa.model, cluster.ranks
     sizes, groups = model_sizes(model, vocabulary(config)), config.expert_parallel.autoep_size
-    one_pass = cluster.width * (sizes.dense * (1 - 1 / ranks) + sizes.experts / groups * (1 - groups / ranks))
+    stage = config.zero_optimization.stage
+    elements = sizes.dense * (1 - 1 / ranks) + sizes.experts / groups * (1 - groups / ranks)
     # Gradients take two passes (an all-reduce) under stages 1 and 2, and weights one.
-    passes = {1: 3, 2: 2 * micro_batches + 1, 3: 3 * micro_batches}[config.zero_optimization.stage]
+    gradient_passes = {1: 2, 2: 2 * micro_batches, 3: micro_batches}[stage]
+    weight_passes = 2 * micro_batches if stage == 3 else 1
+    gradient_width = 4 if reduces_in_fp32(stage, ranks) else cluster.width
     rows = cluster.width * model.num_hidden_layers * nexa.batch.tokens / ranks
     heads = 2 * model.head_size * (model.num_attention_heads + model.num_key_value_heads)
     return {
-        "ZeRO": passes * one_pass,
+        "ZeRO": elements * (gradient_passes * gradient_width + weight_passes * cluster.width),
         "experts": rows
         * model.num_experts_per_tok
         * model.hidden_size

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nexa_ds.config import RunConfig
-from nexa_ds.engine.settings import BUCKET_ELEMENTS, GROUP_ELEMENTS
+from nexa_ds.engine.settings import BUCKET_ELEMENTS, GROUP_ELEMENTS, reduces_in_fp32
 from nexa_ds.model.sizes import BLOCK_LOGITS, KEEP_UP_TO, model_sizes
 
 _RUNTIME_BYTES = {"cpu": 0.55e9, "cuda": 1.5e9}  # interpreter and libraries; CUDA's context and NCCL's buffers
@@ -17,7 +17,7 @@ class Memory:
     runtime: float
     weights: float
     optimizer: float  # fp32 weights and the optimizer's moments
-    offloaded: float  # the same, in host memory
+    offloaded: float  # the same, in host memory, and stage 3's gradients
     gradients: float
     buffers: float  # of the loss and of communication
     per_token: float  # activations, for each token of a micro-batch
@@ -49,12 +49,15 @@ def estimate_memory(config: RunConfig, ranks: int, device: str, width: int) -> M
     head = vocabulary(config) * model.hidden_size
     bucket, slack = min(held, BUCKET_ELEMENTS[device]), _SLACK[device]
     offload = zero.offload_optimizer.device == "cpu"
-    accumulator = 4 if config.data_types.grad_accum_dtype == "fp32" else width
     largest_group = max(sizes.dense / ranks if zero.stage < 3 else 0, min(owned, GROUP_ELEMENTS[device]))
     weights = width * (owned if zero.stage == 3 else held)
-    gradients = {1: width * held, 2: (accumulator + width) * owned, 3: accumulator * owned}[zero.stage]
+    gradients = 4 * (held if zero.stage == 1 else owned)  # their sum is in fp32
+    if zero.stage == 2 and width == 4:  # in 16 bits, a micro-batch's gradients go straight from their bucket to the sum
+        gradients += 4 * owned
     logits = min(BLOCK_LOGITS[device], config.nexa.batch.tokens * vocabulary(config))
     buffers = (4 + width) * head + 2 * width * logits + 2 * width * bucket
+    if width < 4 and reduces_in_fp32(zero.stage, ranks):  # the bucket's fp32 copy
+        buffers += 4 * bucket
     if zero.stage == 3:
         buffers += width * min(held, head + 4 * bucket)
     state, update = (16 if offload else 12) * owned, (4 + width) * largest_group
@@ -62,6 +65,11 @@ def estimate_memory(config: RunConfig, ranks: int, device: str, width: int) -> M
         state -= 4 * (sizes.total - head * (1 if model.tie_word_embeddings else 2)) / ranks
         update += (4 + width) * min(owned, GROUP_ELEMENTS[device])
     on_host = offload and device == "cuda"
+    if on_host and zero.stage == 3:
+        state, gradients = state + gradients, 0
+    reduced = 0.0  # stage 1 moves the sums into its partitions, and in 16 bits frees them as it goes
+    if zero.stage == 1 and (ranks > 1 or offload):
+        reduced = 4 * (owned if width == 4 else min(owned, largest_group + head))
     return Memory(
         runtime=_RUNTIME_BYTES[device],
         weights=weights,
@@ -70,7 +78,7 @@ def estimate_memory(config: RunConfig, ranks: int, device: str, width: int) -> M
         gradients=gradients,
         buffers=buffers,
         per_token=slack * _activation_bytes(config, device, width) / config.nexa.sequence_parallel,
-        update=(width * owned if zero.stage == 1 and ranks > 1 else 0) + (0 if on_host else update),
+        update=reduced + (0 if on_host else update),
     )
 
 
