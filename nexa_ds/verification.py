@@ -1,6 +1,7 @@
 """`nexa verify`: read a run's checkpoints and own corpora, a corpus or an export, and print what is damaged."""
 
 import os
+from collections import deque
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from nexa_ds.checkpoint.export_sums import _EXPORT_SUMS, _export_damage
 from nexa_ds.checkpoint.store import _has_diverged, _lease, candidates, checkpoints_of, find_damage
 from nexa_ds.corpus.blocks import _Budget
 from nexa_ds.corpus.checksums import _Part, _whole_file, _write_checksums
+from nexa_ds.corpus.hash_files import TRAINED, hash_files_of, read_numbers
 from nexa_ds.corpus.manifest import _check_parts, _check_tokenizer_files, _read_manifest
 from nexa_ds.corpus.store import _check_size, corpus_parts
 from nexa_ds.corpus.tokenizer import load_tokenizer
@@ -93,7 +95,7 @@ def _verify_export(folder: Path) -> bool:
             return False
         print(f"{folder} has every tensor that it should, but no checksums of their values. Export it again for those.")
         return True
-    problems = _export_damage(folder)
+    problems = _export_damage(folder) + _damaged_hash_files(folder, [path.name for path in folder.glob(TRAINED)])
     state = f"DAMAGED: {'; '.join(problems)}. Copy it again, or export it with --overwrite." if problems else "ok"
     print(_printable(f"{folder}  {state}"))
     return not problems
@@ -106,7 +108,8 @@ def _verify_corpus(corpus: Path, parts: list[Path], add_checksums: bool) -> bool
             manifests.append((path, _read_manifest(path)))
             _check_tokenizer_files(path)
             part = _Part(path, manifests[-1][1], _Budget())
-            problems = _damaged_files(part) or ([] if part.has_checksums else _inconsistencies(part, manifests[-1][1]))
+            problems = _damaged_files(part) + _damaged_hash_files(path, hash_files_of(manifests[-1][1]))
+            problems = problems or ([] if part.has_checksums else _inconsistencies(part, manifests[-1][1]))
         except (NexaError, OSError) as error:
             problems = [_first_clause(error)]
         if problems:
@@ -143,6 +146,16 @@ def _damaged_files(part: _Part) -> list[str]:
             except NexaError as error:
                 problems.append(_first_clause(error))
     return list(dict.fromkeys(problems))
+
+
+def _damaged_hash_files(folder: Path, names: list[str]) -> list[str]:
+    problems = []
+    for name in names:
+        try:
+            deque(read_numbers(folder / name), maxlen=0)
+        except NexaError as error:
+            problems.append(_first_clause(error))
+    return problems
 
 
 def _inconsistencies(part: _Part, manifest: dict[str, Any]) -> list[str]:

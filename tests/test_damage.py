@@ -41,7 +41,7 @@ from nexa_ds.checkpoint.stored import open_model
 from nexa_ds.cli import main
 from nexa_ds.cluster.rescue import Rescue
 from nexa_ds.config.nexa_section import Checkpoint
-from nexa_ds.corpus import blocks
+from nexa_ds.corpus import blocks, hash_files
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.session.saved import _record_of
 from nexa_ds.telemetry.followed import _Followed
@@ -100,7 +100,7 @@ def test_any_flipped_bit_in_a_corpus_is_caught(copy):
         for bit in [0, size - 1, *rng.sample(range(size), 200 if file.name == "manifest.json" else 12)]:
             flip(file, bit)
             with pytest.raises(InputError, match=file.name):
-                read_all(copy)
+                hash_files.read_all(file) if file.suffix in (".ids", ".grams") else read_all(copy)
             flip(file, bit)
     assert read_all(copy) == sound
 

@@ -108,7 +108,14 @@ def test_any_workers_an_interruption_and_parts(planted, corpus, tmp_path, monkey
     with pytest.raises(InputError, match="cannot work with --part"):
         prepare(planted, tmp_path / "parts", part="0/2", drop_near_duplicates=True)
     for part in range(2):
-        prepare(planted, tmp_path / "parts", part=f"{part}/2", decontaminate=benchmark, tokenizer=corpus)
+        prepare(
+            planted,
+            tmp_path / "parts",
+            part=f"{part}/2",
+            decontaminate=benchmark,
+            tokenizer=corpus,
+            validation_fraction=0,
+        )
     assert (
         Corpus([tmp_path / "parts"]).tokens
         == Made(planted, tmp_path / "whole", decontaminate=benchmark, tokenizer=corpus).corpus.tokens

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.errors import InputError
-from nexa_ds.files import sync
+from nexa_ds.files import sync, write_text
 from nexa_ds.telemetry.terminal import _printable, print_table
 
-_INPUTS, _DROPPED = "inputs.jsonl", "dropped.jsonl"
+_INPUTS, _DROPPED, WITHHELD = "inputs.jsonl", "dropped.jsonl", "withheld.jsonl"
 _REASONS = ("empty", "duplicate", "broken", "near-duplicate", "contaminated", "test")
 _NAMES_SHOWN = {"unusable": 20, "damaged": 20, "left out": 3}
+_WITHHELD_KEYS = ("file", "line", "domain", "kind", "id", "tokens", "begins")
 _FILES_SHOWN, _REASONS_SHOWN = 12, 20
 
 
@@ -32,6 +33,13 @@ class _Ledger:
             (json.dumps(file), kind, json.dumps(text), *rest, len(list(run))) for (file, kind, text, *rest), run in runs
         )
         self._database.executemany("INSERT INTO ledger VALUES (?, ?, ?, ?, ?, ?)", counted)
+
+    def take_back(self, file: str, reason: str, detail: str, domain: str, line: int) -> None:
+        """Drop a document that was counted as kept."""
+        rows = [("kept", json.dumps(""), "", 0, -1), (reason, json.dumps(detail), domain, line, 1)]
+        self._database.executemany(
+            "INSERT INTO ledger VALUES (?, ?, ?, ?, ?, ?)", [(json.dumps(file), *row) for row in rows]
+        )
 
     def texts(self, kind: str) -> list[str]:
         rows = self._database.execute(
@@ -87,6 +95,44 @@ def _read_inputs(parts: Sequence[Path]) -> list[dict[str, Any]]:
                 first["documents"] += row["documents"]
                 first["dropped"] = dict(Counter(first["dropped"]) + Counter(row["dropped"]))
     return list(merged.values())
+
+
+def read_withheld(parts: Sequence[Path]) -> list[dict[str, Any]]:
+    """Each document and passage of the validation split, and where it is from, if the corpus says."""
+    rows = []
+    for path in (part / WITHHELD for part in parts if (part / WITHHELD).exists()):
+        try:
+            rows += [
+                {key: row[key] for key in _WITHHELD_KEYS} for row in map(json.loads, path.read_bytes().splitlines())
+            ]
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{path} is damaged. Restore it, or delete it: training does not need it.") from None
+    return rows
+
+
+def add_drops(corpus: Path, documents: Sequence[dict[str, Any]], reason: str, detail: str) -> None:
+    """Enter in a finished corpus's account that some of its withheld documents have been dropped."""
+    inputs = {row["file"]: row for row in _read_inputs([corpus])}
+    dropped = (corpus / _DROPPED).read_text() if (corpus / _DROPPED).exists() else ""
+    for one in documents:
+        place = {key: one[key] for key in ("file", "line", "domain")}
+        dropped += json.dumps(place | {"reason": reason, "detail": detail}) + "\n"
+        if file := inputs.get(one["file"]):
+            file["documents"] -= 1
+            file["dropped"][reason] = file["dropped"].get(reason, 0) + 1
+    write_text(corpus / _DROPPED, dropped)
+    write_text(corpus / _INPUTS, "".join(json.dumps(row) + "\n" for row in inputs.values()))
+
+
+def print_withheld(withheld: Sequence[dict[str, Any]], place: Path, most: int) -> None:
+    """Say what is held out for validation, and name the first `most`. Whole documents come first."""
+    counts = Counter(row["kind"] for row in withheld)
+    if not counts:
+        return
+    what = " and ".join(f"{count:,} {kind}(s)" for kind, count in sorted(counts.items()))
+    print(f"Held out for validation: {what}. {place / WITHHELD} lists them all.")
+    for row in sorted(withheld, key=lambda row: row["kind"])[:most]:
+        print(_printable("  {file}:{line}, a {kind} of {tokens:,} tokens: {begins:.50}...".format(**row)))
 
 
 def _print_inputs(inputs: list[dict[str, Any]], unused_fields: Sequence[str], place: Path) -> None:

@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from nexa_ds.corpus.account import _REASONS
 from nexa_ds.corpus.encoding import Encoded
 from nexa_ds.corpus.entries import _Entry
 from nexa_ds.corpus.fields import Document
 from nexa_ds.corpus.filters import _Screening
+from nexa_ds.corpus.sketches import Sketches
 from nexa_ds.corpus.sources import Source
 from nexa_ds.corpus.tokenizer import _pieces
-from nexa_ds.corpus.writer import SPLITS, ShardWriter
+from nexa_ds.corpus.writer import Kept, ShardWriter
 from nexa_ds.telemetry.terminal import _printable
 
 _BATCH_CHARS = 2**19
@@ -20,9 +23,8 @@ _LISTED = 20  # notices and skips, of each
 
 
 class _Rules(NamedTuple):
-    """The share that is held out, and which of several parts' documents this job takes."""
+    """Which of several parts' documents this job takes. Each takes all of a test split, to find its copies."""
 
-    validation_fraction: float
     part: int
     parts: int
 
@@ -30,10 +32,18 @@ class _Rules(NamedTuple):
 class _Candidate(NamedTuple):
     """What the writer needs of a document, while the document itself is with a worker."""
 
-    split: str
+    split: str  # if its data set gives one
     digest: bytes
-    is_given_split: bool
     is_dialogue: bool
+
+
+class Processed(NamedTuple):
+    """What a worker has made of a batch's documents. `words` is the length of each that could be cut."""
+
+    encoded: list[Encoded]
+    screenings: list[_Screening]
+    sketches: Sketches
+    words: np.ndarray
 
 
 @dataclass
@@ -63,15 +73,17 @@ def _batches(
                 if listed[entry.kind] <= _LISTED:
                     skipped = f"Skipped {entry.file}:{entry.line}: {entry.text}."
                     notify(_printable(entry.text if entry.kind == "notice" else skipped))
-            if (document := entry.document) and not _reason_to_drop(document):
-                candidate = _candidate(document, rules)
-                if int.from_bytes(candidate.digest[8:]) % rules.parts == rules.part:
+            is_accounted = rules.part == 0 and sources[index].split != "test"  # a test file is listed as left out
+            if (document := entry.document) and _has_text(document):
+                candidate = _candidate(document)
+                if document.split == "test" or int.from_bytes(candidate.digest[8:]) % rules.parts == rules.part:
                     documents.append(document)
                     batch.entries.append((entry._replace(document=None), candidate))
                     chars += sum(len(span.text) for span in document.spans)
-            elif rules.part == 0:
-                kind = _reason_to_drop(document) if document else entry.kind
-                batch.entries.append((entry._replace(kind=kind, document=None), None))
+                if document.split == "test" and is_accounted:
+                    batch.entries.append((entry._replace(kind="test", document=None), None))
+            elif is_accounted:
+                batch.entries.append((entry._replace(kind="empty" if document else entry.kind, document=None), None))
             if (chars := chars + 32) >= _BATCH_CHARS:
                 batch.place, batch.bytes_read = (index, number + 1), bytes_before + entry.position
                 yield documents, batch
@@ -81,47 +93,53 @@ def _batches(
     yield documents, batch
 
 
-def _reason_to_drop(document: Document) -> str:
-    if document.split == "test":
-        return "test"
-    return "" if any(span.trained and span.text and not span.text.isspace() for span in document.spans) else "empty"
+def _has_text(document: Document) -> bool:
+    return any(span.trained and span.text and not span.text.isspace() for span in document.spans)
 
 
-def _candidate(document: Document, rules: _Rules) -> _Candidate:
+def _candidate(document: Document) -> _Candidate:
     hashed = hashlib.sha256()
     for piece in _pieces(document.text):
         hashed.update(piece.encode())
-    digest = hashed.digest()[:16]
-    drawn = SPLITS[int.from_bytes(digest[:8]) < rules.validation_fraction * 2**64]
-    return _Candidate(document.split or drawn, digest, bool(document.split), len(document.spans) > 2)
+    return _Candidate(document.split, hashed.digest()[:16], len(document.spans) > 2)
 
 
-def _write(batch: _Batch, results: list[tuple[Encoded, _Screening]], writer: ShardWriter) -> None:
+def _write(batch: _Batch, processed: Processed, writer: ShardWriter, validation_fraction: float) -> None:
     """Drop what repeats or holds a benchmark's question, store the rest, and enter all in the account."""
-    rows, kept, done = [], [], iter(results)
+    sketches, rows, kept = processed.sketches, [], []
+    is_drawn, ids, counts = (sketches.draws() < validation_fraction).tolist(), sketches.ids.tolist(), sketches.counts
+    edges, words, index = np.append(0, counts.cumsum()).tolist(), processed.words.tolist(), -1
     for entry, candidate in batch.entries:
         kind, text = entry.kind, entry.text
         if candidate:
-            encoded, screening = next(done)
-            if text := screening.question:
-                kind = "contaminated"
-            elif not writer._is_new(candidate.digest):
-                kind = "duplicate"
-            elif screening.signature and (text := writer._alike.earlier_copy(screening.signature, _place(entry))):
-                kind = "near-duplicate"
-            else:
-                kind = "kept"
+            index += 1
+            split = candidate.split or ("validation" if is_drawn[index] else "train")
+            if split != "test":
+                kind, text = _verdict(entry, candidate, processed.screenings[index], writer)
+            if split == "test" or kind == "kept":
                 writer._entry(entry.domain)
-                kept.append((entry.domain, candidate.split, encoded))
-                if candidate.is_given_split and candidate.split == "validation":
-                    writer._mark("validated", entry.domain)
-                if candidate.is_dialogue:
-                    writer._mark("dialogues", entry.domain)
+                writer.has_dialogues |= candidate.is_dialogue
+                grams, file = sketches.grams[edges[index] : edges[index + 1]], writer.file_number(entry.file)
+                row = ids[index], len(grams), words[index], file, entry.line, bool(candidate.split)
+                kept.append(Kept(entry.domain, split, processed.encoded[index], row, grams))
+            if split == "test":
+                continue
         if kind in (*_REASONS, "damaged"):
             writer.count_drop(entry.domain, "broken" if kind == "damaged" else kind)
         rows.append((entry.file, kind, text, entry.domain, entry.line))
-    writer._store(kept)
+    writer.store(kept)
     writer._ledger.add(rows)
+
+
+def _verdict(entry: _Entry, candidate: _Candidate, screening: _Screening, writer: ShardWriter) -> tuple[str, str]:
+    """Whether a document is kept or why it is dropped, and the place of the question or the copy that decides it."""
+    if screening.question:
+        return "contaminated", screening.question
+    if not writer._is_new(candidate.digest):
+        return "duplicate", ""
+    if screening.signature and (copy := writer._alike.earlier_copy(screening.signature, _place(entry))):
+        return "near-duplicate", copy
+    return "kept", ""
 
 
 def _place(entry: _Entry) -> str:

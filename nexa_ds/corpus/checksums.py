@@ -35,6 +35,8 @@ class _Part:
         self.path, self.has_checksums, self._budget = path, manifest["checksums"], budget
         self._fingerprint, self._vocab_size = manifest["fingerprint"], manifest["vocab_size"]
         shards = [entry[split] for _, entry in sorted(manifest["domains"].items()) for split in ("train", "validation")]
+        shards += [shard for _, shard in sorted(manifest.get("test", {}).items())]
+        self.is_sketched = manifest.get("sketches", False)
         self.files = [file for shard in shards if shard["tokens"] for file in _files_of(shard, manifest["dtype"])]
         self._firsts, count = {}, _HEADER.size // 8
         for name, dtype, length in self.files:

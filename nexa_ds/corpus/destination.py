@@ -10,10 +10,9 @@ from nexa_ds.corpus.manifest import _CHECKSUMS
 from nexa_ds.corpus.store import is_corpus
 from nexa_ds.errors import InputError, NexaError
 from nexa_ds.files import _mend, is_vacant
-from nexa_ds.permissions import protect_draft
 
 _OWN_FILE = re.compile(
-    r"\d+-\w+\.(tokens|marks|ends)|.+\.(ids|sketch|grams)|(manifest|tokenizer|tokenizer_config|sources|job)\.json"
+    r"\d+-\w+\.(tokens|marks|ends)|.+\.(ids|grams)|(manifest|tokenizer|tokenizer_config|sources|job)\.json"
     r"|(inputs|dropped|withheld)\.jsonl|checksums\.bin|progress\.sqlite.*|\.lock|\.DS_Store|\.nfs.*|\..*\.tmp"
 )
 
@@ -38,15 +37,3 @@ def _check_is_free(out: Path, overwrite: bool) -> None:
         raise InputError(
             f"{out} also holds {min(others)}, which --overwrite would delete. Move that, or choose another --out."
         )
-
-
-def _discard_if_swapped(draft: Path) -> None:
-    """Make the draft ready for work: as private as the corpus that it will replace, and without that one's files.
-
-    A kill just after `publish` has swapped the two leaves the replaced corpus under the draft's name.
-    """
-    protect_draft(draft.with_suffix(""), draft)
-    if is_corpus(draft) and (draft.with_suffix("") / "job.json").exists() and not (draft / "job.json").exists():
-        for path in draft.iterdir():
-            if path.name != ".lock":
-                path.unlink()

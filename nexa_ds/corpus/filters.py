@@ -2,10 +2,8 @@
 
 import re
 import sqlite3
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
-from zlib import crc32
 
 import numpy as np
 
@@ -15,7 +13,7 @@ from nexa_ds.corpus.readers import read_records
 from nexa_ds.corpus.records import Broken
 from nexa_ds.corpus.sources import find_sources
 from nexa_ds.corpus.streams import open_bytes
-from nexa_ds.corpus.tokenizer import _pieces
+from nexa_ds.corpus.words import gram_hashes, word_hashes
 from nexa_ds.errors import InputError
 from nexa_ds.keys import key64
 
@@ -25,11 +23,7 @@ _ALIKE = 0.65  # the share of shingles in common. With 2% of words changed it is
 _FEWEST_WORDS = 16  # in shorter documents, a word's difference may be the point
 _GRAM_WORDS, _FEWEST_GRAM_WORDS = 13, 4
 _QUESTION = (*_PROMPT, "question_stem", "query", "goal", "ctx", "input", "sentence")
-_ODD = np.uint64(0x9E3779B97F4A7C15)
 _MULTIPLIERS = np.array([key64("minhash", index) % 2**32 | 1 for index in range(_HASHES)], np.uint32)[:, None]
-_FOLDED = bytes(ord(chr(code).lower()) if chr(code).isalnum() or code > 127 else 32 for code in range(128))
-_FOLDED += bytes(range(128, 256))
-_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 
 class _Screening(NamedTuple):
@@ -54,12 +48,12 @@ class _Screen:
     def __call__(self, document: Document) -> _Screening:
         if not self._signs and not self._places:
             return _Screening()
-        words = _word_hashes(document.text)
+        words = word_hashes(document.text)
         return _Screening(_signatures(document, words) if self._signs else b"", self._question_in(words))
 
     def _question_in(self, words: np.ndarray) -> str:
         for length in sorted(self._lengths, reverse=True):
-            grams = _grams(words, length)
+            grams = gram_hashes(words, length)
             for gram in grams[self._may_hold[grams >> np.uint64(40)]].tolist():
                 if gram in self._places:
                     return self._places[gram]
@@ -69,13 +63,13 @@ class _Screen:
         count = too_short = 0
         for place, question in _questions(benchmark):
             count += 1
-            words = _word_hashes(question)
+            words = word_hashes(question)
             too_short += len(words) < _FEWEST_GRAM_WORDS
             # A copy may have lost its hyphens and decimal points, in place of having spaces there.
-            for spelling in (words, _word_hashes(re.sub(r"[^\w\s]", "", question))):
+            for spelling in (words, word_hashes(re.sub(r"[^\w\s]", "", question))):
                 if len(spelling) >= _FEWEST_GRAM_WORDS:
                     self._lengths.add(length := min(len(spelling), _GRAM_WORDS))
-                    self._places.update(dict.fromkeys(_grams(spelling, length).tolist(), place))
+                    self._places.update(dict.fromkeys(gram_hashes(spelling, length).tolist(), place))
         if count == too_short:
             raise InputError(f"{benchmark} holds no question of {_FEWEST_GRAM_WORDS} words or more. Check the file.")
         if too_short:
@@ -106,30 +100,6 @@ class _NearDuplicates:
         return ""
 
 
-def _word_hashes(text: str) -> np.ndarray:
-    """A word is a run of letters and digits, or one Chinese or Japanese character. Apostrophes do not part it."""
-    parts = []
-    for piece in _pieces(text):
-        plain = piece if piece.isascii() else _BEYOND_ASCII.sub(_folded, unicodedata.normalize("NFC", piece))
-        words = plain.encode().translate(_FOLDED, b"'").split()
-        parts.append(np.fromiter(map(crc32, words), np.uint32, len(words)))
-    return np.concatenate(parts)
-
-
-def _folded(run: re.Match[str]) -> str:
-    text = unicodedata.normalize("NFKC", re.sub("[’‘ʼ\xad]", "", run[0])).casefold()
-    return re.sub("[\u3040-\u30ff\u3400-\u9fff]", r" \g<0> ", re.sub(r"\W", " ", text))
-
-
-def _grams(words: np.ndarray, length: int) -> np.ndarray:
-    """A 64-bit hash of each run of `length` words."""
-    grams = np.ones(max(0, len(words) - length + 1), np.uint64)
-    for offset in range(length):
-        grams += words[offset : offset + len(grams)]
-        grams *= _ODD
-    return grams
-
-
 def _signatures(document: Document, words: np.ndarray) -> bytes:
     """A conversation has two, since many may share a system prompt or a passage: one without these, and its whole."""
     if document.residues:
@@ -144,7 +114,7 @@ def _signatures(document: Document, words: np.ndarray) -> bytes:
         for message in document.messages
         if message["role"] != "system"
     )
-    first = _signature(_word_hashes("\n".join(own)), _SHINGLE_WORDS)
+    first = _signature(word_hashes("\n".join(own)), _SHINGLE_WORDS)
     return first and first + _signature(words, _SHINGLE_WORDS)
 
 
@@ -153,7 +123,7 @@ def _signature(words: np.ndarray, length: int) -> bytes:
         return b""
     least = np.full(_HASHES, 2**32 - 1, np.uint32)
     for start in range(0, len(words) - length + 1, 2048):
-        shingles = (_grams(words[start : start + 2047 + length], length) >> np.uint64(32)).astype(np.uint32)
+        shingles = (gram_hashes(words[start : start + 2047 + length], length) >> np.uint64(32)).astype(np.uint32)
         np.minimum(least, (_MULTIPLIERS * shingles).min(1), out=least)
     return ((least * np.uint32(0x9E3779B1)) >> np.uint32(16)).astype("<u2").tobytes()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nexa_ds.corpus.account import _print_inputs, _read_inputs
+from nexa_ds.corpus.account import _print_inputs, _read_inputs, print_withheld, read_withheld
 from nexa_ds.corpus.boundaries import UNTRAINED
 from nexa_ds.corpus.manifest import _read_manifest
 from nexa_ds.corpus.store import Corpus, Shard
@@ -17,6 +17,7 @@ from nexa_ds.telemetry.terminal import _printable, print_table
 _MEASURED_DOCUMENTS, _MEASURED_TOKENS = 200, 2000  # of each domain and document, for bytes a token
 _LENGTHS_KEPT = 100_000  # of each shard
 _SPAN_TOKENS = 120
+_WITHHELD_SHOWN = 40
 
 
 def _inspect(path: Path, samples: int) -> dict[str, Any]:
@@ -43,14 +44,16 @@ def _inspect(path: Path, samples: int) -> dict[str, Any]:
         "filters": manifests[0].get("filters"),
         "unused_fields": list(dict.fromkeys(name for one in manifests for name in one.get("unused_fields", ()))),
         "inputs": _read_inputs(corpus.paths),
+        "withheld": read_withheld(corpus.paths),
         "samples": shown,
     }
 
 
 def _describe(corpus: Corpus, train: list[Shard], validation: list[Shard]) -> dict[str, Any]:
     shards, lengths, longest = train + validation, [], 0
-    documents = sum(len(shard._stored[2]) for shard in shards)
-    for own in (ends - firsts for shard in shards for firsts, ends in shard._bounds()):
+    documents = sum(len(shard._stored[2]) - shard.passages for shard in shards)
+    whole = [shard for shard in shards if not shard.passages] or shards
+    for own in (ends - firsts for shard in whole for firsts, ends in shard._bounds()):
         lengths.append(own[:: 1 + documents // _LENGTHS_KEPT].copy())
         longest = max(longest, int(own.max()))
     starts = [tokens[:_MEASURED_TOKENS] for tokens, _ in _spread(shards, _MEASURED_DOCUMENTS)]
@@ -107,6 +110,7 @@ def _print_inspection(report: dict[str, Any], path: Path) -> None:
     dropped = sum(map(Counter, report["dropped"].values()), Counter[str]())
     totals = "{documents:,} documents and {tokens:,} tokens, of a vocabulary of {vocab_size:,}".format(**report)
     print(f"{totals}. Dropped: {', '.join(f'{count:,} {why}' for why, count in dropped.items()) or 'none'}.")
+    print_withheld(report["withheld"], path / "part-*" if report["parts"] > 1 else path, _WITHHELD_SHOWN)
     for sample in report["samples"]:
         print(_printable(f"\n--- {sample['domain']}, {sample['tokens']:,} tokens; what is trained on stands in [[ ]]"))
         print(_printable("".join(f"[[{one['text']}]]" if one["trained"] else one["text"] for one in sample["spans"])))

@@ -13,11 +13,14 @@ from typing import Any
 from nexa_ds.checkpoint.direct_file import file_digest
 from nexa_ds.corpus.formats import _plain
 from nexa_ds.corpus.locate import _prepared_in
-from nexa_ds.corpus.prepare import Options, describe_job
+from nexa_ds.corpus.prepare import Options, describe_job, prepare
 from nexa_ds.corpus.sources import _all_files, _files_of, _list_inputs
-from nexa_ds.corpus.store import corpus_parts
+from nexa_ds.corpus.store import Corpus, corpus_parts
+from nexa_ds.corpus.writer import SPLITS
 from nexa_ds.errors import InputError
 from nexa_ds.files import write_json
+from nexa_ds.keys import key64
+from nexa_ds.scratch import scratch_folder
 
 _SOURCES = "sources.json"  # in a corpus that a run made: every file that it was given, also those left out
 _RELEASED_SUFFIXES = (
@@ -69,8 +72,8 @@ def _extended_corpus(
             raise InputError(f"{given}: no such file or folder. Check the path, or leave out --data to keep the run's.")
     unclaimed = {file for own in files.values() for file in own}
     for corpus in kept:
-        for earlier in (raw, raw[:-1]):  # without a record, its name tells what it was made from
-            if earlier and not (corpus / _SOURCES).exists() and corpus.name in _job_names(earlier, options):
+        for earlier in filter(None, (raw, raw[:-1])):
+            if not (corpus / _SOURCES).exists() and _is_made_from(corpus, earlier, options):
                 _note_sources(corpus, _all_files(earlier))
         if own := _unchanged_files(corpus, unclaimed):
             paths.append(corpus)
@@ -84,6 +87,21 @@ def _extended_corpus(
     elif unclaimed:
         notify(f"Left out {len(unclaimed)} new file(s) that are not corpus data, such as {min(unclaimed).name}.")
     return paths
+
+
+def _is_made_from(corpus: Path, inputs: Sequence[str], options: Options) -> bool:
+    """For a corpus without a record. Its name tells or, if the files have moved, its documents do."""
+    if corpus.name in _job_names(inputs, options):
+        return True
+    with suppress(InputError), scratch_folder() as scratch:
+        prepare(inputs, scratch / "corpus", replace(options, validation_fraction=0), notify=lambda message: None)
+        return _documents_in(corpus) == _documents_in(scratch / "corpus")
+    return False
+
+
+def _documents_in(path: Path) -> set[int]:
+    corpus = Corpus([path])
+    return {key64(tokens.tobytes()) for split in SPLITS for _, tokens in corpus.documents(split)}
 
 
 def _job_names(inputs: Sequence[str], options: Options) -> list[str]:

@@ -1,13 +1,13 @@
 """Count the conversations that do not fit in a chunk, before a run trains on them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from nexa_ds.config.nexa_section import Batch
 from nexa_ds.corpus.boundaries import UNTRAINED
 from nexa_ds.corpus.chunks import chunks_starting_in
-from nexa_ds.corpus.store import Shard, Split
+from nexa_ds.corpus.store import Corpus, Shard, Split
 from nexa_ds.errors import InputError
 
 
@@ -41,6 +41,18 @@ def _check_conversations(domains: Sequence[str], split: Split, used: Sequence[st
                 "their ends. Raise it to train on all."
             )
     return notices
+
+
+def longest_conversation(corpus: Corpus, domains: Collection[str]) -> int:
+    """The tokens of the longest conversation in these domains, in either split, or 0."""
+    longest = 0
+    for split in ("train", "validation"):
+        for name, shards in zip(corpus.domains, corpus._shards[split], strict=True):
+            for shard in (shard for shard in shards if name in domains and shard._has_conversations):
+                for starts, ends in shard._bounds():
+                    is_conversation = shard._stored[1].take(starts) >= UNTRAINED
+                    longest = max(longest, int((ends - starts)[is_conversation].max(initial=0)))
+    return longest
 
 
 def _count(shard: Shard, seq_len: int) -> tuple[int, ...]:

@@ -31,6 +31,7 @@ class _ShardEntry(_Fields):
     documents: _Size
     tokens: _Size
     identity: str = ""
+    passages: _Size = 0
 
 
 class _DomainEntry(_Fields):
@@ -52,6 +53,7 @@ class _Manifest(_Fields):
     part: _Size
     parts: Annotated[int, Field(gt=0, le=_MAX_PARTS)]
     domains: dict[str, _DomainEntry]
+    test: dict[str, _ShardEntry] = {}
     dropped: dict[str, dict[str, _Size]]
 
 

@@ -13,28 +13,35 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.corpus.batches import _batches, _Rules, _write
+from nexa_ds.corpus.batches import Processed, _batches, _Rules, _write
 from nexa_ds.corpus.checksums import _write_checksums
 from nexa_ds.corpus.code_identity import _describe_code
-from nexa_ds.corpus.destination import _check_is_free, _database_errors, _discard_if_swapped
+from nexa_ds.corpus.destination import _check_is_free, _database_errors
 from nexa_ds.corpus.documents import Reading
-from nexa_ds.corpus.encoding import Encoded, Encoder, token_dtype
+from nexa_ds.corpus.encoding import Encoder, token_dtype
 from nexa_ds.corpus.entries import _EntryReader
 from nexa_ds.corpus.fields import Document
-from nexa_ds.corpus.filters import _Screen, _Screening
-from nexa_ds.corpus.manifest import _tokenizer_sums
+from nexa_ds.corpus.filters import _Screen
+from nexa_ds.corpus.manifest import _TOKENIZER_FILES, _tokenizer_sums
 from nexa_ds.corpus.matching import _RECORD, _encoding_fingerprint
+from nexa_ds.corpus.parts import reconcile
+from nexa_ds.corpus.settling import settle
+from nexa_ds.corpus.sketches import sketch
 from nexa_ds.corpus.sources import Source, _all_files, _list_inputs, _Reader
 from nexa_ds.corpus.store import FORMAT_VERSION, Shard
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
+from nexa_ds.corpus.trained import file_id
 from nexa_ds.corpus.workers import _in_order
 from nexa_ds.corpus.writer import SPLITS, ShardWriter, _is_intact
 from nexa_ds.errors import InputError
 from nexa_ds.files import exclusive, is_vacant, publish, write_json
+from nexa_ds.links import link_or_copy
+from nexa_ds.permissions import protect_draft
 
 _SAMPLE_CHARS = 2**27
 _COMMIT_SECONDS = 2.0
 _LISTED_FIELDS = 100
+_DRAFT_VERSION = 2
 Notify = Callable[[str], None]
 
 
@@ -51,6 +58,7 @@ class Options:
     domain_from: str | None = None
     drop_near_duplicates: bool = False
     decontaminate: tuple[str, ...] = ()
+    benchmarks: tuple[str, ...] = ()  # files to leave out, if they are among the inputs
 
 
 def describe_job(sources: Sequence[Source], options: Options) -> str:
@@ -60,6 +68,8 @@ def describe_job(sources: Sequence[Source], options: Options) -> str:
     labels = [(one.domain, one.is_labelled, one.split) for one in sources]
     # Allowing skips changes nothing before the record that stopped the job.
     settings = asdict(replace(options, reading=replace(options.reading, skip_broken=False)))
+    if not options.benchmarks:  # a run finds the corpus that it has prepared by this hash
+        del settings["benchmarks"]
     readers = [_describe_code(reader) for reader in dict.fromkeys(one.reader for one in sources if one.reader)]
     return hashlib.sha256(json.dumps([files, labels, settings, *readers]).encode()).hexdigest()
 
@@ -89,6 +99,12 @@ def prepare(
         )
     listing = _list_inputs(inputs, readers, options.domain_from)
     sources = [one for one in listing.sources if _only is None or one.path in _only]
+    benchmarks = {file_id(Path(file)) for file in _all_files(options.benchmarks + options.decontaminate)} - {0}
+    for source in [one for one in sources if benchmarks and file_id(one.path) in benchmarks]:
+        notify(f"Left out {source.path}: it is a benchmark, which is never trained on.")
+        listing.left_out.append((source.path, "it is a benchmark, which is never trained on"))
+        sources.remove(source)
+    tests = [replace(one, is_optional=True) for one in listing.tests]
     screen = _Screen(options.drop_near_duplicates, options.decontaminate, notify)
     reader = _EntryReader(options.reading, readers or {})
     draft = out.with_name(out.name + ".partial")
@@ -96,14 +112,16 @@ def prepare(
         if not is_vacant(out) and not overwrite:  # another job has finished meanwhile
             shutil.rmtree(draft)
             _check_is_free(out, overwrite)
-        _discard_if_swapped(draft)
+        protect_draft(out, draft)
+        shutil.rmtree(settled := draft / "settled", ignore_errors=True)
         job = {"job": _shared_job(sources, options)} if options.parts > 1 else {}
         tokenizer = _begin(
-            draft, describe_job(sources, options), options, notify, lambda: _sample(sources, reader, workers)
+            draft, describe_job(tests + sources, options), options, notify, lambda: _sample(sources, reader, workers)
         )
         by_file = options.parts > 1 and len(sources) >= options.parts
         if by_file:
             sources = sources[options.part :: options.parts]
+        sources = tests + sources
         total_bytes = sum(source.path.stat().st_size for source in sources)
         with closing(ShardWriter(draft, token_dtype(tokenizer))) as writer:
             if writer.place != (0, 0):
@@ -112,34 +130,50 @@ def prepare(
                 writer._ledger.add((str(path), "left out", reason, "", 0) for path, reason in listing.left_out)
             part, parts = (0, 1) if by_file else (options.part, options.parts)
             entries = replace(reader, template=tokenizer._chat).each(sources[writer.place[0] :], workers)
-            batches = _batches(sources, entries, writer.place, _Rules(options.validation_fraction, part, parts), notify)
-            work, committed = partial(_encode_and_screen, Encoder(tokenizer), screen), time.monotonic()
+            batches = _batches(sources, entries, writer.place, _Rules(part, parts), notify)
+            work, committed = partial(_processed, Encoder(tokenizer), screen), time.monotonic()
             with closing(entries):
                 for results, batch in _in_order(batches, work, workers):
-                    _write(batch, results, writer)
+                    _write(batch, results, writer, options.validation_fraction)
                     if time.monotonic() - committed > _COMMIT_SECONDS or batch.place[0] == len(sources):
                         writer.commit(batch.place)
                         committed = time.monotonic()
                     progress(batch.bytes_read, total_bytes)
-            # Another part may hold a copy of a document, so among files only the content may decide its split.
-            writer.fill_empty_splits(validate=options.validation_fraction > 0 and not by_file)
-            manifest = _manifest(writer, tokenizer, options)
+            settled.mkdir()
+            shards = settle(writer, settled, tokenizer, options.validation_fraction, options.parts)
+            manifest = _manifest(writer, shards, tokenizer, options)
             manifest.update(job)
             if not manifest["documents"] and options.parts == 1:
                 problem = _why_nothing(writer._ledger.files())
                 shutil.rmtree(draft)
                 raise InputError(f"No document with any text was found in {', '.join(inputs)}. {problem}")
-            writer._ledger.write(draft)
-        for shard in (entry[split] for entry in manifest["domains"].values() for split in SPLITS):
-            shard |= {"identity": Shard(draft, shard, manifest["dtype"])._identity} if shard["tokens"] else {}
-        write_json(draft / "manifest.json", manifest)
-        _write_checksums(draft)
-        publish(draft, out)
-    for name in ("progress.sqlite", "progress.sqlite-journal", "job.json", ".lock"):
-        (out / name).unlink(missing_ok=True)
+            writer._ledger.write(settled)
+        for shard in [
+            *(entry[split] for entry in manifest["domains"].values() for split in SPLITS),
+            *manifest["test"].values(),
+        ]:
+            shard |= {"identity": Shard(settled, shard, manifest["dtype"])._identity} if shard["tokens"] else {}
+        for name in _TOKENIZER_FILES:
+            link_or_copy(draft / name, settled / name)
+        write_json(settled / "manifest.json", manifest)
+        _write_checksums(settled)
+        publish(settled, out)
+        _remove_draft(draft)
+    with suppress(OSError):  # NFS keeps it while its lock is open
+        draft.rmdir()
+    if options.parts > 1 and (dropped := reconcile(out, manifest)):
+        notify(f"All parts are there. Dropped {dropped:,} piece(s) of validation text that another part trains on.")
+        manifest = json.loads((out / "manifest.json").read_bytes())
     for notice in listing.notices if {one.domain for one in sources} & set(manifest["dropped"]) else ():
         notify(notice)
     return manifest
+
+
+def _remove_draft(draft: Path) -> None:
+    """The job's note goes last, so that what a kill leaves is still known as Nexa's own."""
+    for path in sorted(draft.iterdir(), key=lambda path: path.name == "job.json"):
+        with suppress(OSError):
+            path.unlink()
 
 
 def _shared_job(sources: Sequence[Source], options: Options) -> str:
@@ -156,7 +190,7 @@ def _begin(
     """Load or train the tokenizer. An interrupted attempt's work is kept only if it was the same job."""
     note = draft / "job.json"
     with suppress(FileNotFoundError, ValueError, InputError):
-        if json.loads(note.read_bytes()) == [job, *_tokenizer_sums(draft)]:
+        if json.loads(note.read_bytes()) == [_DRAFT_VERSION, job, *_tokenizer_sums(draft)]:
             if _is_intact(draft):
                 return load_tokenizer(draft)
             notify(f"The work in {draft} is damaged or had barely begun, so it starts again.")
@@ -180,7 +214,7 @@ def _begin(
         shutil.rmtree(draft)
         raise
     tokenizer.save(draft)
-    write_json(note, [job, *_tokenizer_sums(draft)])
+    write_json(note, [_DRAFT_VERSION, job, *_tokenizer_sums(draft)])
     return tokenizer
 
 
@@ -191,7 +225,7 @@ def _sample(sources: list[Source], reader: _EntryReader, workers: int) -> tuple[
     with closing(reader.each(sampled, workers)) as each:
         for entries in each:
             room = _SAMPLE_CHARS // len(sampled)
-            for document in (entry.document for entry in entries if entry.document):
+            for document in (entry.document for entry in entries if entry.document and entry.document.split != "test"):
                 residues |= document.residues
                 if not document.residues:
                     texts.append(document.text[:room])
@@ -200,10 +234,8 @@ def _sample(sources: list[Source], reader: _EntryReader, workers: int) -> tuple[
     return texts, residues
 
 
-def _encode_and_screen(
-    encoder: Encoder, screen: _Screen, documents: list[Document]
-) -> list[tuple[Encoded, _Screening]]:
-    return list(zip(encoder.encode(documents), map(screen, documents), strict=True))
+def _processed(encoder: Encoder, screen: _Screen, documents: list[Document]) -> Processed:
+    return Processed(encoder.encode(documents), list(map(screen, documents)), *sketch(documents))
 
 
 def _why_nothing(files: Iterator[dict[str, Any]]) -> str:
@@ -216,17 +248,12 @@ def _why_nothing(files: Iterator[dict[str, Any]]) -> str:
     return " ".join(causes) + " Check --text-field." * any(cause.endswith("empty.") for cause in causes)
 
 
-def _manifest(writer: ShardWriter, tokenizer: Tokenizer, options: Options) -> dict[str, Any]:
-    def totals(entries: list[dict[str, Any]]) -> dict[str, int]:
-        return {key: sum(entry[key] for entry in entries) for key in ("documents", "tokens")}
-
-    entries = sorted(writer.domains.items())
-    domains = {name: totals([entry[split] for split in SPLITS]) | entry for name, entry in entries}
+def _manifest(writer: ShardWriter, shards: dict[str, Any], tokenizer: Tokenizer, options: Options) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "checksums": True,
-        **totals(list(domains.values())),
-        "fingerprint": writer.fingerprint,
+        "sketches": True,
+        **{key: sum(entry[key] for entry in shards["domains"].values()) for key in ("documents", "tokens")},
         "tokenizer_fingerprint": tokenizer.fingerprint,
         _RECORD: _encoding_fingerprint(tokenizer),
         "vocab_size": tokenizer.size,
@@ -234,9 +261,9 @@ def _manifest(writer: ShardWriter, tokenizer: Tokenizer, options: Options) -> di
         "dtype": token_dtype(tokenizer),
         "part": options.part,
         "parts": options.parts,
-        "dialogues": bool(writer._marked["dialogues"]),
+        "dialogues": writer.has_dialogues,
         "unused_fields": writer._ledger.texts("field")[:_LISTED_FIELDS],
         "filters": {"near_duplicates": options.drop_near_duplicates, "benchmarks": list(options.decontaminate)},
-        "domains": {name: entry for name, entry in domains.items() if entry["documents"]},
-        "dropped": {name: entry.pop("dropped") for name, entry in domains.items()},
+        **shards,
+        "dropped": {name: entry["dropped"] for name, entry in sorted(writer.domains.items())},
     }

@@ -68,6 +68,9 @@ class Shard:
     def __init__(self, directory: Path, entry: dict[str, Any], dtype: str, _part: _Part | None = None) -> None:
         self.length: int = entry["tokens"]
         self._keeps_prompts: bool = entry.get("conversations", False)  # a released corpus is cut as it always was
+        self.stem, self.is_sketched = directory / entry["shard"], bool(_part and _part.is_sketched)
+        self.passages: int = entry.get("passages", 0)  # how many of its documents are cut from those in training
+        self.skipped: frozenset[int] = frozenset()  # documents that evaluations pass over, as they were trained on
         self._directory, self._part, self._files = directory, _part, _files_of(entry, dtype)
         self._long_conversations: dict[int, tuple[int, ...]] = {}  # counted by `long_prompts.py`, for each seq_len
         self._may_be_masked: bool = entry.get("masked", "identity" not in entry)  # some token is not trained on
@@ -117,7 +120,8 @@ class Shard:
         edges = [0] * (not first) + ends[max(0, first - 1) : last + 1].tolist()
         return [
             chunk
-            for document in pairwise(edges)
+            for index, document in enumerate(pairwise(edges), first)
+            if index not in self.skipped
             for chunk in _chunks_of(domain, tokens, marks, seq_len, self._keeps_prompts, range(*document), window)
         ]
 
@@ -144,12 +148,18 @@ class Shard:
             yield np.append(start, own[:-1]), own
             start = own[-1]
 
+    def document(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """One document's tokens and marks."""
+        tokens, marks, ends = self._stored
+        own = slice(int(ends[index - 1]) if index else 0, int(ends[index]))
+        return tokens[own], marks[own]
+
     def _documents(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield each document's tokens and marks."""
         tokens, marks, _ = self._stored
-        for starts, ends in self._bounds():
-            for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
-                yield tokens[start:end], marks[start:end]
+        bounds = (pair for starts, ends in self._bounds() for pair in zip(starts.tolist(), ends.tolist(), strict=True))
+        for start, end in bounds:
+            yield tokens[start:end], marks[start:end]
 
 
 class Split:
@@ -222,6 +232,10 @@ class Corpus:
             ]
             for split in ("train", "validation")
         }
+        self.test_shards: dict[str, list[Shard]] = {}  # by domain, which may have no other split
+        for path, manifest in parts:
+            for name, entry in manifest.get("test", {}).items():
+                self.test_shards.setdefault(name, []).append(Shard(path, entry, manifest["dtype"], self._parts[path]))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer as Backend
 
 from nexa_ds.errors import InputError
+from nexa_ds.step_names import split_step
 
 _ROLES = ("bos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _TEMPLATES = ("chat_template", "response_template")
@@ -21,7 +22,7 @@ _READ_BY_STOCK = ("chat_template.jinja", "special_tokens_map.json", "added_token
 
 def _read_tokenizer(source: str | Path) -> tuple[Backend, dict[str, Any]]:
     """Return the tokenizer, and its named tokens and templates under their keys in tokenizer_config.json."""
-    path = Path(source).expanduser()
+    path = split_step(Path(source).expanduser())[0]
     file = path if path.is_file() else path / "tokenizer.json"
     try:
         if not file.is_file():

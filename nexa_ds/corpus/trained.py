@@ -1,0 +1,94 @@
+"""Find the documents of a corpus that a model has been trained on, under whatever name or in whatever form.
+
+A record of trained text is a file of hashes, or a corpus without sketches, whose text is then decoded.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from nexa_ds.corpus.boundaries import UNTRAINED
+from nexa_ds.corpus.chat import Span
+from nexa_ds.corpus.fields import Document
+from nexa_ds.corpus.formats import _format_of
+from nexa_ds.corpus.hash_files import TRAINED, read_all, read_sketches, read_trained
+from nexa_ds.corpus.manifest import _read_manifest
+from nexa_ds.corpus.sketches import Hashes, Overlap, Sketches, id_of, sketch
+from nexa_ds.corpus.store import Shard
+from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
+
+MOST_DECODED_TOKENS = 2**28  # a few minutes' work, which the other ranks can wait for
+_DECODED_AT_ONCE = 256
+_BENCHMARK_FORMATS, _BENCHMARK_BYTES = ("json", "table", "parquet", "arrow", "workbook"), 2**26
+
+
+def record_of(part: Path) -> Path | None:
+    """The record of a corpus's training split. One without sketches has none if it is too large to decode."""
+    manifest = _read_manifest(part)
+    if manifest.get("sketches"):
+        return part / TRAINED
+    return part if manifest["tokens"] <= MOST_DECODED_TOKENS else None
+
+
+def read_record(record: Path) -> Iterator[Hashes]:
+    if not record.is_dir():
+        yield from read_trained(record)
+        return
+    manifest, tokenizer = _read_manifest(record), load_tokenizer(record)
+    for entry in manifest["domains"].values():
+        if entry["train"]["tokens"]:
+            shard = Shard(record, entry["train"], manifest["dtype"])
+            yield from (sketches.hashes() for sketches in _decoded_sketches(shard, tokenizer))
+
+
+def find_trained(shards: Sequence[Shard], tokenizer: Tokenizer, records: Iterable[Path]) -> list[np.ndarray]:
+    """For each shard, which of its documents were trained on, or share too much text with one that was."""
+    sketches = [_sketches_of(shard, tokenizer) for shard in shards]
+    overlap = Overlap(Sketches.joined(sketches))
+    for record in records:
+        overlap.add(read_record(record))
+    return np.split(overlap.trained(), np.cumsum([len(own.ids) for own in sketches]))[:-1]
+
+
+def trained_files(files: Sequence[str], records: Iterable[Path]) -> list[str]:
+    """Those of these files of questions that were read for training, under any name."""
+    ids = np.array([file_id(Path(file)) for file in files], np.uint64)
+    overlap = Overlap(Sketches(ids, np.zeros(len(ids), np.int64), np.zeros(0, np.uint64)))
+    for record in records:
+        if not record.is_dir():
+            overlap.add(read_trained(record))
+    return [file for file, is_trained in zip(files, overlap.trained(), strict=True) if is_trained]
+
+
+def file_id(file: Path) -> int:
+    """The id of a file that could be a benchmark, from its bytes. For any other it is 0, which no record holds."""
+    if _format_of(file, {})[0] in _BENCHMARK_FORMATS and file.is_file() and file.stat().st_size <= _BENCHMARK_BYTES:
+        return id_of(b"file" + file.read_bytes())
+    return 0
+
+
+def ids_of(shard: Shard) -> np.ndarray | None:
+    """Each document's id, if the corpus stores them."""
+    return read_all(shard.stem.with_suffix(".ids")) if shard.is_sketched else None
+
+
+def _sketches_of(shard: Shard, tokenizer: Tokenizer) -> Sketches:
+    if shard.is_sketched and not shard.stem.name.endswith("train"):
+        return read_sketches(shard.stem)
+    decoded, ids = Sketches.joined(list(_decoded_sketches(shard, tokenizer))), ids_of(shard)
+    return decoded if ids is None else decoded._replace(ids=ids)
+
+
+def _decoded_sketches(shard: Shard, tokenizer: Tokenizer) -> Iterator[Sketches]:
+    def decoded(tokens: np.ndarray, marks: np.ndarray) -> Document:
+        text = tokenizer.decode(tokens.tolist())
+        if marks.max() < UNTRAINED:
+            return Document((Span(text, True),), "")
+        replies = Span(tokenizer.decode(tokens[marks < UNTRAINED].tolist()), True)
+        return Document((replies,), "", messages=({"role": "user", "content": text},))
+
+    documents = shard._documents()
+    while some := [decoded(*one) for one in islice(documents, _DECODED_AT_ONCE)]:
+        yield sketch(some)[0]
