@@ -52,7 +52,7 @@ def prepare(
     """
     from nexa_ds.config.nexa_section import _MAX_VOCABULARY
     from nexa_ds.corpus import prepare as corpus
-    from nexa_ds.corpus.account import _print_domains, _print_inputs, _read_inputs
+    from nexa_ds.corpus.account import _print_domains, _print_inputs, _read_inputs, print_withheld, read_withheld
     from nexa_ds.corpus.documents import Reading
     from nexa_ds.corpus.fields import Fields
     from nexa_ds.corpus.sources import _list_inputs
@@ -105,6 +105,7 @@ def prepare(
             )
         _print_inputs(_read_inputs([target]), manifest["unused_fields"], target)
         _print_domains(manifest)
+        print_withheld(read_withheld([target]), target, 0)
         print(f"Wrote {target}, with a vocabulary of {manifest['vocab_size']:,}. Next: nexa pretrain --data {whole}")
 
     with _library_call():
@@ -113,7 +114,7 @@ def prepare(
             return whole
         job = corpus.describe_job(_list_inputs(files, readers, domain_from).sources, options)
         stamps = _stamps(*(Path(given).expanduser() / name for name in ("", "tokenizer.json"))) if given else []
-        if not _write_once(target, target / "manifest.json", [job, stamps], write, overwrite):
+        if not _write_once(target, target / "tokenizer.json", [job, stamps], write, overwrite):
             doubt = " If code or files that a reader uses have changed, pass overwrite=True." * bool(readers)
             say(f"Keeping {target}, which was made from the same files and settings.{doubt}")
     return whole
@@ -131,8 +132,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Measure a run, an export or any causal model. Returns `nexa eval --json`'s object.
 
-    `data` is a corpus or raw files, and by default the corpus that the run trained on. `split` is validation or all.
-    `benchmarks` are files of multiple-choice questions.
+    `data` is a corpus or raw files, and by default the corpus that the run trained on. `split` is validation,
+    test or all. `benchmarks` are files of multiple-choice questions.
     """
     source, paths, files = _path("model", model), _paths("data", data), _paths("benchmarks", benchmarks or None)
     _check_number("seq_len", seq_len, 2)
@@ -189,8 +190,7 @@ def export(
 
         _bring_up_to_date(source)
         if _has_other_ranks():
-            kept = candidates(source) or candidates(Path(str(source).rpartition("@")[0] or source))  # RUN@STEP
-            job = [name, source.name, _stamps(*(directory / "manifest.json" for directory in kept))]
+            job = [name, source.name, _stamps(*(directory / "manifest.json" for directory in candidates(source)))]
             _write_once(target, target if kind == "gguf" else target / "model.safetensors", job, write, again=True)
         else:
             write()

@@ -19,6 +19,7 @@ from nexa_ds.model.routing import TERMS
 from nexa_ds.optim.guard import History, _guard_at, reason_to_skip, remember
 from nexa_ds.session.extensions import Scorer, _Extensions
 from nexa_ds.session.origin import StartingPoint
+from nexa_ds.session.pending import continued
 from nexa_ds.session.progress import Progress
 from nexa_ds.session.registry import _bring_up_to_date, _open_trainers
 from nexa_ds.session.request import _request
@@ -60,6 +61,7 @@ class Trainer:
         request = _request(
             config, data, out, steps, overrides, stop_after, init_from, allow_changes, time_limit, branch_from, anneal
         )
+        request = continued(request)
         self._process = _process or _Process.of_caller()  # the command passes its own, which Nexa may end or restart
         if not self._process.is_ours:  # the caller may change its directory between steps
             request = replace(request, out=request.out.absolute())
@@ -99,6 +101,9 @@ class Trainer:
         After a signal, or near the time limit, it saves and raises `Interrupted`.
         """
         with self._running() as run:
+            if run.parent_is_unscored:
+                run.parent_is_unscored = False
+                run.evaluate(0)
             # 1. Data: the global batch, which no layout changes, and then this rank's micro-batches of it.
             batch = run.next_batch()
             micro_batches = run.shaper.micro_batches(batch.chunks)
@@ -120,11 +125,12 @@ class Trainer:
                 run.roll_back(healthy)
                 self.step, self._latest = run.state.step, metrics
                 return metrics
-            # 5. Evaluate.
+            # 5. Evaluate. The best step so far is always saved.
+            ends = bool(stop) or batch.number == self.last_step
             if run.evaluation_is_due(batch.number, stop):
                 metrics |= run.evaluate(batch.number)
+                save_is_due = save_is_due or ends or run.is_best_so_far()
             # 6. Save a checkpoint, in the background unless training ends here.
-            ends = bool(stop) or batch.number == self.last_step
             if save_is_due or ends:
                 run.save(wait=ends)
             self.step, self._latest = batch.number, metrics

@@ -18,6 +18,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from nexa_ds.cli import main
+
 ROOT = Path(__file__).parent.parent
 NEXA = [sys.executable, "-m", "nexa_ds"]
 WORDS = {
@@ -91,6 +93,15 @@ def run(*command, status=0, timeout=400, env=None, **options):
 
 def nexa(*arguments, **options):
     return run(*NEXA, *arguments, **options)
+
+
+def printed_by(capsys, *arguments):
+    """Run a command in this process, and return its standard output."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as ended:
+        main(list(map(str, arguments)))
+    assert not ended.value.code
+    return capsys.readouterr().out
 
 
 def free_port():

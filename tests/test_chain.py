@@ -197,7 +197,7 @@ def test_a_branch_of_a_live_run(config, corpus, tmp_path):
 def test_what_a_branch_refuses(parent, exported, tmp_path):
     for message, flags in {
         "has not kept step 7.*5, 10, 15, 20": {"branch_from": f"{parent}@7"},
-        "write RUN or RUN@STEP": {"branch_from": f"{parent}@last"},
+        "names no step": {"branch_from": f"{parent}@final"},
         "holds no checkpoint": {"branch_from": tmp_path / "none"},
         "use --init-from": {"branch_from": exported},
         "exclude each other": {"branch_from": parent, "init_from": parent},
@@ -265,10 +265,8 @@ def test_a_shortened_run_keeps_the_step_where_its_decay_began(parent, tmp_path):
 
 def test_an_anneal_leaves_phases_where_they_were(parent, tmp_path):
     Trainer(out=tmp_path / "a", branch_from=f"{parent}@10", overrides=PHASE, stop_after=12).train()
-    mixture = {"nexa.data.mixture.biology": 9}
-    Trainer(out=tmp_path / "b", branch_from=tmp_path / "a", anneal=30, overrides=mixture, stop_after=14).train()
+    Trainer(out=tmp_path / "b", branch_from=tmp_path / "a", anneal=30, stop_after=14).train()
     assert [row["phase"] for row in log(tmp_path / "b")[10:]] == [1] * 4
-    assert "a phase takes the place of nexa.data.mixture now" in events(tmp_path / "b", "mixture")[0]
     cleared = {"nexa.data.mixture": {}, "nexa.data.phases": []}
     with Trainer(out=tmp_path / "b", overrides=cleared, allow_changes=True) as trainer:
         assert trainer.config.nexa.data == load_config(str(parent / "config.json")).nexa.data

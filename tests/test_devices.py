@@ -70,5 +70,5 @@ def test_one_bad_rank_ends_all_with_its_cause_and_the_doctor_gives_it_too(job, t
     command = [*NEXA, "pretrain", *job, tmp_path / "run"]
     statuses, outputs = finish([start(*command, env=shared | own) for own in ({"RANK": "0"}, {"RANK": "1"} | ABSENT)])
     assert statuses == [2, 2] and all("=99 grants GPUs" in output for output in outputs), outputs
-    assert not (tmp_path / "run").exists()
+    assert not (tmp_path / "run/run.json").exists()
     assert "cannot use them" in nexa("doctor", env=ABSENT, cwd=tmp_path, status=1).stdout

@@ -32,7 +32,8 @@ def test_the_printed_command_gives_the_undisturbed_run(config, corpus, tmp_path)
     command = printed_command(Trainer(out=out, overrides=WILD, allow_changes=True))
     assert kept_steps(out) == [9, 10]
     assert nexa("verify", out, status=1).stdout.splitlines()[:2] == ["step-00000009  ok", "step-00000010  DIVERGED"]
-    assert "had diverged" in (export(out, tmp_path / "model") / "README.md").read_text()
+    assert "had diverged" in (export(f"{out}@last", tmp_path / "model") / "README.md").read_text()
+    assert "| step 9 of 20," in (export(out, tmp_path / "model") / "README.md").read_text()
     assert Trainer(out=tmp_path / "branch", branch_from=out, stop_after=9).step == 9
     nexa(*command)
     assert column(out) == column(whole) and log(out, "evals")[-1] == log(whole, "evals")[-1]

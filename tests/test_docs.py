@@ -10,7 +10,7 @@ from typer.main import get_command
 from nexa_ds.cli import build_app
 from nexa_ds.config import load_config
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = [line for page in PAGES for line in page.read_text().splitlines() if line.startswith("nexa ")]
 
 

@@ -4,12 +4,16 @@ import csv
 import json
 import math
 import random
+import shutil
+from itertools import permutations
 
 import numpy as np
 import pyarrow.parquet
 import pytest
 import torch
 from helpers import WORDS, column, distinct_records, layout, log, nexa, run, sample_records, sets, write_jsonl
+from open_models import edit_config
+from prose import paper
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, GPT2Config
 
 from nexa_ds import InputError, Trainer, evaluate, prepare
@@ -86,7 +90,7 @@ def test_bits_per_byte_of_distilgpt2(tmp_path):
 
 def test_several_models_read_the_same_text(reference, gpt2, tmp_path, capsys):
     ours, theirs = _evaluations([reference, gpt2], (), "float32", None, 100)
-    assert theirs["val_bytes"] == pytest.approx(ours["val_bytes"], rel=0.04)
+    assert (theirs["val_bytes"], theirs["seq_len"]) == (ours["val_bytes"], 64)
     assert ours["val_bytes"] < evaluate(reference)["val_bytes"] / 2
     assert evaluate(reference)["bits_per_byte"] == pytest.approx(log(reference, "evals")[-1]["bits_per_byte"], abs=1e-5)
     with pytest.raises(SystemExit, match="0"):
@@ -157,9 +161,21 @@ def test_choices_keep_their_text_and_numbers_are_not_taken_for_indices(tmp_path)
 
 def test_text_that_a_model_is_not_scored_on_is_named(exported, gpt2, tmp_path, capsys):
     chats = [{"prompt": "the cell " * count, "response": "It divides."} for count in (1, 2, 40)]
-    list(_evaluations([exported, gpt2], [str(write_jsonl(tmp_path / "a.jsonl", chats))], "float32", None, None, "all"))
-    said = capsys.readouterr().err
-    assert f"1 conversation(s) are over 64 tokens for {exported}" in said
+    file = write_jsonl(tmp_path / "a.jsonl", chats)
+    ours, theirs = _evaluations([exported, gpt2], [str(file)], "float32", None, None, "all")
+    assert ours["val_bytes"] == theirs["val_bytes"] == 2 * len("It divides.")
+    assert "1 conversation(s) are over 64 tokens, and are left out for every model" in capsys.readouterr().err
+
+
+def test_a_score_depends_neither_on_the_models_own_context_nor_on_their_order(reference, exported, gpt2, tmp_path):
+    longer = shutil.copytree(exported, tmp_path / "longer")
+    (longer / "checksums.json").unlink()
+    edit_config(longer, nexa_seq_len=128)
+    file = str(write_jsonl(tmp_path / "long.jsonl", [{"text": paper(seed, 3)} for seed in range(3)]))
+    short, long = _evaluations([exported, longer], [file], "float32", None, None, "all")
+    assert short["bits_per_byte"] == long["bits_per_byte"] != evaluate(longer, file, split="all")["bits_per_byte"]
+    one, other = (list(_evaluations(own, [file], "float32", None, None, "all")) for own in permutations([gpt2, longer]))
+    assert one == other[::-1] and one[0]["val_bytes"] == one[1]["val_bytes"]
 
 
 def test_a_start_token_and_its_added_space_are_no_text(upcycled, tmp_path):

@@ -7,10 +7,10 @@ from helpers import free_port, log, nexa, run, sample_records, sets, start, stat
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from nexa_ds import evaluate
 from nexa_ds.checkpoint import export as exporting
 from nexa_ds.checkpoint.stored import open_model
 from nexa_ds.errors import InputError, NexaError
-from nexa_ds.inference.evaluation import evaluate
 from nexa_ds.model.architectures import _ARCHITECTURES
 
 
@@ -64,7 +64,7 @@ def test_eval_of_a_run_or_an_export_equals_training_s(expert_parallel, exported,
     last = log(expert_parallel, "evals")[-1]
     for result in (
         json.loads(nexa("eval", exported, "--data", corpus, "--json").stdout),
-        evaluate(expert_parallel, ()),
+        evaluate(expert_parallel),
     ):
         assert result["val_loss_by_domain"] == pytest.approx(last["val_loss_by_domain"], abs=1e-4)
         assert result["specialisation"] == pytest.approx(last["specialisation"], abs=1e-3)

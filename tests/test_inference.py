@@ -6,10 +6,9 @@ import torch
 from helpers import nexa, sample_records
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from nexa_ds import Generator, Sampling
+from nexa_ds import Generator, Sampling, evaluate
 from nexa_ds.errors import InputError
 from nexa_ds.inference import generator as generating
-from nexa_ds.inference.evaluation import evaluate
 from nexa_ds.inference.sampling import pick
 
 PROMPTS = [record["text"][: 3 + 23 * index] for index, record in enumerate(sample_records(4))]
@@ -86,5 +85,5 @@ def test_the_command(reference, tmp_path):
 
 
 def test_int8_keeps_the_loss(reference):
-    assert evaluate(reference, (), "int8")["val_loss"] == pytest.approx(evaluate(reference, ())["val_loss"], rel=0.005)
+    assert evaluate(reference, dtype="int8")["val_loss"] == pytest.approx(evaluate(reference)["val_loss"], rel=0.005)
     assert Generator(reference, "int8").generate(["The cell"], Sampling(3))[0].token_ids

@@ -148,7 +148,9 @@ def test_the_experts_and_recipe_that_a_source_gets(upcycled, raw, tmp_path):
         one, raw, tmp_path / "later", **{"nexa.model.num_experts": 6, "nexa.model.num_experts_per_tok": 3}
     )
     for made in (one, later):
-        assert (stock_logits(export(made, tmp_path / "export")) - stock_logits(dense)).abs().max() < 1e-4
+        assert (
+            stock_logits(export(made, tmp_path / "export", overwrite=True)) - stock_logits(dense)
+        ).abs().max() < 1e-4
     assert "### 1. Open model: source" in (tmp_path / "export/README.md").read_text()
     planned = json.loads(nexa("plan", "--init-from", dense, "--json").stdout)["parameters"]
     assert planned == AutoModelForCausalLM.from_pretrained(dense.with_name("export")).num_parameters()

@@ -17,12 +17,12 @@ from helpers import (
     write_jsonl,
 )
 
+from nexa_ds import Trainer
 from nexa_ds.checkpoint.restore import check_resume, state_readers
 from nexa_ds.checkpoint.store import find_damage, read_manifest, steps_to_keep
 from nexa_ds.config import parse_config
 from nexa_ds.config.nexa_section import Checkpoint
 from nexa_ds.errors import InputError
-from nexa_ds.session.origin import check_run_directory
 
 
 def copy_up_to(source, target, step):
@@ -149,4 +149,4 @@ def test_another_program_s_folder_is_left_alone(tmp_path):
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / "metrics.jsonl").write_text("theirs")
     with pytest.raises(InputError, match="would overwrite"):
-        check_run_directory(tmp_path)
+        Trainer(out=tmp_path)

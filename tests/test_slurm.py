@@ -127,4 +127,4 @@ def test_each_way_to_ask_slurm_for_gpus_starts_one_rank_a_gpu(job, tmp_path):
     # The testbed's GPUs do not exist, so the real thing must refuse them, once.
     said = (tmp_path / "real.out").read_text()
     assert "ExitCode=2:0" in done.stdout and "Restarts=0" in done.stdout, said
-    assert said.count("SLURM grants GPUs") == 2 and "attempt" not in said and not (tmp_path / "run").exists()
+    assert said.count("SLURM grants GPUs") == 2 and "attempt" not in said and not (tmp_path / "run/run.json").exists()

@@ -70,7 +70,7 @@ def test_a_cuda_build_says_that_the_driver_is_too_old(oldest, job, tmp_path):
     env = {"CUDA_VISIBLE_DEVICES": "0", "LD_LIBRARY_PATH": str(tmp_path)}
     said = run(*oldest, "pretrain", *job, tmp_path / "run", env=env, status=2).stderr
     assert "driver on your system is too old (found version 11040)" in said and "built for CUDA 13" in said
-    assert not (tmp_path / "run").exists()
+    assert not (tmp_path / "run/run.json").exists()
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from nexa_ds.checkpoint.export_sums import _write_export_sums
 from nexa_ds.checkpoint.export_target import check_holds_only_an_export, check_is_own_export, file_stamps
 from nexa_ds.checkpoint.stored import StoredModel, open_model
 from nexa_ds.checkpoint.tensors import write_tensors
+from nexa_ds.checkpoint.trained_text import records_of, write_for_export
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
 from nexa_ds.files import _drafting, publish, sync, write_json, write_text
@@ -74,6 +75,7 @@ def _write(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
     tokenizer.save(out, stored.model.max_position_embeddings)
     write_text(out / "README.md", model_card(stored))
     sync(out / "generation_config.json")
+    write_for_export(records_of(stored.path, stored.manifest), out)
     _write_export_sums(out, digest, source_record(stored))
 
 

@@ -18,6 +18,7 @@ from nexa_ds.checkpoint.export_source import (
 from nexa_ds.checkpoint.export_sums import _EXPORT_SUMS, CARD, EXPORT_FILES, changed_files, recorded_source
 from nexa_ds.checkpoint.lineage import _lineage_of
 from nexa_ds.checkpoint.stored import StoredModel
+from nexa_ds.corpus.hash_files import TRAINED
 from nexa_ds.errors import InputError
 from nexa_ds.files import is_vacant
 from nexa_ds.telemetry.logs import read_log
@@ -79,7 +80,7 @@ def check_holds_only_an_export(out: Path) -> None:
         return
     if not out.is_dir() or not (recorded_source(out) or "nexa_seq_len" in _settings(out) or _earlier_card(out)):
         raise InputError(f"{out} holds files other than an earlier export. Choose another --out.")
-    if others := [path.name for path in out.iterdir() if path.name not in (*EXPORT_FILES, _EXPORT_SUMS)]:
+    if others := [path.name for path in out.iterdir() if path.name not in (*EXPORT_FILES, _EXPORT_SUMS, TRAINED)]:
         raise InputError(
             f"{out} holds files other than an earlier export, such as {min(others)}, which would be lost. "
             "Move them, or choose another --out."

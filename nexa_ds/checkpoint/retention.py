@@ -10,6 +10,28 @@ from nexa_ds.optim.schedule import _decay_start
 _Manifest = dict[str, Any]
 
 
+def comparable_losses(manifests: Mapping[int, _Manifest], latest: _Manifest) -> dict[int, float]:
+    """The validation losses, by step, that were taken on the same text and under the same mixture as `latest`."""
+    return {
+        step: manifest["progress"]["val_loss"]
+        for step, manifest in manifests.items()
+        if manifest["progress"]["val_loss"] is not None and _conditions(manifest) == _conditions(latest)
+    }
+
+
+def _conditions(manifest: _Manifest) -> tuple[Any, ...]:
+    """What a validation loss depends on, besides the weights. Another mixture is meant to raise it for some domains."""
+    corpus, nexa = manifest["corpus"], parse_config(manifest["config"]).nexa
+    begun = [shares for first, shares in corpus.get("phases", ()) if first <= manifest["step"]]
+    sample = (
+        nexa.batch.seq_len,
+        nexa.eval.tokens_per_domain,
+        nexa.eval.max_tokens,
+        manifest.get("skipped_validation", 0),
+    )
+    return corpus["fingerprint"], list([corpus["shares"], *begun][-1]), sample
+
+
 def _indispensable(manifests: Mapping[int, _Manifest]) -> set[int]:
     """The steps before a decay, the last that is known to be healthy, and the one that a rollback would go to."""
     latest = manifests[max(manifests)]

@@ -12,13 +12,14 @@ from typing import Any
 from nexa_ds.checkpoint.direct_file import file_digest
 from nexa_ds.checkpoint.hub import _no_safetensors
 from nexa_ds.checkpoint.rank_files import _RankFiles
-from nexa_ds.checkpoint.retention import _indispensable
+from nexa_ds.checkpoint.retention import _indispensable, comparable_losses
 from nexa_ds.checkpoint.stock_settings import _model_in
 from nexa_ds.config.nexa_section import Checkpoint as Policy
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
 from nexa_ds.files import _mend, _read_checked, _write_checked, write_text
 from nexa_ds.locks import _Lease
+from nexa_ds.step_names import split_step
 
 FORMAT_VERSION = 1
 _MARK = "diverged"
@@ -65,6 +66,7 @@ def is_export(path: Path) -> bool:
 
 def candidates(path: Path) -> list[Path]:
     """List the checkpoints that `path` may mean: itself if it is one, or else its run's, newest first."""
+    path = split_step(path)[0]
     is_one = any(path.glob("rank-*.safetensors")) or (
         re.fullmatch(r"step-\d{8,}", path.name) and (path / "manifest.json").exists()
     )
@@ -88,10 +90,6 @@ def _newest_manifest(path: Path) -> dict[str, Any]:
 
 def no_model(path: Path) -> InputError:
     """Build the error for a path that holds nothing to load."""
-    if "@" in path.name and not path.exists():
-        return InputError(
-            f"{path}: @STEP is for --branch-from. Here, name the folder, as in RUN/checkpoints/step-00000100."
-        )
     if any(path.glob("pytorch_model*.bin")):
         return _no_safetensors(path)
     clash = len(path.parts) == 2 and not path.exists() and path.parent.is_dir()
@@ -179,7 +177,7 @@ def prune(run: Path, policy: Policy) -> None:
             set_aside(directory)
     if not manifests:
         return
-    val_losses = {step: manifest["progress"]["val_loss"] for step, manifest in manifests.items()}
+    val_losses = dict.fromkeys(manifests) | comparable_losses(manifests, manifests[max(manifests)])
     for step in manifests.keys() - steps_to_keep(val_losses, policy) - _indispensable(manifests):
         with contextlib.closing(_Lease(step_directory(run, step) / "manifest.json", is_shared=False)) as lease:
             if not lease.is_refused:  # one that is being read goes at a later save

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from nexa_ds.checkpoint.choice import choose
 from nexa_ds.checkpoint.export_sums import _EXPORT_SUMS, _export_damage
 from nexa_ds.checkpoint.hub import _hub_model, _hub_settings, _is_hub_name
 from nexa_ds.checkpoint.rank_files import _RankFiles
@@ -18,7 +19,6 @@ from nexa_ds.checkpoint.stock_weights import _stock_weights
 from nexa_ds.checkpoint.store import (
     _has_diverged,
     _lease,
-    _newest_first,
     find_damage,
     is_export,
     no_model,
@@ -30,11 +30,8 @@ from nexa_ds.config.nexa_section import Model
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
 from nexa_ds.errors import InputError
 from nexa_ds.files import _unmoved
-from nexa_ds.model.architectures import _MLP_NAMES
 from nexa_ds.model.build import empty_model, stock_config
 from nexa_ds.model.sizes import model_sizes
-
-EXPERT_NAMES = _MLP_NAMES  # its released name
 
 
 @dataclass(frozen=True)
@@ -68,18 +65,22 @@ class StoredModel:
 
 
 def open_model(path: Path, notify: Callable[[str], None] = print) -> StoredModel:
-    """Open a Hugging Face name or folder, a checkpoint or a run's newest intact one. It is safe during training."""
+    """Open a Hugging Face name or folder, a checkpoint, or a run's chosen step. It is safe during training."""
     if _is_hub_name(path):
         _model_in(_hub_settings(str(path)))  # an unusable model is refused before it is downloaded
         path = _hub_model(str(path), notify)
     if is_export(path):
         return _unmoved(path, lambda: _open_folder(path, notify))
-    for directory in _newest_first(path):
+    tried: set[Path] = set()
+    while choice := choose(path, tried):  # anew for each, since a run in progress prunes one as it saves the next
+        tried.add(directory := choice.directory)
         lease, files = _lease(directory), _RankFiles()
         if problems := find_damage(directory, _files=files):
             if os.path.lexists(directory):  # or the run has pruned it since
                 notify(f"{directory} is damaged ({'; '.join(problems)}), and is skipped.")
             continue
+        if choice.reason:
+            notify(choice.reason)
         if _has_diverged(directory):
             notify(f"Warning: {directory} had diverged. `nexa verify` lists a run's healthy checkpoints.")
         manifest = read_manifest(directory)

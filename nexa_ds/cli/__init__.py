@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from nexa_ds import __version__
+from nexa_ds.cli.options import Command
 from nexa_ds.errors import NexaError, from_os_error
 
 COMMANDS = (
@@ -53,7 +54,7 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     for name in COMMANDS:
-        app.command(name)(import_module(f"nexa_ds.cli.{name}").command)
+        app.command(name, cls=Command)(import_module(f"nexa_ds.cli.{name}").command)
     app.add_typer(import_module("nexa_ds.cli.task").app, name="task")
     return app
 

@@ -12,17 +12,22 @@ from nexa_ds.errors import InputError
 def command(
     model: Annotated[
         list[Path],
-        Argument(metavar="MODEL...", help="Runs, exports, or causal models by folder or Hub name.", show_default=False),
+        Argument(
+            metavar="MODEL...", help="Runs, also as RUN@STEP, or models by folder or Hub name.", show_default=False
+        ),
     ],
     data: Annotated[
         list[str] | None, Option(metavar="CORPUS_OR_FILES", help="Repeatable.  [default: the first run's corpus]")
     ] = None,
-    seq_len: Annotated[int | None, Option(min=2, help="The longest chunk.  [default: as in training]")] = None,
+    seq_len: Annotated[
+        int | None, Option(min=2, help="The longest chunk.  [default: the shortest that a model was trained at]")
+    ] = None,
     tokens_per_domain: Annotated[int | None, Option(min=1, help="Read a sample.  [default: everything]")] = None,
     dtype: Dtype = "float32",
     as_json: Json = False,
     split: Annotated[
-        Literal["validation", "all"], Option(help="all scores every document, for text that no model has seen.")
+        Literal["validation", "test", "all"],
+        Option(help="test is a data set's own test split. all is every document, even if it was trained on."),
     ] = "validation",
     benchmark: Annotated[
         list[str] | None, Option(metavar="FILE", help="Multiple-choice questions to score. Repeatable.")
@@ -35,7 +40,7 @@ def command(
     from nexa_ds.telemetry.logs import _finite
     from nexa_ds.telemetry.terminal import quiet_libraries
 
-    models = [Path(path).expanduser() for path in ([model] if isinstance(model, str | Path) else model)]
+    models = [Path(path).expanduser() for path in model]
     if file := next(filter(Path.is_file, models), None):
         raise InputError(f"{file} is a file, not a model's folder. Give --data and --benchmark once for each file.")
     quiet_libraries()
@@ -100,10 +105,12 @@ def _print_several(results: Sequence[dict[str, Any]]) -> None:
 
 
 def _scope(results: Sequence[dict[str, Any]]) -> str:
-    size, split = results[0]["val_bytes"], results[0]["split"]
-    text = f"{size:,} bytes of " * (len(results) == 1) + (
-        "the validation split" if split == "validation" else "both splits"
-    )
+    first = results[0]
+    text = "all documents" if first["split"] == "all" else f"the {first['split']} split"
+    if len(results) == 1:
+        text = f"{first['val_bytes']:,} bytes of {text}"
+    if trained := first["trained_documents"]:
+        text += f", {trained:,} of which were trained on, so this is no measure of held-out text"
     return f"On {text}. Fewer bits are better, and ± is one standard error."
 
 

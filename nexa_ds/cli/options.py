@@ -1,9 +1,11 @@
 """Flags that several commands share."""
 
+from collections import Counter
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 Config = Annotated[
     str, Option("--config", metavar="NAME_OR_FILE", help="tiny, mini, cot, ultramax, upcycle, or a file.")
@@ -20,13 +22,29 @@ Data = Annotated[
     ),
 ]
 MoreData = Annotated[list[str] | None, Argument(hidden=True, metavar="")]  # the rest of a glob that the shell expanded
-Run = Annotated[Path, Argument(metavar="RUN", help="A run directory.", show_default=False)]
+Run = Annotated[
+    Path, Argument(metavar="RUN", help="A run directory, also as RUN@STEP, @best or @last.", show_default=False)
+]
 Model = Annotated[
     Path,
-    Argument(metavar="RUN_OR_MODEL", help="A run, a checkpoint, a model's folder or Hub name.", show_default=False),
+    Argument(
+        metavar="RUN_OR_MODEL",
+        help="A run, also as RUN@STEP, @best or @last, or a model's folder or Hub name.",
+        show_default=False,
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Dtype = Annotated[Literal["auto", "float32", "bfloat16", "int8"], Option(help="The weights' format in memory.")]
+
+
+class Command(TyperCommand):
+    """Refuses a flag that takes one value and is given twice. Otherwise the last would win, unannounced."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for flag, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+            if count > 1 and not (flag.multiple or getattr(flag, "is_flag", True) or getattr(flag, "hidden", False)):
+                ctx.fail(f"{flag.opts[0]} is given {count} times, and takes one value. Leave out all but one.")
+        return super().parse_args(ctx, args)
 
 
 def all_data(data: list[str] | None, more: list[str] | None) -> tuple[str, ...]:

@@ -62,7 +62,7 @@ def command(
     from nexa_ds.planning.layout import Cluster, assess, recommend
     from nexa_ds.planning.memory import vocabulary
     from nexa_ds.planning.report import _cost_report, _data_report
-    from nexa_ds.session.init_source import _new_config, _Source
+    from nexa_ds.session.init_source import _new_config, _Source, keys_to_fit
     from nexa_ds.session.saved import _record_of
     from nexa_ds.telemetry.terminal import quiet_libraries
 
@@ -75,13 +75,17 @@ def command(
         _measured(from_run) if from_run else None,
         [*(overrides or ()), *[f"nexa.steps={steps}"] * bool(steps)],
     )
+    open_keys: list[str]
     if measured and not config and not source:
         loaded = parse_config(measured.config.model_dump(), settings, f"{from_run}/config.json")
+        open_keys = []
     else:
-        loaded = _new_config(config, settings, _Source.at(source) if source else None)
+        parent = _Source.at(source) if source else None
+        open_keys = keys_to_fit(config, settings, parent)
+        loaded = _new_config(config, settings, parent)
     report: dict[str, Any] = {}
     if texts:
-        loaded, report = _data_report(loaded, config or "upcycle", texts, source)
+        loaded, report = _data_report(loaded, config or "upcycle", texts, source, open_keys)
         if from_run and len(_record_of(from_run).get("lineage", ())) > 1:
             report["warnings"].append(
                 f"These epochs take the present mixture from step 1, whatever {from_run} began with."
@@ -112,6 +116,8 @@ def command(
     _print_cost(report, "rank" if cpu else "GPU")
     if texts:
         _print_data(report)
+    elif "nexa.steps" in open_keys:
+        print("A run stops sooner if that is over four epochs of its corpus. Pass --data to count them.\n")
     _print_layout(plan, as_is)
 
 

@@ -23,7 +23,9 @@ def command(
     ] = None,
     data: Data = None,
     out: Annotated[Path | None, Option(metavar="RUN", help="The run directory.  [default: runs/CONFIG]")] = None,
-    steps: Annotated[int | None, Option(min=1, help="The length of the schedule.")] = None,
+    steps: Annotated[
+        int | None, Option(min=1, help="The length of the schedule.  [default: the recipe's, up to four epochs]")
+    ] = None,
     stop_after: Annotated[int | None, Option(min=1, metavar="STEP", help="Save and pause after this step.")] = None,
     ranks: Annotated[
         int | None, Option(min=1, max=1024, help="Ranks to start here.  [default: one a GPU, or 1]")
@@ -58,6 +60,7 @@ def command(
     stop = StopRequest()  # before anything slow, so that no signal finds a rank unprepared
     restore_granted_devices()  # before any library starts CUDA, which reads the variable once
     from nexa_ds.cluster.supervisor import supervise
+    from nexa_ds.session import pending
     from nexa_ds.session.request import _request
     from nexa_ds.telemetry.terminal import quiet_libraries
 
@@ -67,16 +70,25 @@ def command(
         config, paths, out, steps, overrides, stop_after, init_from, allow_changes, time_limit, branch_from, anneal
     )
     place = placement()
-    if place is None:
-        request.load_config()  # a mistake is reported before the slow search for GPUs
-        gpus = _gpus()  # also with --ranks, so that unusable GPUs are reported once
-        ranks = ranks or gpus or 1
-        request.load_config(ranks).check_ranks(ranks)
-        if ranks > 1 or max_restarts:
-            arguments = sys.argv[1:] if sys.argv[1:2] == ["pretrain"] else ["pretrain", *sys.argv[1:]]
-            raise Exit(supervise(arguments, ranks, max_restarts, stopping=bool(stop.reason())))
-    elif ranks and ranks != place.size:
-        raise InputError(f"--ranks is {ranks}, but the launcher started {place.size}. Leave --ranks out.")
+    is_first = place is None or place.rank == 0
+    try:
+        whole = pending.continued(request)
+        if is_first:
+            pending.record_early(whole)
+        if place is None:
+            whole.load_config()  # a mistake is reported before the slow search for GPUs
+            gpus = _gpus()  # also with --ranks, so that unusable GPUs are reported once
+            ranks = ranks or gpus or 1
+            whole.load_config(ranks).check_ranks(ranks)
+        elif ranks and ranks != place.size:
+            raise InputError(f"--ranks is {ranks}, but the launcher started {place.size}. Leave --ranks out.")
+    except NexaError as error:
+        if is_first:
+            pending.note_early_failure(request.out, error)
+        raise
+    if place is None and ranks and (ranks > 1 or max_restarts):
+        arguments = sys.argv[1:] if sys.argv[1:2] == ["pretrain"] else ["pretrain", *sys.argv[1:]]
+        raise Exit(supervise(arguments, ranks, max_restarts, stopping=bool(stop.reason())))
     _run_rank(request, place.rank if place else 0, stop)
 
 
@@ -90,6 +102,7 @@ def _run_rank(request: "Request", rank: int, stop: "StopRequest") -> NoReturn:
     """Train in this process, and end it with the job's exit status."""
     from nexa_ds.cluster.process import _known_cause, _Process
     from nexa_ds.cluster.supervisor import leave
+    from nexa_ds.session.pending import note_early_failure
     from nexa_ds.telemetry.terminal import say
     from nexa_ds.trainer import Trainer
 
@@ -107,6 +120,8 @@ def _run_rank(request: "Request", rank: int, stop: "StopRequest") -> NoReturn:
         if trainer and isinstance(error, Interrupted):  # it has said so itself
             trainer.close()
             leave(error.exit_status)
+        if not trainer and rank == 0:
+            note_early_failure(request.out, error)
         fail(error)
     except Exception as error:  # every rank must end, and a supervisor may restart it
         cause = from_os_error(error) if isinstance(error, OSError) else _known_cause(error) or traceback.format_exc()

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from nexa_ds.cli.options import Dtype, Json, Model
+from nexa_ds.cli.options import Command, Dtype, Json, Model
 
 app = Typer(
     help=(
@@ -17,7 +17,7 @@ app = Typer(
 Name = Annotated[str, Argument(metavar="TASK", help="protein, physics, symbolic, reasoning, or FILE.py:CLASS.")]
 
 
-@app.command()
+@app.command(cls=Command)
 def make(
     name: Name,
     out: Annotated[Path, Option(metavar="FOLDER", help="Where train.jsonl and test.jsonl go.", show_default=False)],
@@ -36,7 +36,7 @@ def make(
     print(f"Wrote {train:,} training and {test:,} test examples. Next: nexa pretrain --data {out / 'train.jsonl'}")
 
 
-@app.command()
+@app.command(cls=Command)
 def score(
     name: Name,
     model: Model,

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,14 +11,14 @@ from pydantic import BaseModel, ValidationError
 
 from nexa_ds.config.deepspeed_sections import REFUSED
 from nexa_ds.config.limits import _MAX_BYTES, _MAX_DEPTH, _parse_json, _parse_yaml
-from nexa_ds.config.run import RunConfig
+from nexa_ds.config.run import RunConfig, flatten
 from nexa_ds.errors import InputError, did_you_mean
 
 _PACKAGE = Path(__file__).parent.parent
 _SHIPPED = _PACKAGE / "ds_configs" if (_PACKAGE / "ds_configs").is_dir() else _PACKAGE.parent / "ds_configs"
 _NEWEST = 2  # the version of the recipes in tiny.json and the like
 _PROBLEMS_SHOWN = 20
-_BY_DOMAIN = ("nexa.data.mixture.", "nexa.routing.experts.")
+_BY_DOMAIN = ("nexa.data.mixture.", "nexa.data.repeat.", "nexa.routing.experts.")
 
 
 def load_config(
@@ -49,6 +50,17 @@ def parse_config(settings: dict[str, Any], overrides: Sequence[str] = (), source
         raise InputError("\n".join(f"{place}: {message}" for message in problems.values())) from None
 
 
+def written_settings(source: str, overrides: Sequence[str], recipe_version: int | None) -> dict[str, Any]:
+    """The settings by dotted key, as they are written: without defaults, and not yet validated."""
+    return flatten(reduce(merge, map(_parse_override, overrides), _read(source, Path(), (), {}, recipe_version)))
+
+
+def own_keys(source: str, overrides: Sequence[str]) -> set[str]:
+    """The dotted keys that the user has set, by --set or in a file that is not a shipped one."""
+    own = _read(source, Path(), (), {}, None, skips_shipped=True)
+    return set(flatten(reduce(merge, map(_parse_override, overrides), own)))
+
+
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Deep-merge `changes` over `base` into a new dictionary."""
     merged = dict(base)
@@ -70,7 +82,12 @@ def _recipe_version_in(files: Iterable[Path]) -> int | None:
 
 
 def _read(
-    source: str, folder: Path, seen: tuple[Path, ...], base: dict[str, Any], version: int | None
+    source: str,
+    folder: Path,
+    seen: tuple[Path, ...],
+    base: dict[str, Any],
+    version: int | None,
+    skips_shipped: bool = False,
 ) -> dict[str, Any]:
     shipped = {path.stem: path for path in _SHIPPED.glob("*.json")}
     shipped |= {f"{name}-v{_NEWEST}": path for name, path in shipped.items() if "-" not in name}
@@ -81,14 +98,18 @@ def _read(
         raise InputError(f"{seen[0]} extends over the limit of {_MAX_DEPTH} configs in a row. Merge some.")
     if path.resolve() in seen:
         raise InputError(f"{path} extends itself. Make `extends` name another config.")
+    if skips_shipped and _is_shipped(path):
+        return {}
     settings, earlier = _parse_file(path), path.with_stem(f"{path.stem}-v{version}")
     if path.stem in shipped and not source.endswith(f"-v{_NEWEST}") and _is_shipped(earlier) and _is_shipped(path):
         settings = _parse_file(earlier)
     if source in shipped:
         return merge(settings, base)
     parent = settings.pop("extends", None)
-    inherited = base if parent is None else _read(str(parent), path.parent, (*seen, path.resolve()), base, version)
-    if parent is not None:
+    if parent is None:
+        return merge(base, settings)
+    inherited = _read(str(parent), path.parent, (*seen, path.resolve()), base, version, skips_shipped)
+    if not skips_shipped:
         _check_same_version(inherited, settings)
     return merge(inherited, settings)
 

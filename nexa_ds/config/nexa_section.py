@@ -130,6 +130,7 @@ class Data(Section):
     """The mixture of domains, its later phases, and the vocabulary size for raw files."""
 
     mixture: _Mixture = {}
+    repeat: _Mixture = {}  # multiplies a domain's weight, in every phase
     phases: list[Phase] = []
     vocab_size: Annotated[int, Field(ge=257, le=_MAX_VOCABULARY)] = 32_768
 

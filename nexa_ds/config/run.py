@@ -1,8 +1,11 @@
 """A whole config: DeepSpeed's keys and the `nexa` section."""
 
+from collections.abc import Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any, Self
 
-from pydantic import model_validator
+from pydantic import ValidationError, model_validator
 
 from nexa_ds.config.deepspeed_sections import DERIVED, Bf16, DataTypes, ExpertParallel, FileMonitor, Fp16, Wandb, Zero
 from nexa_ds.config.nexa_section import Nexa, Section, _Threshold
@@ -18,6 +21,7 @@ _RECIPE = (
     "nexa.reference_width",
     "nexa.data.mixture",
     "nexa.data.phases",
+    "nexa.data.repeat",
     "nexa.batch.tokens",
     "nexa.batch.seq_len",
     "nexa.optimizer",
@@ -77,6 +81,17 @@ class RunConfig(Section):
         if self.bf16.enabled is True or (self.bf16.enabled == "auto" and fast_bf16):
             return "bf16"
         return "fp16" if self.fp16.enabled == "auto" and device_type == "cuda" and not fast_bf16 else "fp32"
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """A validated copy with other values for some dotted keys."""
+        settings = self.model_dump()
+        for key, value in changes.items():
+            *sections, name = key.split(".")
+            reduce(getitem, sections, settings)[name] = value
+        try:
+            return self.model_validate(settings)
+        except ValidationError as error:
+            raise InputError(f"{error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
 
     def recipe(self) -> dict[str, Any]:
         """Return the settings that decide what is learned, by dotted key."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.dispatch.order import Position, mixture_shares
-from nexa_ds.errors import InputError
+from nexa_ds.errors import InputError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,15 @@ def _mixtures(nexa: Nexa, domains: Sequence[str], tokens: Sequence[int], known: 
 
     def shares(mixture: Mapping[str, float]) -> list[float]:
         own = {name: weight for name, weight in mixture.items() if name in domains or name not in known}
-        return mixture_shares(domains, tokens, own or dict.fromkeys(domains if mixture else (), 1.0))
+        plain = mixture_shares(domains, tokens, own or dict.fromkeys(domains if mixture else (), 1.0))
+        if not nexa.data.repeat:
+            return plain
+        weights = {name: share * nexa.data.repeat.get(name, 1) for name, share in zip(domains, plain, strict=True)}
+        return mixture_shares(domains, tokens, weights)
 
+    for name in nexa.data.repeat:
+        if name not in domains and name not in known:
+            raise InputError(f"nexa.data.repeat.{name} is not a domain of the corpus. {did_you_mean(name, domains)}")
     phases = {}
     for index, phase in enumerate(nexa.data.phases):
         try:

@@ -8,7 +8,7 @@ import sys
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -100,7 +100,7 @@ def _kernel_choices(config: RunConfig, precision: str, device: torch.device) -> 
 def _check_kernels(kernels: _KernelSet, config: RunConfig, precision: str, device: torch.device) -> str:
     """Return what is wrong with these kernels, or "". Only passes are cached, since a failure may be transient."""
     model = config.nexa.model.model_copy(update={"num_hidden_layers": 1, "initializer_range": 0.02})
-    case = {"kernels": kernels._asdict(), "model": model.model_dump(), "precision": precision}
+    case: dict[str, Any] = {"kernels": kernels._asdict(), "model": model.model_dump(), "precision": precision}
     if kernels.fusion == "blocks":  # recomputation changes a block's graphs
         case["recompute"] = config.nexa.activation_checkpointing
     passed = cache_directory() / "kernel-checks" / f"{key64(json.dumps(case), *_environment(device)):016x}.json"

@@ -49,7 +49,8 @@ def _follow(source: Path, prompts: Sequence[str], dtype: str) -> _Routing:
         _check_prompt(prompt)
         if not prompt.strip():
             raise InputError("A --prompt is empty. Give it some text.")
-    model = _Judged(source, dtype)
+    model = _Judged(source)
+    model.load(dtype)
     if (count := model.routing[1]) == 1:
         raise InputError(f"{source} is a dense model, without experts. `nexa pretrain --init-from` makes some of it.")
     assigned, start, traces = _experts_of(model.stored), model.tokenizer._start_ids, []

@@ -1,6 +1,8 @@
 """A model under evaluation. Those that Nexa can train run on packed chunks, and any other in stock `transformers`."""
 
+import gc
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,13 +12,14 @@ import torch
 from nexa_ds.batching.packing import pack
 from nexa_ds.checkpoint.hub import _hub_model, _hub_settings, _is_hub_name
 from nexa_ds.checkpoint.stock_settings import _model_in
-from nexa_ds.checkpoint.store import candidates, is_export, no_model
+from nexa_ds.checkpoint.store import is_export
+from nexa_ds.checkpoint.stored import open_model
 from nexa_ds.cluster.devices import _usable_gpus
 from nexa_ds.corpus.chunks import IGNORED, Chunk
 from nexa_ds.corpus.tokenizer import load_tokenizer
 from nexa_ds.engine.precision import has_fast_bf16
 from nexa_ds.errors import InputError
-from nexa_ds.inference.preload import preload
+from nexa_ds.inference.preload import load_on_device
 from nexa_ds.model.attention import choose_attention
 from nexa_ds.model.objective import Objective
 from nexa_ds.model.routing import ownership
@@ -28,17 +31,28 @@ _Tag = TypeVar("_Tag")
 
 
 class _Judged:
-    """`context` is the longest chunk that the model can read, and `seq_len` the default. `path` has its tokenizer."""
+    """`context` is the longest chunk that the model can read, and `seq_len` the default. `path` has its tokenizer.
+
+    The weights are read by `load`, so that several models can be described while only one is in memory.
+    """
 
     micro_tokens = 4096
+    _model: Any
+    _objective: Any
 
-    def __init__(self, source: Path, dtype: str) -> None:
-        self._model, stored = preload(source, dtype)
+    def __init__(self, source: Path) -> None:
+        self.name, self.stored = str(source), (stored := open_model(source, say))
         self.path, self.tokenizer, self.manifest = stored.path, stored.tokenizer, stored.manifest
-        self.stored, self.is_nexas = stored, stored._is_nexas
-        self.context = stored.model._longest_chunk
+        self.is_nexas, self.context = stored._is_nexas, stored.model._longest_chunk
         self.seq_len = stored.seq_len if stored._is_nexas else min(self.context, _OPEN_SEQ_LEN)
         self.routing = stored.model.num_hidden_layers, stored.model.num_experts
+
+    def unload(self) -> None:
+        self._model = self._objective = None
+        gc.collect()  # the weights are in a cycle, and would stay beside the next model's
+
+    def load(self, dtype: str) -> None:
+        self._model = load_on_device(self.stored, dtype)
         device = self._model.device
         bind, owned = choose_attention(device, self._model.dtype).bind, ownership([], {}, self.routing[1])
         self._objective = Objective(self._model, bind, owned.to(device))
@@ -73,28 +87,29 @@ class _StockJudged(_Judged):
 
     micro_tokens = 1024  # it computes all logits at once
 
-    def __init__(self, source: Path, dtype: str) -> None:
+    def __init__(self, source: Path) -> None:
+        from transformers import AutoConfig
+
+        self.name, self.path = str(source), _hub_model(str(source), say) if _is_hub_name(source) else source
+        with self._explained():
+            config = AutoConfig.from_pretrained(self.path, trust_remote_code=False).get_text_config()
+        self.tokenizer, self.manifest, self.is_nexas = load_tokenizer(self.path), {}, False
+        self.context = next(filter(None, (getattr(config, key, None) for key in _CONTEXT_KEYS)), _OPEN_SEQ_LEN)
+        self.seq_len, self.routing = min(self.context, _OPEN_SEQ_LEN), (0, 0)
+
+    def load(self, dtype: str) -> None:
         from transformers import AutoModelForCausalLM
 
+        source, device = self.name, torch.device("cuda" if _usable_gpus() else "cpu")
         if dtype == "int8":
             raise InputError(f"--dtype int8 is for models that Nexa can train, and {source} is none. Use bfloat16.")
-        device = torch.device("cuda" if _usable_gpus() else "cpu")
-        self.path = _hub_model(str(source), say) if _is_hub_name(source) else source
         is_narrow = dtype == "bfloat16" or (dtype == "auto" and has_fast_bf16(device))
         options = {"dtype": torch.bfloat16 if is_narrow else torch.float32, "output_loading_info": True}
-        try:
+        with self._explained():
             model, loading = AutoModelForCausalLM.from_pretrained(
                 self.path, use_safetensors=True, trust_remote_code=False, **options
             )
-        except Exception as error:  # transformers, safetensors and the Hub's validators share no base class
-            raise InputError(
-                f"{source} does not load as a causal language model: {str(error).strip().partition(chr(10))[0]:.200} "
-                "Nexa runs no code that comes with a model. Choose another."
-            ) from None
-        self._model, self.tokenizer, self.manifest = model.to(device).eval(), load_tokenizer(self.path), {}
-        limits = (getattr(model.config.get_text_config(), key, None) for key in _CONTEXT_KEYS)
-        self.context, self.is_nexas = next(filter(None, limits), _OPEN_SEQ_LEN), False
-        self.seq_len, self.routing = min(self.context, _OPEN_SEQ_LEN), (0, 0)
+        self._model = model.to(device).eval()
         if self._sees_ahead():
             raise InputError(
                 f"{source} reads ahead, as an encoder does, so its loss means nothing. Use a causal model."
@@ -103,6 +118,17 @@ class _StockJudged(_Judged):
             raise InputError(f"{source} lacks the weights {', '.join(missing[:3])}. Use a complete language model.")
         if self.tokenizer.size > (rows := model.get_input_embeddings().num_embeddings):
             raise InputError(f"The tokenizer of {source} has more tokens than its {rows:,} embeddings. Restore it.")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # transformers, safetensors and the Hub's validators share no base class
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"{self.name} does not load as a causal language model: {cause:.200} "
+                "Nexa runs no code that comes with a model. Choose another."
+            ) from None
 
     @torch.no_grad()
     def _sees_ahead(self) -> bool:
@@ -132,18 +158,11 @@ class _StockJudged(_Judged):
         return [(losses[index][: len(chunk.tokens)], np.zeros((0, 0, 0), int)) for index, chunk in enumerate(chunks)]
 
 
-def _check_exists(source: Path) -> None:
-    if _is_hub_name(source):
-        _hub_settings(str(source))
-    elif not is_export(source) and not candidates(source):
-        raise no_model(source)
-
-
-def _judged(source: Path, dtype: str) -> _Judged:
+def _judged(source: Path) -> _Judged:
     folder = _hub_settings(str(source)) if _is_hub_name(source) else source if is_export(source) else None
     try:
         if folder:
             _model_in(folder)
     except InputError:
-        return _StockJudged(source, dtype)
-    return _Judged(source, dtype)
+        return _StockJudged(source)
+    return _Judged(source)

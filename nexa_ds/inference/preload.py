@@ -22,13 +22,17 @@ def preload(path: Path, dtype: str) -> tuple[Any, StoredModel]:
     `auto` is bfloat16 where the hardware has it, unless the model is too small for that to save much.
     """
     _check_dtype(dtype)
-    device = torch.device("cuda" if _usable_gpus() else "cpu")
     stored = open_model(path, say)
+    return load_on_device(stored, dtype), stored
+
+
+def load_on_device(stored: StoredModel, dtype: str) -> Any:
+    device = torch.device("cuda" if _usable_gpus() else "cpu")
     if dtype == "auto":
         dtype = "bfloat16" if has_fast_bf16(device) and 4 * stored.parameters > _SMALL_BYTES else "float32"
     compute = torch.float32 if dtype == "float32" else torch.bfloat16
     model = load_stock_model(stored, compute, quantize_layer if dtype == "int8" else lambda layer: None)
-    return model.to(device), stored
+    return model.to(device)
 
 
 def _check_dtype(dtype: str) -> None:

@@ -100,5 +100,7 @@ def _checkpoints_at_most(config: RunConfig, seconds: float) -> int:
     """The latest, the one being written, milestones, the best, and the one from before the decay."""
     nexa, policy = config.nexa, config.nexa.checkpoint
     milestones, scheduled = (nexa.steps // every if every else 0 for every in (policy.milestone_every, policy.every))
+    if policy.keep_best and nexa.eval.every:  # each evaluation may find a new best
+        scheduled = max(scheduled, nexa.steps // nexa.eval.every)
     stable, timed = nexa.schedule.name == "wsd", int(seconds / 60 / policy.minutes) if policy.minutes else 0
     return min(policy.keep + 1 + policy.keep_best, scheduled + timed + 1) + milestones + stable

@@ -1,6 +1,6 @@
 """How often a run reads its text, and which model and length suit a corpus."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +10,11 @@ from nexa_ds.config.nexa_section import Batch, Nexa
 from nexa_ds.dispatch.mixture import _Mixtures
 from nexa_ds.model.sizes import model_sizes
 
-_MOST_EPOCHS = 4  # up to here, repeated text is nearly as good as new (Muennighoff et al., arXiv:2305.16264)
+MOST_EPOCHS = 4  # up to here, repeated text is nearly as good as new (Muennighoff et al., arXiv:2305.16264)
 _TOKENS_PER_PARAMETER = 20  # of the active ones (Hoffmann et al., arXiv:2203.15556)
 _SIZES = ("ultramax", "cot", "mini", "tiny")
 _NAMES_SHOWN = 5
+_ROUNDING = 1.1  # a resumed run counts what it has read in whole slots
 
 
 class _Epochs(NamedTuple):
@@ -55,22 +56,24 @@ def _epochs(
     return _Epochs(float(taken.sum()) / sum(sizes), by_domain)
 
 
-def _repetition_warning(epochs: _Epochs) -> str:
-    repeated = sorted(((count, name) for name, count in epochs.by_domain.items() if count > _MOST_EPOCHS), reverse=True)
+def _repetition_warning(epochs: _Epochs, repeat: Mapping[str, float]) -> str:
+    """Name the domains that are read too often, beyond what `repeat` asks for."""
+    limits = {name: MOST_EPOCHS * max(1, repeat.get(name, 1)) * _ROUNDING for name in epochs.by_domain}
+    repeated = sorted(((count, name) for name, count in epochs.by_domain.items() if count > limits[name]), reverse=True)
     if not repeated:
         return ""
     names = ", ".join(f"{name} {count:,.1f} times" for count, name in repeated[:_NAMES_SHOWN])
     names += f", and {len(repeated) - _NAMES_SHOWN:,} more domains" * (len(repeated) > _NAMES_SHOWN)
     lighter = ", lower their weights in the mixture" * (len(repeated) < len(epochs.by_domain))
     return (
-        f"Warning: text repeats more than {_MOST_EPOCHS} times: {names}. Past that, a model gains little and starts to "
+        f"Warning: text repeats more than {MOST_EPOCHS} times: {names}. Past that, a model gains little and starts to "
         f"memorise. Take fewer steps{lighter} or add text."
     )
 
 
 def _suggestion(nexa: Nexa, epochs: _Epochs, name: str, has_source: bool, vocab_size: int) -> _Suggestion:
     """The largest shipped model that the text can feed, at its mixture, and its steps. A given model stays."""
-    room = _tokens_by_step(nexa.batch, nexa.steps) * _MOST_EPOCHS / max(epochs.by_domain.values())
+    room = _tokens_by_step(nexa.batch, nexa.steps) * MOST_EPOCHS / max(epochs.by_domain.values())
     if not has_source:
         for name in _SIZES:
             nexa = load_config(name).nexa

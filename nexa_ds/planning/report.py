@@ -1,12 +1,11 @@
 """`nexa plan`: gather a run's layout, memory, time, disk space and epochs."""
 
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from nexa_ds.checkpoint.hub import _is_hub_name
-from nexa_ds.config import RunConfig, parse_config
+from nexa_ds.config import RunConfig
 from nexa_ds.corpus.locate import _check_tokenizer, _passing_notice, locate_corpus
 from nexa_ds.corpus.prepare import Options
 from nexa_ds.corpus.store import Corpus
@@ -16,31 +15,36 @@ from nexa_ds.errors import InputError
 from nexa_ds.model.sizes import _pays_to_compile
 from nexa_ds.planning.cost import _checkpoint_bytes, _checkpoints_at_most, _Measured, _Pace, _seconds
 from nexa_ds.planning.epochs import _epochs, _repetition_warning, _suggestion, _tokens_by_step
+from nexa_ds.planning.fitting import fitted
 from nexa_ds.planning.hardware import _Gpu
 from nexa_ds.planning.layout import _FULL_SPEED_TOKENS
+from nexa_ds.scratch import scratch_folder
+from nexa_ds.step_names import split_step
 
 
 def _data_report(
-    config: RunConfig, name: str, data: Sequence[str], source: Path | None
+    config: RunConfig, name: str, data: Sequence[str], source: Path | None, open_keys: Collection[str]
 ) -> tuple[RunConfig, dict[str, Any]]:
-    """Count the text, and return the config with its vocabulary. Raw files are prepared in a temporary folder."""
+    """Count the text, and return the config as fitted to it. Raw files are prepared in a temporary folder."""
     nexa = config.nexa
-    tokenizer = str(source if _is_hub_name(source) else source.resolve()) if source else None
-    with tempfile.TemporaryDirectory() as scratch:
-        options = Options(tokenizer=tokenizer, vocab_size=nexa.data.vocab_size)
-        corpus = Corpus(locate_corpus(data, Path(scratch), options, _passing_notice))
+    tokenizer = str(source if _is_hub_name(source) else split_step(source)[0].resolve()) if source else None
+    with scratch_folder() as scratch:
+        options = Options(tokenizer=tokenizer, vocab_size=nexa.data.vocab_size, benchmarks=tuple(nexa.eval.benchmarks))
+        corpus = Corpus(locate_corpus(data, scratch, options, _passing_notice))
         if tokenizer:
             _check_tokenizer(corpus.paths, load_tokenizer(tokenizer), source)
         vocab_size, sizes = nexa.model.vocab_size or corpus.tokenizer.size, corpus.split("train", 1).tokens
+        config = fitted(config, open_keys, corpus, bool(source))
+    nexa = config.nexa
     epochs = _epochs(nexa, _mixtures(nexa, corpus.domains, sizes), corpus.domains, sizes)
     report = {
         "corpus_tokens": sum(sizes),
         "epochs": epochs.overall,
         "epochs_by_domain": epochs.by_domain,
         "suggestion": _suggestion(nexa, epochs, name, bool(source), vocab_size)._asdict(),
-        "warnings": list(filter(None, [_repetition_warning(epochs)])),
+        "warnings": list(filter(None, [_repetition_warning(epochs, nexa.data.repeat)])),
     }
-    return parse_config(config.model_dump(), [f"nexa.model.vocab_size={vocab_size}"]), report
+    return config.updated({"nexa.model.vocab_size": vocab_size}), report
 
 
 def _cost_report(

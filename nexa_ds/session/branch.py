@@ -1,7 +1,6 @@
 """Begin a run from another's checkpoint. The branch gets its own copy, and then resumes like any run."""
 
 import json
-import os
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +19,7 @@ from nexa_ds.checkpoint.store import (
 )
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.errors import InputError
+from nexa_ds.links import link_folder
 from nexa_ds.session.progress import Progress
 from nexa_ds.session.saved import _branch_points, _parse_branch, _record_of
 from nexa_ds.telemetry import logs
@@ -50,7 +50,7 @@ def _copy_branch_point(given: str, run: Path, config: RunConfig, anneal: bool, n
             asked = read_manifest(point)
             goes_further = anneal or config.nexa.steps > asked["config"]["nexa"]["steps"]
             stable = _before_the_decay(source, asked) if goes_further and step is None else None
-            _link_folder(stable or point, draft)
+            link_folder(stable or point, draft)
             found = find_damage(draft)
         except (Damaged, FileNotFoundError) as error:  # or pruned just now
             found = [str(error)]
@@ -65,6 +65,7 @@ def _copy_branch_point(given: str, run: Path, config: RunConfig, anneal: bool, n
             notify(f"Warning: {point} had diverged. `nexa verify {source}` lists the healthy checkpoints.")
         manifest, parent = read_manifest(draft), _run_of(point)
         origin = {"sources": [str(source), str(source.resolve())], "step": manifest["step"], "run": str(parent)}
+        origin["asked_step"] = asked["step"]
         origin["parents_steps"] = manifest["config"]["nexa"]["steps"]
         accepted = _record_of(parent).get("config")
         if step is None and accepted and parse_config(accepted).recipe() != parse_config(asked["config"]).recipe():
@@ -83,7 +84,7 @@ def _check_is_branch(manifest: dict[str, Any], given: str, run: Path) -> None:
     if (
         not origin
         or not {str(source), str(source.resolve())} & set(origin["sources"])
-        or step not in (None, origin["step"])
+        or (isinstance(step, int) and step != origin["step"])
     ):
         raise InputError(
             f"{run} holds a run that did not branch from {given}. Choose another --out, or leave out --branch-from to "
@@ -118,14 +119,3 @@ def _copy_logs(parent: Path, run: Path, step: int) -> None:
     for name in ("metrics", "evals"):
         (run / f"{name}.jsonl").unlink(missing_ok=True)
         logs._extend(run, name, (row for row in logs.read_log(parent, name) if row["step"] <= step))
-
-
-def _link_folder(source: Path, target: Path) -> None:
-    """Copy a folder whose files never change: as hard links, which take no room, where the file system has them."""
-    shutil.rmtree(target, ignore_errors=True)
-    target.mkdir(parents=True)
-    for file in source.iterdir():
-        try:
-            os.link(file, target / file.name)
-        except OSError:
-            shutil.copy2(file, target / file.name)

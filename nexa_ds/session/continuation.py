@@ -105,11 +105,14 @@ def _continued(
         branch_from=manifest.get("branch_from"),
         data_names=was.get("names", []),
         lineage=_lineage_in(manifest, run),
+        fitted=manifest.get("fitted", {}),
     )
     if changes:
         notices.insert(0, ("change", f"Going on with changes: {'; '.join(changes)}"))
-    if has_new_shares or old.data.mixture != nexa.data.mixture:
+    if has_new_shares or (old.data.mixture, old.data.repeat) != (nexa.data.mixture, nexa.data.repeat):
         notices.append(("mixture", _mixture_notice(start)))
+    if old.data.phases and not nexa.data.phases:
+        notices.append(("mixture", "The earlier phases no longer apply, so this mixture holds to the end."))
     if bridge != saved.bridge:
         notices += _rate_notices(start.progress, nexa)
     if nexa.schedule.decay_steps and old.schedule.decay_fraction != nexa.schedule.decay_fraction:

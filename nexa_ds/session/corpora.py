@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.corpus.kept import _SOURCES, _extended_corpus, _note_sources, _saved_corpus
 from nexa_ds.corpus.locate import locate_corpus
 from nexa_ds.corpus.long_prompts import _count
@@ -16,7 +17,7 @@ from nexa_ds.corpus.sources import _all_files
 from nexa_ds.corpus.store import Corpus, corpus_parts, is_corpus
 from nexa_ds.corpus.tokenizer import Tokenizer
 from nexa_ds.errors import InputError
-from nexa_ds.session.branch import _link_folder
+from nexa_ds.links import link_folder
 from nexa_ds.session.request import Request
 
 _Notify = Callable[[str], None]
@@ -32,10 +33,10 @@ def _begin_with(tokenizer: Tokenizer, run: Path) -> None:
             shutil.rmtree(corpus)
 
 
-def _first_corpus(request: Request, vocab_size: int, notify: _Notify, progress: _Progress) -> list[Path]:
+def _first_corpus(request: Request, nexa: Nexa, notify: _Notify, progress: _Progress) -> list[Path]:
     """For a run without a checkpoint. With `init_from`, raw files are read with the tokenizer saved in the run."""
     home = request.out / "corpus"
-    options = Options(vocab_size=vocab_size, tokenizer=str(request.out.resolve()) if request.init_from else None)
+    options = _options(nexa, request.out if request.init_from else None)
     paths = locate_corpus(request.data, home, options, notify, progress)
     if request.data and not corpus_parts(Path(request.data[0])):
         _note_sources(paths[0], _all_files(request.data))
@@ -43,7 +44,7 @@ def _first_corpus(request: Request, vocab_size: int, notify: _Notify, progress: 
 
 
 def _next_corpus(
-    request: Request, saved: list[dict[str, Any]], vocab_size: int, notify: _Notify, progress: _Progress
+    request: Request, saved: list[dict[str, Any]], nexa: Nexa, notify: _Notify, progress: _Progress
 ) -> list[Path]:
     """For a run that goes on. `saved` describes the corpus that it last accepted, and then its checkpoint's."""
     run, tokenizer = request.out, saved[-1]["tokenizer_fingerprint"]
@@ -55,8 +56,13 @@ def _next_corpus(
         for path in dict.fromkeys([*in_use, *sorted((run / "corpus").glob("*"))])
         if is_corpus(path) and path.suffix != ".partial" and _tokenizer_of(path) == tokenizer
     ]
-    options = Options(vocab_size=vocab_size, tokenizer=str(run.resolve()))
+    options = _options(nexa, run)
     return _extended_corpus(request.data, kept, run / "corpus", options, notify, progress)
+
+
+def _options(nexa: Nexa, tokenizer: Path | None) -> Options:
+    folder = str(tokenizer.resolve()) if tokenizer else None
+    return Options(vocab_size=nexa.data.vocab_size, tokenizer=folder, benchmarks=tuple(nexa.eval.benchmarks))
 
 
 def _surveyed(paths: list[Path], seq_len: int, tokenizer: Tokenizer | None = None) -> Corpus:
@@ -84,7 +90,7 @@ def _take_parents_corpus(described: dict[str, Any], parent: Path, run: Path, is_
     """Give a branch its own copy of what its parent prepared, and describe the corpus as the branch finds it."""
     for name in (Path(path).name for path in described["paths"]):
         if is_corpus(own := parent / "corpus" / name):
-            _link_folder(own, run / "corpus" / name)
+            link_folder(own, run / "corpus" / name)
     paths = list(map(Path, described["paths"]))
     with suppress(*([] if is_needed else [InputError])):
         paths = _saved_corpus(described, parent)

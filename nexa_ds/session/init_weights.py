@@ -44,6 +44,6 @@ def _cautions(parent: StoredModel, nexa: Nexa) -> list[str]:
         cautions.append(f"Warning: nexa.batch.seq_len is past its context of {context:,}, which grows to match.")
     if nexa.optimizer.lr > _GENTLE_RATE:
         cautions.append(
-            f"Warning: a rate of {nexa.optimizer.lr:g} may erase what it knows. The config `upcycle` is gentler."
+            f"Warning: a rate of {nexa.optimizer.lr:g} may erase what it knows. Leave it unset for a gentler one."
         )
     return cautions

@@ -9,8 +9,9 @@ from typing import Any
 from nexa_ds.checkpoint.lineage import _begun, _experts_of, _lineage_of
 from nexa_ds.checkpoint.rank_files import _RankFiles
 from nexa_ds.checkpoint.restore import _recipe_changes, _resumed_state, check_resume, newest_usable
-from nexa_ds.checkpoint.store import _has_diverged, clear_unfinished, read_manifest, step_directory
-from nexa_ds.checkpoint.stored import open_model
+from nexa_ds.checkpoint.store import _has_diverged, checkpoints_of, clear_unfinished, read_manifest, step_directory
+from nexa_ds.checkpoint.stored import StoredModel, open_model
+from nexa_ds.checkpoint.trained_text import forget, records_of
 from nexa_ds.cluster.ranks import Team
 from nexa_ds.cluster.watchdog import Watchdog
 from nexa_ds.config import RunConfig, parse_config
@@ -20,7 +21,8 @@ from nexa_ds.corpus.store import Corpus
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
 from nexa_ds.errors import InputError, Interrupted
 from nexa_ds.files import _write_checked, publish, write_json
-from nexa_ds.session import branch
+from nexa_ds.planning.fitting import fitted
+from nexa_ds.session import branch, pending
 from nexa_ds.session.continuation import _continued, _fresh_start, _Notice, _with_its_stage
 from nexa_ds.session.corpora import (
     _begin_with,
@@ -31,7 +33,9 @@ from nexa_ds.session.corpora import (
     _surveyed,
     _take_parents_corpus,
 )
+from nexa_ds.session.held_out import remember_corpus
 from nexa_ds.session.init_weights import _initial_weights
+from nexa_ds.session.parent import moved_notice, names_the_same, weights_id
 from nexa_ds.session.recovery import _last_healthy, _supersede
 from nexa_ds.session.request import Request
 from nexa_ds.session.saved import _RECORD, _parse_branch, _record_of
@@ -40,14 +44,6 @@ from nexa_ds.telemetry import logs
 from nexa_ds.telemetry.recorder import Recorder
 
 NOTES = ".notes"
-
-
-def check_run_directory(run: Path) -> None:
-    """Raise if `run` holds files of the same names as a run's that Nexa did not write."""
-    ours = (run / ".lock").exists() or any(run.glob("checkpoints/step-*/rank-*.safetensors"))
-    in_the_way = ("*.jsonl", "*config.json", _RECORD, "tokenizer.json", "checkpoints")
-    if run.is_file() or (not ours and any(path for pattern in in_the_way for path in run.glob(pattern))):
-        raise InputError(f"{run} holds files that a run would overwrite. Choose another --out.")
 
 
 def clear_notes(run: Path) -> None:
@@ -68,6 +64,7 @@ def find_starting_point(
 
     All ranks call it. No checkpoint, log or setting of the run changes until every check has passed.
     """
+    to_fit = team.from_first(lambda: [] if checkpoints_of(request.out) else request.keys_to_fit())
     request, run = team.from_first(request._as_last_started), request.out
     opening = _Opening(request, team, recorder, stopping, _RankFiles())
     was_saved = team.from_first(lambda: any(event["kind"] == "checkpoint" for event in logs.read_log(run, "events")))
@@ -76,8 +73,8 @@ def find_starting_point(
         if not checkpoint and (parent := request.branch_from):
             anneals = bool(request.anneal)
             checkpoint = team.from_first(lambda: branch._copy_branch_point(parent, run, config, anneals, recorder.say))
-        start, notices = opening.go_on(checkpoint, config) if checkpoint else opening.begin(config)
-        team.from_first(lambda: opening.take_directory(start, config))
+        start, notices = opening.go_on(checkpoint, config) if checkpoint else opening.begin(config, to_fit)
+        team.from_first(lambda: opening.take_directory(start, config if checkpoint else start.config, bool(checkpoint)))
     recorder.step, recorder._steps = start.progress.step, start.config.nexa.steps
     if unchecked := [path for path, part in start.corpus._parts.items() if not part.has_checksums]:
         path = unchecked[0].parent if unchecked[0].name.startswith("part-") else unchecked[0]
@@ -99,8 +96,8 @@ class _Opening:
     stopping: Callable[[], bool]
     files: _RankFiles
 
-    def begin(self, config: RunConfig) -> tuple[StartingPoint, list[_Notice]]:
-        """Start at step 0, with fresh weights or those of `init_from`."""
+    def begin(self, config: RunConfig, to_fit: list[str]) -> tuple[StartingPoint, list[_Notice]]:
+        """Start at step 0, with fresh weights or those of `init_from`. The keys `to_fit` follow the corpus."""
         request, run, say = self.request, self.request.out, self.recorder.say
         parent = None
         if source := request.init_from:
@@ -109,13 +106,18 @@ class _Opening:
                 parent, _with_vocabulary(config, parent.tokenizer.size).nexa, source, self.team
             )
             self.team.from_first(lambda: _begin_with(parent.tokenizer, run))
-        paths = self.team.from_first(lambda: _first_corpus(request, config.nexa.data.vocab_size, say, self._check_stop))
+        paths = self.team.from_first(lambda: _first_corpus(request, config.nexa, say, self._check_stop))
         if parent:
             self.team.from_first(lambda: _check_tokenizer(paths, parent.tokenizer, source, not parent._is_nexas))
+        asked, config = config, self.team.from_first(lambda: fitted(config, to_fit, Corpus(paths), bool(parent)))
         corpus = self.team.from_first(lambda: _surveyed(paths, config.nexa.batch.seq_len))
         config = _with_vocabulary(config, corpus.tokenizer.size)
         start, notices = _fresh_start(config, corpus, _experts_of(parent) if parent else {})
-        start = replace(start, data_names=_data_names(request.data))
+        settings = flatten(config.model_dump())
+        own = {key: settings[key] for key in to_fit} or self.team.from_first(lambda: self._fitted_earlier(settings))
+        start = replace(start, data_names=_data_names(request.data), fitted=own)
+        notices += [("recipe", notice) for notice in _fitting_notices(asked, config)]
+        self.team.from_first(lambda: self._remember_anew(corpus, parent))
         if parent and source:
             origin, lineage = [str(source), str(source.resolve())], _lineage_of(parent, source)
             start = replace(start, sources={"weight": weights}, init_from=origin, lineage=lineage)
@@ -130,13 +132,15 @@ class _Opening:
         if request.allow_changes:
             notices.append(("data", f"{run} holds no checkpoint to change, so this is a new run."))
         stage = _begun("init" if parent else "pretrain", run, start.description(), 0, 0)
+        if parent:
+            stage["parent_weights"] = self.team.from_first(lambda: weights_id(parent.path))
         return replace(start, lineage=[*start.lineage, stage]), notices
 
     def go_on(self, checkpoint: Path, config: RunConfig) -> tuple[StartingPoint, list[_Notice]]:
         """Start from the run's newest checkpoint, or from an earlier one if that has diverged or decayed."""
         request, run, team = self.request, self.request.out, self.team
         manifest, is_new = read_manifest(checkpoint), checkpoint.name == branch._DRAFT
-        if (source := request.init_from) and not {str(source), str(source.resolve())} & set(manifest["init_from"]):
+        if (source := request.init_from) and not names_the_same(source, manifest["init_from"]):
             raise InputError(
                 f"{run} holds a run that did not start from {source}. Leave out --init-from, or choose another --out."
             )
@@ -146,8 +150,8 @@ class _Opening:
             config = branch._annealed(config, manifest, request.anneal)
         tokenizer = load_tokenizer(checkpoint)
         accepted = team.from_first(lambda: self._accepted(manifest, tokenizer, is_new))
-        saved, vocab_size = [accepted["corpus"], manifest["corpus"]], config.nexa.data.vocab_size
-        paths = team.from_first(lambda: _next_corpus(request, saved, vocab_size, self.recorder.say, self._check_stop))
+        saved, nexa = [accepted["corpus"], manifest["corpus"]], config.nexa
+        paths = team.from_first(lambda: _next_corpus(request, saved, nexa, self.recorder.say, self._check_stop))
         owner = _parse_branch(request.branch_from)[0] if is_new and request.branch_from else run
         if not team.from_first(lambda: _is_corpus_of(manifest, paths)):
             team.from_first(lambda: _check_tokenizer(paths, tokenizer, owner))
@@ -167,6 +171,11 @@ class _Opening:
             notices.append(("resume", f"Warning: {checkpoint.name} had diverged, and the run goes on from it."))
         names = _data_names(request.data) if request.data else accepted["corpus"].get("names", [])
         start = _with_its_stage(replace(start, data_names=names), manifest, run)
+        start = replace(
+            start, parent_has_moved=team.from_first(lambda: "" if is_new else moved_notice(request, manifest))
+        )
+        notices += [("parent", start.parent_has_moved)] if start.parent_has_moved else []
+        team.from_first(lambda: self._remember(corpus, checkpoint, manifest, is_new))
         team.gather(None)  # every rank has read the checkpoints before the first moves any
         if earlier:
             kept = team.from_first(lambda: _supersede(run, start.progress.step))
@@ -179,13 +188,34 @@ class _Opening:
         start = replace(start, sources=_resumed_state(checkpoint, manifest, team, self.files))
         return start, [*notices, ("resume", f"Resuming from step {start.progress.step}.")]
 
-    def take_directory(self, start: StartingPoint, asked: RunConfig) -> None:
+    def take_directory(self, start: StartingPoint, asked: RunConfig, goes_on: bool) -> None:
         run = self.request.out
         clear_unfinished(run)
-        logs.rewind(run, start.progress.step)
+        logs.rewind(run, start.progress.step if goes_on else -1)  # a new start evaluates step 0 again
         self._write_record(start, asked)
         write_json(run / "config.json", start.config.model_dump(mode="json"))
         start.corpus.tokenizer.save(run)
+
+    def _fitted_earlier(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """For a start from saved settings, those of them that were fitted by the job that saved them."""
+        earlier = _record_of(self.request.out).get("fitted", {})
+        return {key: value for key, value in earlier.items() if settings[key] == value}
+
+    def _remember_anew(self, corpus: Corpus, parent: StoredModel | None) -> None:
+        inherited = records_of(parent.path, parent.manifest) if parent else []
+        if parent and parent._is_nexas and not inherited:
+            self.recorder.say(
+                f"{self.request.init_from} does not record its training text, so validation may hold some."
+            )
+        forget(self.request.out)
+        remember_corpus(self.request.out, corpus, inherited, self.recorder.say)
+
+    def _remember(self, corpus: Corpus, checkpoint: Path, manifest: dict[str, Any], is_new: bool) -> None:
+        """A new branch takes over what its parent has trained on."""
+        if is_new:
+            forget(self.request.out)
+            checkpoint = step_directory(Path(manifest["branch_from"]["run"]), manifest["step"])
+        remember_corpus(self.request.out, corpus, records_of(checkpoint, manifest), self.recorder.say)
 
     def _accepted(self, manifest: dict[str, Any], tokenizer: Tokenizer, is_new: bool) -> dict[str, Any]:
         """The settings and corpus that need no --allow-changes. Also puts the tokenizer where raw files find it."""
@@ -205,8 +235,9 @@ class _Opening:
         return step_directory(run, step)
 
     def _write_record(self, start: StartingPoint, asked: RunConfig) -> None:
-        run = self.request.out
-        _write_checked(run / _RECORD, start.description(run) | {"request": self.request._to_record(asked)})
+        run, request = self.request.out, self.request.sources() | {"config": asked.model_dump(mode="json")}
+        _write_checked(run / _RECORD, start.description(run) | {"request": request})
+        pending.settle(run)
 
     def _check_stop(self, done: int, total: int) -> None:
         if self.stopping():
@@ -223,6 +254,18 @@ def _earlier_checkpoint(
     is_longer = config.nexa.steps > manifest["config"]["nexa"]["steps"]
     stable = branch._before_the_decay(run, manifest) if is_longer else None
     return stable, f"The run had finished at step {manifest['step']}, so the longer one goes on from before the decay."
+
+
+def _fitting_notices(asked: RunConfig, config: RunConfig) -> list[str]:
+    old, new, notices = asked.nexa, config.nexa, []
+    if new.batch.seq_len != old.batch.seq_len:
+        notices.append(f"nexa.batch.seq_len is {new.batch.seq_len:,}, to hold the conversations.")
+    if new.steps != old.steps:
+        notices.append(
+            f"The run takes {new.steps:,} steps in place of the recipe's {old.steps:,}, to fit the corpus. "
+            "--steps sets another length."
+        )
+    return notices
 
 
 def _describe(corpus: Corpus) -> dict[str, Any]:
@@ -258,7 +301,4 @@ def _with_vocabulary(config: RunConfig, tokens: int) -> RunConfig:
         raise InputError(
             f"nexa.model.vocab_size is {size}, but the corpus's tokenizer has {tokens} tokens. Leave it unset."
         )
-    return parse_config(config.model_dump(), [f"nexa.model.vocab_size={size}"])
-
-
-Origin, find_origin = StartingPoint, find_starting_point  # their released names
+    return config.updated({"nexa.model.vocab_size": size})

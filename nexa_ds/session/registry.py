@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nexa_ds.step_names import split_step
 from nexa_ds.telemetry.terminal import say
 
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ _open_trainers: dict[Path, "Trainer"] = {}  # by resolved run directory
 
 def _bring_up_to_date(run: Path) -> None:
     """Before `run` is read from disk, have its open Trainer save. If it cannot, say which step will be read."""
-    trainer = _open_trainers.get(run.resolve())
+    trainer = _open_trainers.get(split_step(run)[0].resolve())
     if not trainer or not (parts := trainer._run):
         return
     if parts.opened.world.team.size == 1 and not trainer._in_call:  # other ranks may not be making this call

@@ -12,8 +12,9 @@ from nexa_ds.checkpoint.hub import _is_hub_name
 from nexa_ds.checkpoint.store import _newest_manifest, checkpoints_of
 from nexa_ds.config import RunConfig
 from nexa_ds.config.loading import _recipe_version_in
+from nexa_ds.corpus.sources import _named
 from nexa_ds.errors import InputError, require
-from nexa_ds.session.init_source import _new_config, _Source
+from nexa_ds.session.init_source import _new_config, _Source, keys_to_fit
 from nexa_ds.session.saved import _branch_points, _inherited_config, _parse_branch, _record_of
 
 
@@ -38,7 +39,7 @@ class Request:
         """
         own = list(checkpoints_of(self.out).values())[::-1]
         if self.config is None and (saved := self._saved_settings(own)):
-            return _with_monitors(_inherited_config(saved, self.overrides, ranks))
+            return _with_monitors(_inherited_config(saved, self.overrides, ranks, bool(self.branch_from and not own)))
         points = _branch_points(self.branch_from) if self.branch_from and not own else own
         version = _recipe_version_in([*(point / "manifest.json" for point in points), self.out / "config.json"])
         was_fine_tuned = points and _newest_manifest(points[0]).get("init_from")
@@ -47,7 +48,19 @@ class Request:
             source: _Source | None = _Source.continuing(self.out if own else points[0])
         else:
             source = _Source.at(self.init_from) if self.init_from else None
-        return _with_monitors(_new_config(self.config, self.overrides, source, version))
+        fitted = next(filter(None, map(_newest_manifest, points)), {}).get("fitted", {}) if points else None
+        return _with_monitors(_new_config(self.config, self.overrides, source, version, fitted))
+
+    @property
+    def names_a_run(self) -> bool:
+        """False for the short form of the command, which goes on with whatever `out` holds."""
+        return bool(self.config or self.data or self.init_from or self.branch_from)
+
+    def keys_to_fit(self) -> list[str]:
+        """For a new run, the keys that are left to follow its corpus. Saved settings have been fitted already."""
+        if self._earlier_request():
+            return []
+        return keys_to_fit(self.config, self.overrides, None)
 
     def _saved_settings(self, own: list[Path]) -> dict[str, Any] | None:
         if own:
@@ -58,7 +71,7 @@ class Request:
 
     def _earlier_request(self) -> dict[str, Any]:
         """What a run was started with that has saved no checkpoint yet, if this request names nothing of its own."""
-        if self.config or self.data or self.init_from or self.branch_from or checkpoints_of(self.out):
+        if self.names_a_run or checkpoints_of(self.out):
             return {}
         return _record_of(self.out).get("request", {})
 
@@ -69,11 +82,11 @@ class Request:
         data, branch_from, anneal = tuple(earlier["data"]), earlier["branch_from"], earlier["anneal"]
         return replace(self, data=data, init_from=source, branch_from=branch_from, anneal=anneal)
 
-    def _to_record(self, config: RunConfig) -> dict[str, Any]:
+    def sources(self) -> dict[str, Any]:
+        """Where its text and weights come from, as they would be named from any working directory."""
         source = self.init_from
         return {
-            "config": config.model_dump(mode="json"),
-            "data": [os.path.abspath(given) for given in self.data],
+            "data": list(map(_absolute_input, self.data)),
             "init_from": source and (str(source) if _is_hub_name(source) else os.path.abspath(source)),
             "branch_from": self.branch_from and os.path.abspath(self.branch_from),
             "anneal": self.anneal,
@@ -128,6 +141,11 @@ def _check_branch(branch_from: object, anneal: int | None, init_from: object, ou
         raise InputError(f"--branch-from and --out both name {out}. A branch needs its own --out.")
     if anneal and (clash := [one for one in settings if one.startswith(("nexa.steps", "nexa.schedule"))]):
         raise InputError(f"--anneal sets the run's length and schedule, so {clash[0]} cannot hold. Leave one out.")
+
+
+def _absolute_input(given: str) -> str:
+    name, path = _named(given)
+    return f"{name}={os.path.abspath(os.path.expanduser(path))}" if name else os.path.abspath(path)
 
 
 def _with_monitors(config: RunConfig) -> RunConfig:

@@ -14,10 +14,12 @@ import torch
 
 from nexa_ds.batching.packing import MicroBatch, pack
 from nexa_ds.batching.schedules import step_sizes
+from nexa_ds.checkpoint.choice import intact_manifests
 from nexa_ds.checkpoint.rank_files import _RankFiles
 from nexa_ds.checkpoint.restore import _resumed_state
+from nexa_ds.checkpoint.retention import comparable_losses
 from nexa_ds.checkpoint.saver import Saver
-from nexa_ds.checkpoint.store import _mark_diverged, read_manifest
+from nexa_ds.checkpoint.store import _mark_diverged, checkpoints_of, read_manifest
 from nexa_ds.checkpoint.tensors import RangeReader
 from nexa_ds.cluster.ranks import Team
 from nexa_ds.cluster.stopping import Stop
@@ -41,6 +43,7 @@ from nexa_ds.session.startup import _check_kernels, _check_memory, _OpenRun
 from nexa_ds.session.steering import Steering
 from nexa_ds.session.summary import _run_epochs, run_summary
 from nexa_ds.session.validation import _Validation
+from nexa_ds.telemetry.logs import read_log
 from nexa_ds.telemetry.profiling import profiled
 
 
@@ -68,7 +71,6 @@ class _Run:
 
         self._resources = resources
         self._open_dataloader()
-        validation = corpus.split("validation", nexa.batch.seq_len)
         self._validation = _Validation(opened)
 
         owned, kernels = ownership(corpus.domains, start.experts, nexa.model.num_experts), _check_kernels(opened)
@@ -79,14 +81,20 @@ class _Run:
 
         recorder.monitor = resources.enter_context(closing(Monitors(config, opened.out))).write
         saving, description = Team("saving"), start.description(opened.out) | {"shapes": self.engine.shapes}
+        description["skipped_validation"] = self._validation.skipped
         self.saver = Saver(
             opened.out, nexa.checkpoint, saving, corpus.tokenizer, description, self.state.step, self._report_save
         )
-        unvalidated = [name for name, slots in zip(corpus.domains, validation.slots, strict=True) if not slots]
+        unvalidated = self._validation.unvalidated
+        self.parent_is_unscored = (
+            bool(start.init_from)
+            and not self.state.step
+            and world.team.from_first(lambda: not any(read_log(opened.out, "evals")))
+        )
         facts = {"launched": opened.process.stop._started, "ranks": world.team.size, "device": world.device.type}
         facts |= {"compiled": self.engine._compiled}
         recorder.event("start", run_summary(start, world, self.engine, opened.precision, unvalidated), None, **facts)
-        if warning := _repetition_warning(_run_epochs(start)):
+        if warning := _repetition_warning(_run_epochs(start), nexa.data.repeat):
             recorder.event("data", warning)
         keeps_pages = opened.process.keep_freed_pages(world.device, resources)
         self.steering = Steering(config, world, cluster, opened.precision, self.feed, recorder)
@@ -205,6 +213,20 @@ class _Run:
         self._recorder.event("evaluation", f"Evaluated step {step} in {seconds:.1f} s", seconds=round(seconds, 3))
         self.steering.restart_clock()
         return evaluation
+
+    def is_best_so_far(self) -> bool:
+        """Whether the step that was just evaluated is better than every checkpoint, and so must become one."""
+        loss, step = self.state.val_loss, self.state.step
+        if loss is None or not self._nexa.checkpoint.keep_best:
+            return False
+        self.saver.finish()
+        own = self.saver._description | {"step": step}
+
+        def beats_all() -> bool:
+            kept = intact_manifests(checkpoints_of(self.opened.out).values())
+            return loss < min(comparable_losses(kept, own).values(), default=math.inf)
+
+        return self.opened.world.team.from_first(beats_all)
 
     def save(self, wait: bool = False) -> None:
         """Start writing a checkpoint of the current state, unless it is saved already."""

@@ -36,6 +36,8 @@ class StartingPoint:
     branch_from: dict[str, Any] | None = None
     data_names: list[str] = field(default_factory=list)  # of --data, without their folders
     lineage: list[dict[str, Any]] = field(default_factory=list)
+    fitted: dict[str, Any] = field(default_factory=dict)  # the settings that followed the corpus and the parent
+    parent_has_moved: str = ""  # a notice, if the name that the run began from now means other weights
 
     @property
     def _mixtures(self) -> _Mixtures:
@@ -61,4 +63,5 @@ class StartingPoint:
             "init_from": self.init_from,
             "branch_from": self.branch_from,
             "lineage": self.lineage,
+            "fitted": self.fitted,
         }

@@ -13,16 +13,17 @@ from nexa_ds.cluster.watchdog import Watchdog
 from nexa_ds.config import RunConfig
 from nexa_ds.engine.kernel_choice import _choose_kernels, _KernelChoice
 from nexa_ds.engine.precision import DTYPES, choose_precision, has_fast_bf16
-from nexa_ds.errors import NexaError
+from nexa_ds.errors import InputError, NexaError
 from nexa_ds.files import exclusive
 from nexa_ds.planning.layout import Cluster, advice, assess
-from nexa_ds.session.origin import NOTES, StartingPoint, check_run_directory, clear_notes, find_starting_point
+from nexa_ds.session import pending
+from nexa_ds.session.ending import verdict
+from nexa_ds.session.origin import NOTES, StartingPoint, clear_notes, find_starting_point
 from nexa_ds.session.progress import Progress
 from nexa_ds.session.request import Request
 from nexa_ds.telemetry import logs
 from nexa_ds.telemetry.probes import device_bytes
 from nexa_ds.telemetry.recorder import Recorder
-from nexa_ds.telemetry.run_state import _START_ERROR
 from nexa_ds.telemetry.terminal import say
 
 _LOCK_PATIENCE_SECONDS = 3.0  # a job that was just killed may still be dying
@@ -48,15 +49,15 @@ def _open_run(request: Request, config: RunConfig, world: World, process: _Proce
     out, team, nexa = request.out, world.team, config.nexa
     precision = choose_precision(config, world.device.type, all(team.gather(has_fast_bf16(world.device))))
     recorder = resources.enter_context(closing(Recorder(out, nexa.steps, team.is_first)))
-    team.from_first(lambda: check_run_directory(out))
+    team.from_first(lambda: pending.check_run_directory(request))
     team.from_first(lambda: resources.enter_context(exclusive(out, _LOCK_PATIENCE_SECONDS)))
+    team.from_first(lambda: pending.record(request))
     process.stop.set_time_limit(nexa.time_limit_minutes, ask_slurm=team.is_first)
     team.from_first(lambda: clear_notes(out))
 
     def note_start_error(_: object, error: BaseException | None, __: object) -> None:
-        if error and team.is_first:
-            with suppress(OSError):  # the logs stay as they were, and the dashboard finds the cause here
-                (out / _START_ERROR).write_text(_cause(error), "utf-8", "backslashreplace")
+        if error and team.is_first:  # the logs stay as they were
+            pending.note_failure(out, _cause(error), isinstance(error, InputError))
 
     resources.push(note_start_error)
 
@@ -107,13 +108,16 @@ def _announce_end(run: _OpenRun, state: Progress, stop: Stop = Stop.NONE) -> str
         kind, message = "pause", f"Paused and saved at step {step} of {steps}. Resume without --stop-after."
     elif worse:
         kind, message = "done", f"Finished at step {step}. Warning: the run ends worse than it began: {worse}. "
-        message += (
-            f"Try a lower nexa.optimizer.lr or fewer epochs, from a checkpoint that `nexa verify {run.out}` lists."
-        )
+        message += "Try a lower nexa.optimizer.lr, or fewer steps."
     else:
-        kind, message = "done", f"Finished at step {step}. Next: nexa export {run.out} --out MODEL"
+        kind, message = "done", f"Finished at step {step}."
     if state.health.has_diverged:
         message += f" Warning: it has diverged, and was last healthy at step {state.health.healthy_step}."
+    if kind != "stop":
+        lines = run.world.team.from_first(lambda: verdict(run.out, bool(run.start.init_from)))
+        message = "\n".join([message, *lines, *filter(None, [run.start.parent_has_moved])])
+    if kind == "done" and not worse:
+        message += f"\nNext: nexa export {run.out} --out MODEL"
     run.recorder.close()
     run.recorder.event(kind, message)
     return message

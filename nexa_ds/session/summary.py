@@ -53,7 +53,9 @@ def run_summary(origin: StartingPoint, world: World, engine: Engine, precision: 
     if origin.progress.lowered_lr:
         lines["rollbacks"] = f"{origin.progress.rollbacks} so far; the peak rate is now {origin.progress.lowered_lr:g}"
     if unvalidated:
-        lines["notice"] = f"too few documents to hold one out for validation in: {', '.join(unvalidated[:8])}"
+        lines["notice"] = (
+            f"too little text, or too much alike, to hold some out for validation in: {', '.join(unvalidated[:8])}"
+        )
     for group in (config.expert_parallel.autoep_size, nexa.sequence_parallel):
         if world.device.type == "cuda" and world.local_size % group:
             lines["warning"] = (

@@ -14,6 +14,8 @@ from nexa_ds.dispatch.order import validation_chunks
 from nexa_ds.errors import InputError
 from nexa_ds.inference.bits import _bits_per_byte, _TextSizes
 from nexa_ds.inference.multiple_choice import _Exam
+from nexa_ds.keys import key64
+from nexa_ds.session.held_out import check_benchmarks, skip_trained_validation
 from nexa_ds.session.startup import _OpenRun
 from nexa_ds.telemetry import logs
 
@@ -27,7 +29,10 @@ class _Validation:
     def __init__(self, opened: _OpenRun) -> None:
         self._opened, self._corpus = opened, opened.start.corpus
         with opened.watchdog.paused():
-            self._chunks, self._exams = opened.world.team.from_first(self._read)
+            self._chunks, self._exams, self.skipped = opened.world.team.from_first(self._read)
+        self._sample = f"{key64(*(chunk.labels.tobytes() for chunk in self._chunks)):016x}"
+        present = {chunk.domain for chunk in self._chunks}
+        self.unvalidated = [name for index, name in enumerate(self._corpus.domains) if index not in present]
 
     def measure(self, run: "_Run") -> dict[str, Any]:
         """The fields of a line in evals.jsonl."""
@@ -42,6 +47,7 @@ class _Validation:
             sums = run.engine.evaluate(run.packed(run.shaper.micro_batches(self._chunks), training=False))
         total = self._opened.world.team._sum(torch.from_numpy(text[:-1])).numpy()
         evaluation = sums.evaluation(domains) | _bits_per_byte(total, domains)
+        evaluation["sample"] = self._sample
         for exam in self._exams:
             evaluation.setdefault("benchmarks", {})[exam.name] = exam.grade(_log_likelihoods(run, exam.chunks))
         return evaluation
@@ -50,11 +56,12 @@ class _Validation:
     def _sizes(self) -> _TextSizes:
         return _TextSizes(self._corpus.tokenizer)
 
-    def _read(self) -> tuple[list[Chunk], list[_Exam]]:
+    def _read(self) -> tuple[list[Chunk], list[_Exam], int]:
         start, recorder, corpus = self._opened.start, self._opened.recorder, self._corpus
         nexa = start.config.nexa
         try:
             benchmarks = _read_benchmarks(nexa.eval.benchmarks, recorder.say)
+            check_benchmarks(self._opened.out, nexa.eval.benchmarks)
             exams = [_Exam(name, own, corpus.tokenizer, nexa.batch.seq_len) for name, own in benchmarks.items()]
         except InputError as error:
             raise InputError(f"{error} To train without benchmarks, pass --set 'nexa.eval.benchmarks=[]'.") from None
@@ -66,12 +73,16 @@ class _Validation:
                 )
             exam.warn(lambda message: recorder.event("data", message))
         keys = [start.reading.histories[name].groups[0].key for name in corpus.domains]
+        skipped, total = skip_trained_validation(self._opened.out, corpus)
+        if skipped:
+            message = f"{skipped:,} of the {total:,} validation documents share text with what this run or its parent "
+            recorder.event("data", message + "trains on, so evaluations leave them out.")
         split = corpus.split("validation", nexa.batch.seq_len)
         if (tokens := nexa.eval._sample_tokens(sum(map(bool, split.slots)))) < min(
             nexa.eval.tokens_per_domain, max(split.tokens)
         ):
             recorder.say(f"Evaluations read {tokens:,} tokens of each domain, to stay within nexa.eval.max_tokens.")
-        return validation_chunks(split, tokens, keys), exams
+        return validation_chunks(split, tokens, keys), exams, skipped
 
 
 def _log_likelihoods(run: "_Run", chunks: Sequence[Chunk]) -> list[float]:
