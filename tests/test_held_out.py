@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -170,3 +171,20 @@ def test_a_benchmark_is_never_both_trained_on_and_scored(config, tmp_path):
     Trainer(config, [folder, folder / "quiz.jsonl"], tmp_path / "taught", 1).train()
     with pytest.raises(InputError, match="was trained on the benchmark"):
         evaluate(tmp_path / "taught", benchmarks=write_jsonl(tmp_path / "renamed.jsonl", QUIZ))
+
+
+@pytest.mark.parametrize("questions", [QUIZ[::-1], QUIZ[:4]], ids=["reordered", "in part"])
+def test_a_trained_benchmark_is_known_by_its_questions(questions, config, corpus, tmp_path):
+    Trainer(config, write_jsonl(tmp_path / "quiz.jsonl", QUIZ * 3), tmp_path / "run", 1).train()
+    rows = "".join(f"{one['question']},this,that,{'AB'[one['answer']]}\n" for one in questions)
+    (tmp_path / "other.csv").write_text(f"question,A,B,answer\n{rows}")
+    with pytest.raises(InputError, match="was trained on the benchmark"):
+        evaluate(tmp_path / "run", corpus, benchmarks=[tmp_path / "other.csv"])
+
+
+def test_a_copy_with_line_numbers_is_trained_text(studied, tmp_path):
+    def numbered(text):
+        return "".join(f"{number:3} {line}\n" for number, line in enumerate(textwrap.wrap(text, 60), 1))
+
+    folder = write(tmp_path, {f"review/{seed}.txt": numbered(paper(seed)) for seed in range(12)})
+    assert evaluate(studied / "run", folder / "review", split="all")["trained_documents"] >= 12

@@ -187,3 +187,19 @@ def test_the_short_form_goes_on_with_a_request_that_was_stopped_while_it_prepare
     assert (saved["step"], saved["corpus"]["domains"], saved["init_from"][1]) == (2, ["art", "law"], str(source))
     shutil.rmtree(source)
     assert Trainer(out=run).done
+
+
+def test_correcting_only_the_data_does_not_start_another_model(config, corpus, tmp_path):
+    with pytest.raises(InputError, match="typo"):
+        Trainer(config, tmp_path / "typo", tmp_path / "run", 2)
+    with pytest.raises(InputError, match="--config .* --set nexa.steps=2, which this command leaves out"):
+        Trainer(data=corpus, out=tmp_path / "run")
+    assert Trainer(config, corpus, tmp_path / "run", 2).train()["step"] == 2
+
+
+def test_a_folder_of_papers_is_not_made_a_run(config, corpus, tmp_path):
+    for name in ("a.txt", "b.md"):
+        (tmp_path / name).write_text("A paper.")
+    with pytest.raises(InputError, match="is a folder of data"):
+        Trainer(config, corpus, tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.txt", "b.md"]

@@ -31,6 +31,8 @@ def choose(given: Path, unusable: Collection[Path] = ()) -> Choice | None:
     if isinstance(step, int):
         kept = checkpoints_of(run) or {read_manifest(run)["step"]: run}
         if step not in kept:
+            for aside in run.glob(f"superseded/*/checkpoints/step-{step:08d}"):
+                raise InputError(f"Step {step} of {run} was superseded. Name {aside.parents[1]}@{step}.")
             raise InputError(f"{run} has not kept step {step}. Name one that it has: {', '.join(map(str, kept))}.")
         return None if kept[step] in unusable else Choice(kept[step])
     if step == "last":
@@ -40,15 +42,17 @@ def choose(given: Path, unusable: Collection[Path] = ()) -> Choice | None:
     losses = comparable_losses(manifests, manifests[max(manifests)]) if manifests else {}
     best = min(losses, key=lambda own: (losses[own], -own), default=None)
     places = checkpoints_of(run) or dict.fromkeys(manifests, run)
+    others = [own for own in manifests if own not in losses and manifests[own]["progress"]["val_loss"] is not None]
+    scope = f" Steps up to {max(others)} were scored in another way, and are not compared." if others else ""
     if step == "best":
         if best is None:
             raise InputError(f"No checkpoint of {run} has a validation loss, so none is the best. Name {run}@last.")
-        return Choice(places[best])
+        return Choice(places[best], scope.strip())
     if best is not None and (latest := _latest_loss(run, manifests)) > _CLEARLY_WORSE * losses[best]:
         return Choice(
             places[best],
             f"{run} means step {best}, its best: validation loss was {losses[best]:.3f} there, and has risen to "
-            f"{latest:.3f} by step {max(manifests)}. {run}@last names the last step.",
+            f"{latest:.3f} by step {max(manifests)}. {run}@last names the last step.{scope}",
         )
     if healthy[0] != found[0]:
         reason = f"{run} means step {max(manifests, default='?')}, its last healthy one: the run then diverged."

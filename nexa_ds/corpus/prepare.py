@@ -25,12 +25,12 @@ from nexa_ds.corpus.filters import _Screen
 from nexa_ds.corpus.manifest import _TOKENIZER_FILES, _tokenizer_sums
 from nexa_ds.corpus.matching import _RECORD, _encoding_fingerprint
 from nexa_ds.corpus.parts import reconcile
+from nexa_ds.corpus.questions import question_ids
 from nexa_ds.corpus.settling import settle
 from nexa_ds.corpus.sketches import sketch
 from nexa_ds.corpus.sources import Source, _all_files, _list_inputs, _Reader
 from nexa_ds.corpus.store import FORMAT_VERSION, Shard
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
-from nexa_ds.corpus.trained import file_id
 from nexa_ds.corpus.workers import _in_order
 from nexa_ds.corpus.writer import SPLITS, ShardWriter, _is_intact
 from nexa_ds.errors import InputError
@@ -99,8 +99,13 @@ def prepare(
         )
     listing = _list_inputs(inputs, readers, options.domain_from)
     sources = [one for one in listing.sources if _only is None or one.path in _only]
-    benchmarks = {file_id(Path(file)) for file in _all_files(options.benchmarks + options.decontaminate)} - {0}
-    for source in [one for one in sources if benchmarks and file_id(one.path) in benchmarks]:
+    questions = {
+        one for file in _all_files(options.benchmarks + options.decontaminate) for one in question_ids(Path(file))
+    }
+    benchmarks = [one for one in sources if questions and (own := question_ids(one.path)) and own <= questions]
+    if benchmarks and benchmarks == sources and _only is None:
+        raise InputError(f"{sources[0].path} is named both as data and as a benchmark. Train on other text.")
+    for source in benchmarks:
         notify(f"Left out {source.path}: it is a benchmark, which is never trained on.")
         listing.left_out.append((source.path, "it is a benchmark, which is never trained on"))
         sources.remove(source)

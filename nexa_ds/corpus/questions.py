@@ -14,6 +14,7 @@ from nexa_ds.corpus.prompt_parts import _choices
 from nexa_ds.corpus.readers import read_records
 from nexa_ds.corpus.record_fields import _PASSAGE, _as_words, _lookup, _Record, field_key
 from nexa_ds.corpus.records import Broken
+from nexa_ds.corpus.sketches import id_of
 from nexa_ds.corpus.sources import Source, find_sources
 from nexa_ds.corpus.streams import open_bytes
 from nexa_ds.errors import InputError
@@ -23,6 +24,7 @@ _ANSWER = ("answer", "answer_index", "answer_key", "answerkey", "correct_answer"
 _NUMBERED_CHOICE = re.compile(r"(choice|option)_?([a-z]|\d\d?)")
 _FORMATS = ("json", "table", "parquet", "arrow", "workbook")
 _MAX_QUESTION_CHARS = 2**20
+_MAX_BENCHMARK_BYTES = 2**26
 _RECORDS_JUDGED = 200
 
 
@@ -79,6 +81,16 @@ def is_benchmark(source: Source) -> bool:
     except (InputError, ValueError, TypeError):  # a fault is reported when the file is read as data
         return False
     return count > 0
+
+
+def question_ids(file: Path) -> set[int]:
+    """An id for each question of a file that could be a benchmark. Any other file has none."""
+    ids = set()
+    if _format_of(file, {})[0] in _FORMATS and file.is_file() and file.stat().st_size <= _MAX_BENCHMARK_BYTES:
+        with suppress(InputError):
+            for draft in _drafts(file, lambda text: None):
+                ids.add(id_of("\n".join([*draft.prompt.split(), *sorted(draft.choices)]).encode("utf-8", "replace")))
+    return ids
 
 
 def _has_question_column(path: Path) -> bool:

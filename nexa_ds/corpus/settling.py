@@ -11,10 +11,10 @@ import numpy as np
 from nexa_ds.corpus.account import WITHHELD
 from nexa_ds.corpus.hash_files import TRAINED, write_numbers, write_sketches, write_trained
 from nexa_ds.corpus.holdout import Fate, decide, remainder_of
+from nexa_ds.corpus.questions import question_ids
 from nexa_ds.corpus.shard_files import Documents, DraftShard
 from nexa_ds.corpus.sketches import Hashes, Sketches, limit_for
 from nexa_ds.corpus.tokenizer import Tokenizer
-from nexa_ds.corpus.trained import file_id
 from nexa_ds.corpus.writer import ShardWriter
 from nexa_ds.files import sync
 from nexa_ds.links import link_or_copy
@@ -131,8 +131,8 @@ def _trained(fates: Sequence[Fate], writer: ShardWriter) -> Iterator[Hashes]:
             yield Hashes(fate.shard.rows["id"][list(fate.cuts)])
             yield from (remainder_of(cut).hashes() for cut in fate.cuts.values())
             files |= set(np.unique(fate.shard.rows["file"][~fate.is_held]).tolist())
-    ids = {file_id(Path(name)) for name in set(map(writer.file_name, files))}
-    yield Hashes(np.array(sorted(ids - {0}), np.uint64))
+    for name in sorted(set(map(writer.file_name, files))):
+        yield Hashes(np.array(sorted(question_ids(Path(name))), np.uint64))
 
 
 def _withheld(fate: Fate, writer: ShardWriter, tokenizer: Tokenizer) -> Iterable[dict[str, Any]]:

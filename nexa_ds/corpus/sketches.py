@@ -21,7 +21,7 @@ _WINDOW = 8
 _KEPT_SHARE = 2 / (_WINDOW + 1)
 _SEQUENCE_LETTERS = 20  # a sequence has no words, so each run of this many letters stands for one
 ID_BITS = 48  # ids are lower than nearly all grams, so a sample of the lowest hashes holds them first
-_MOST_TRAINED = 0.04  # of a validation text's grams
+MOST_TRAINED = 0.04  # of a validation text's grams, or of a benchmark's questions
 
 
 class Hashes(NamedTuple):
@@ -86,7 +86,7 @@ class Overlap:
         """Whether each document was trained on: itself, or too much of its text for it to count as held out."""
         ids, counts, _ = self._documents
         own, grams = np.split(self._weights[self._places], [len(ids)])
-        return (own > 0) | (np.bincount(self._documents.owners, grams, len(ids)) > _MOST_TRAINED * counts)
+        return (own > 0) | (np.bincount(self._documents.owners, grams, len(ids)) > MOST_TRAINED * counts)
 
 
 def sketch(documents: Sequence[Document]) -> tuple[Sketches, np.ndarray]:

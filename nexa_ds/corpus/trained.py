@@ -12,16 +12,15 @@ import numpy as np
 from nexa_ds.corpus.boundaries import UNTRAINED
 from nexa_ds.corpus.chat import Span
 from nexa_ds.corpus.fields import Document
-from nexa_ds.corpus.formats import _format_of
 from nexa_ds.corpus.hash_files import TRAINED, read_all, read_sketches, read_trained
 from nexa_ds.corpus.manifest import _read_manifest
-from nexa_ds.corpus.sketches import Hashes, Overlap, Sketches, id_of, sketch
+from nexa_ds.corpus.questions import question_ids
+from nexa_ds.corpus.sketches import MOST_TRAINED, Hashes, Overlap, Sketches, sketch
 from nexa_ds.corpus.store import Shard
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
 
 MOST_DECODED_TOKENS = 2**28  # a few minutes' work, which the other ranks can wait for
 _DECODED_AT_ONCE = 256
-_BENCHMARK_FORMATS, _BENCHMARK_BYTES = ("json", "table", "parquet", "arrow", "workbook"), 2**26
 
 
 def record_of(part: Path) -> Path | None:
@@ -53,20 +52,15 @@ def find_trained(shards: Sequence[Shard], tokenizer: Tokenizer, records: Iterabl
 
 
 def trained_files(files: Sequence[str], records: Iterable[Path]) -> list[str]:
-    """Those of these files of questions that were read for training, under any name."""
-    ids = np.array([file_id(Path(file)) for file in files], np.uint64)
+    """Those of these benchmarks of which too many questions were trained on, from a file of any name or format."""
+    each = [question_ids(Path(file)) for file in files]
+    ids = np.array([one for own in each for one in own], np.uint64)
     overlap = Overlap(Sketches(ids, np.zeros(len(ids), np.int64), np.zeros(0, np.uint64)))
     for record in records:
         if not record.is_dir():
             overlap.add(read_trained(record))
-    return [file for file, is_trained in zip(files, overlap.trained(), strict=True) if is_trained]
-
-
-def file_id(file: Path) -> int:
-    """The id of a file that could be a benchmark, from its bytes. For any other it is 0, which no record holds."""
-    if _format_of(file, {})[0] in _BENCHMARK_FORMATS and file.is_file() and file.stat().st_size <= _BENCHMARK_BYTES:
-        return id_of(b"file" + file.read_bytes())
-    return 0
+    verdicts = np.split(overlap.trained(), np.cumsum(list(map(len, each))))
+    return [file for file, own in zip(files, verdicts, strict=False) if own.sum() > MOST_TRAINED * len(own)]
 
 
 def ids_of(shard: Shard) -> np.ndarray | None:

@@ -1,8 +1,9 @@
-"""Hash a text's words and runs of words, whatever their case, punctuation and line breaks."""
+"""Hash a text's words and runs of words, whatever their case, punctuation, line breaks and line numbers."""
 
 import re
 import unicodedata
 from collections.abc import Iterable
+from itertools import pairwise
 from zlib import crc32
 
 import numpy as np
@@ -12,6 +13,7 @@ from nexa_ds.corpus.tokenizer import _pieces
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _FOLDED = bytes(ord(chr(code).lower()) if chr(code).isalnum() or code > 127 else 32 for code in range(128))
 _FOLDED += bytes(range(128, 256))
+_LINE_NUMBER = re.compile(r"\n[ \t]*(\d{1,6})(?=\s|$)")
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 
@@ -22,6 +24,9 @@ def word_hashes(text: str) -> np.ndarray:
 
 def word_hashes_of(texts: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
     """The word hashes of many short texts, end to end, and the number that each text has."""
+    texts = list(texts)
+    if _has_line_numbers("".join(texts)):
+        texts = [_LINE_NUMBER.sub("\n", f"\n{text}") for text in texts]
     words: list[bytes] = []
     ends = [0]
     for text in texts:
@@ -44,3 +49,10 @@ def gram_hashes(words: np.ndarray, length: int) -> np.ndarray:
 def _folded(run: re.Match[str]) -> str:
     text = unicodedata.normalize("NFKC", re.sub("[’‘ʼ\xad]", "", run[0])).casefold()
     return re.sub("[\u3040-\u30ff\u3400-\u9fff]", r" \g<0> ", re.sub(r"\W", " ", text))
+
+
+def _has_line_numbers(text: str) -> bool:
+    """Whether most lines begin with a number that counts up, as in a manuscript for review, and go on with words."""
+    numbers = list(map(int, _LINE_NUMBER.findall(text)))
+    in_order = sum(second == first + 1 for first, second in pairwise(numbers))
+    return in_order >= max(3, text.count("\n") / 3) and text.count(" ") > 4 * in_order

@@ -83,7 +83,8 @@ class Passages:
         if unlike and has_conversations and (sample or not text.is_raw):
             raise InputError(
                 f"The conversations were encoded with another chat template or tokenizer than that of {unlike[0]}, "
-                "and their roles cannot be read back. Give --data the raw files, and leave out --tokens-per-domain."
+                "and their roles cannot be read back. "
+                + ("Leave out --tokens-per-domain." if text.is_raw else "Give --data the raw files.")
             )
 
     def of(self, model: int) -> Iterator[tuple[int, Chunk]]:

@@ -8,11 +8,14 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from nexa_ds.checkpoint.store import checkpoints_of
 from nexa_ds.config import parse_config
+from nexa_ds.corpus.formats import _format_of
+from nexa_ds.corpus.sources import _named
 from nexa_ds.errors import InputError, NexaError
 from nexa_ds.files import _read_checked, _write_checked, exclusive
 from nexa_ds.session.request import Request
@@ -25,6 +28,8 @@ _PENDING = "request.json"
 def continued(request: Request) -> Request:
     """Complete the short form of the command, which names no config, data or parent, from the pending request."""
     pending = _pending_in(request.out)
+    if pending and not pending["has_begun"]:
+        _check_drops_nothing(request, pending)
     if not pending or request.names_a_run or (pending["was_refused"] and not pending["names_a_run"]):
         return request
     earlier = [] if pending["was_refused"] and _lasting(request.overrides) else pending["overrides"]
@@ -40,6 +45,29 @@ def continued(request: Request) -> Request:
     )
 
 
+def _check_drops_nothing(request: Request, pending: dict[str, Any]) -> None:
+    """A command with only other data may be meant to correct a path, or to start another model."""
+    if request.config or request.init_from or request.branch_from or request.sources()["data"] in ([], pending["data"]):
+        return
+    lacking = [
+        f"--{key.replace('_', '-')} {pending[key]}" for key in ("config", "init_from", "branch_from") if pending[key]
+    ]
+    if not request.overrides:
+        lacking += [f"--set {one}" for one in pending["overrides"]]
+    if lacking:
+        raise InputError(
+            f"{request.out} was asked for with {' '.join(lacking)}, which this command leaves out. Give the whole "
+            "command again or, for another model, choose another --out."
+        )
+
+
+def _holds_data(request: Request) -> bool:
+    """One file may be a note or the job's own output."""
+    is_named = any(os.path.realpath(_named(one)[1]) == os.path.realpath(request.out) for one in request.data)
+    files = (path for path in request.out.rglob("*") if path.is_file() and _format_of(path, {})[0])
+    return is_named or len(list(islice(files, 2))) == 2
+
+
 def check_run_directory(request: Request) -> None:
     """Raise if the run would overwrite files that Nexa did not write, or if nothing says what it was to be."""
     run = request.out
@@ -48,6 +76,8 @@ def check_run_directory(request: Request) -> None:
     in_the_way = ("*.jsonl", "*config.json", _RECORD, _PENDING, "tokenizer.json", "checkpoints", "trained")
     if run.is_file() or (not ours and any(path for pattern in in_the_way for path in run.glob(pattern))):
         raise InputError(f"{run} holds files that a run would overwrite. Choose another --out.")
+    if not ours and _holds_data(request):
+        raise InputError(f"{run} is a folder of data, and a run needs a folder of its own. Choose another --out.")
     is_known = any(_read_checked(run / name) for name in (_PENDING, _RECORD)) or (run / "checkpoints").exists()
     if was_opened and not is_known and not request.names_a_run:
         raise InputError(
