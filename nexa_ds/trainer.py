@@ -18,12 +18,12 @@ from nexa_ds.model.objective import TokenOutputs, TokenSums
 from nexa_ds.model.routing import TERMS
 from nexa_ds.optim.guard import History, _guard_at, reason_to_skip, remember
 from nexa_ds.session.extensions import Scorer, _Extensions
-from nexa_ds.session.origin import StartingPoint
 from nexa_ds.session.pending import continued
 from nexa_ds.session.progress import Progress
 from nexa_ds.session.registry import _bring_up_to_date, _open_trainers
 from nexa_ds.session.request import _request
 from nexa_ds.session.saved import _parse_branch
+from nexa_ds.session.starting_point import StartingPoint
 from nexa_ds.session.startup import _announce_end, _latest_metrics, _log_failure, _open_run, _OpenRun
 
 if TYPE_CHECKING:

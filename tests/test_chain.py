@@ -37,7 +37,7 @@ from nexa_ds.dispatch.permutation import permute
 from nexa_ds.errors import InputError
 from nexa_ds.keys import key64
 from nexa_ds.model.routing import ownership, router_losses
-from nexa_ds.telemetry.charts import dashboard_content
+from nexa_ds.telemetry.charts import _Dashboard
 
 WSD = {"nexa.schedule.name": "wsd", "nexa.schedule.decay_fraction": 0.5, "nexa.schedule.min_lr_ratio": 0}
 PHASE = {"nexa.data.phases": [{"from_fraction": 0.5, "mixture": {"Physics": 1, "biology": 0, "chemistry": 0}}]}
@@ -292,7 +292,7 @@ def test_a_phase_changes_the_mixture_and_nothing_before_it(parent, config, corpu
     assert column(tmp_path / "whole")[:10] == column(parent)[:10]
     assert [{name for name, _ in read[step]} == {"physics"} for step in read] == [False] * 10 + [True] * 10
     assert events(tmp_path / "whole", "phase") == ["Phase 1 begins at step 11: physics 100.0%."]
-    assert [mark["x0"] for mark in dashboard_content(tmp_path / "whole")["charts"][0]["layout"]["shapes"]] == [11]
+    assert [mark["x0"] for mark in _Dashboard([tmp_path / "whole"]).content()["charts"][0]["layout"]["shapes"]] == [11]
     Trainer(out=tmp_path / "parts", branch_from=f"{parent}@10", overrides=PHASE, stop_after=13).train()
     Trainer(out=tmp_path / "parts").train()
     assert column(tmp_path / "parts") == column(tmp_path / "whole")

@@ -92,7 +92,7 @@ def test_a_two_column_pdf(read):
         "## A Proofs",
         " ".join(PROSE),
     ]
-    assert (made.corpus.split("train", 8).shards[0].arrays[1] & STRENGTH == SECTION).sum() == 2
+    assert (made.corpus.split("train", 8).shards[0].document(0)[1] & STRENGTH == SECTION).sum() == 2
 
 
 def test_columns_drawn_row_by_row_and_numbered_lines(read):

@@ -84,8 +84,6 @@ class Shaper:
             return [chunks.take(order[micro]) for micro in micros]
         return [[chunks[index] for index in order[micro]] for micro in micros]
 
-    cut = micro_batches  # its released name
-
     def adapt(
         self, busy_seconds: Sequence[float], step_seconds: float, cpu_loads: Sequence[float], limit_tokens: float
     ) -> list[tuple[str, str]]:

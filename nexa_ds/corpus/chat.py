@@ -90,11 +90,6 @@ def _thinking(message: _Message) -> str:
     return f"<think>\n{message['reasoning_content']}\n</think>\n" if "reasoning_content" in message else ""
 
 
-def chat_prompt(question: str) -> str:
-    """Format a question as a user turn, for a fine-tuned model to answer."""
-    return f"User:\n{question}\nAssistant:\n"
-
-
 def without_reasoning(response: str) -> str:
     """Strip everything up to the last </think>."""
     return re.sub(r"(?s)^.*</think>\s*", "", response)

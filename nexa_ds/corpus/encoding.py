@@ -1,8 +1,7 @@
 """Turn documents into token ids and marks."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import TypeVar
 
 import numpy as np
 from tokenizers import Tokenizer as Backend
@@ -11,11 +10,9 @@ from nexa_ds.corpus.boundaries import UNTRAINED, BoundaryFinder
 from nexa_ds.corpus.chat import Span
 from nexa_ds.corpus.fields import Document
 from nexa_ds.corpus.tokenizer import _PIECE_CHARS, Tokenizer, _pieces
-from nexa_ds.corpus.workers import _in_order
 from nexa_ds.errors import InputError
 
 Encoded = tuple[np.ndarray, np.ndarray]
-Tag = TypeVar("Tag")
 _CONTEXT_TOKENS = 16  # a mark depends on no token further away
 
 
@@ -124,10 +121,3 @@ class Encoder:
 
 def _is_long(document: Document) -> bool:
     return len(document.spans) == 1 and len(document.spans[0].text) > _PIECE_CHARS
-
-
-def encode_in_order(
-    batches: Iterable[tuple[list[Document], Tag]], tokenizer: Tokenizer, workers: int
-) -> Iterator[tuple[list[Encoded], Tag]]:
-    """Tokenize batches in a process pool, and yield them in order. Only a few per worker are in memory at once."""
-    return _in_order(batches, Encoder(tokenizer).encode, workers)

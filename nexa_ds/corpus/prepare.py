@@ -22,14 +22,14 @@ from nexa_ds.corpus.encoding import Encoder, token_dtype
 from nexa_ds.corpus.entries import _EntryReader
 from nexa_ds.corpus.fields import Document
 from nexa_ds.corpus.filters import _Screen
-from nexa_ds.corpus.manifest import _TOKENIZER_FILES, _tokenizer_sums
+from nexa_ds.corpus.manifest import _TOKENIZER_FILES, FORMAT_VERSION, _tokenizer_sums
 from nexa_ds.corpus.matching import _RECORD, _encoding_fingerprint
 from nexa_ds.corpus.parts import reconcile
 from nexa_ds.corpus.questions import question_ids
 from nexa_ds.corpus.settling import settle
 from nexa_ds.corpus.sketches import sketch
 from nexa_ds.corpus.sources import Source, _all_files, _list_inputs, _Reader
-from nexa_ds.corpus.store import FORMAT_VERSION, Shard
+from nexa_ds.corpus.store import Shard
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 from nexa_ds.corpus.workers import _in_order
 from nexa_ds.corpus.writer import SPLITS, ShardWriter, _is_intact

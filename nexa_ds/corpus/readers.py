@@ -9,9 +9,10 @@ from typing import Any
 
 from nexa_ds.corpus.archives import _Allowance
 from nexa_ds.corpus.fields import RESIDUES
+from nexa_ds.corpus.formats import COMPRESSIONS
 from nexa_ds.corpus.json_reader import _unwrapped, read_json
 from nexa_ds.corpus.records import Broken, Record, _Unclear
-from nexa_ds.corpus.sources import COMPRESSIONS, Source, _Reader
+from nexa_ds.corpus.sources import Source, _Reader
 from nexa_ds.corpus.streams import MAX_RECORD_CHARS, read_lines, too_large
 from nexa_ds.corpus.table_reader import read_table
 from nexa_ds.corpus.workbooks import read_workbook

@@ -12,18 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from nexa_ds.corpus import manifest as manifests
 from nexa_ds.corpus.blocks import _Budget, _DamagedCorpus, _ranges, _StoredArray
 from nexa_ds.corpus.boundaries import UNTRAINED
 from nexa_ds.corpus.checksums import _files_of, _Part
 from nexa_ds.corpus.chunks import Chunk, _chunks_of
-from nexa_ds.corpus.manifest import _check_parts, _check_tokenizer_files, _read_manifest
+from nexa_ds.corpus.manifest import _CHECKSUMS, _check_parts, _check_tokenizer_files, _read_manifest
 from nexa_ds.corpus.matching import _check_alike
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
 from nexa_ds.errors import InputError
 from nexa_ds.files import _mend
 
-FORMAT_VERSION = manifests.FORMAT_VERSION
 _SAMPLE_BYTES = 2**15
 _ENDS_AT_ONCE = 2**16
 _PROBES = 16  # documents of a released shard, whose manifest does not say if it holds conversations
@@ -47,7 +45,7 @@ def corpus_parts(path: Path) -> list[Path]:
         is_replacing = draft != path and is_corpus(draft.with_suffix(""))
         if (draft / "job.json").exists() and draft.name.endswith(".partial") and not is_replacing:
             raise InputError(f"{draft} is only half written. Run the same `nexa prepare` again to finish it.")
-    for name in ("manifest.json", "tokenizer.json") if (path / manifests._CHECKSUMS).exists() else ():
+    for name in ("manifest.json", "tokenizer.json") if (path / _CHECKSUMS).exists() else ():
         if not (path / name).exists():
             raise _DamagedCorpus.at(path / name, "is missing")
     return sorted(part for part in path.glob("part-*") if is_corpus(part) and part.suffix != ".partial")
@@ -80,16 +78,11 @@ class Shard:
             _check_size(directory, *file)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("arrays", "_stored")}
-
-    @cached_property
-    def arrays(self) -> list[np.ndarray]:
-        """Tokens, marks, and the offset at which each document ends, as memory maps that nothing checks."""
-        return [np.asarray(np.memmap(self._directory / name, dtype, "r")) for name, dtype, _ in self._files]
+        return {key: value for key, value in vars(self).items() if key != "_stored"}
 
     @cached_property
     def _stored(self) -> list[_StoredArray]:
-        """The same three, as Nexa reads them."""
+        """Tokens, marks, and the offset at which each document ends."""
         if self._part:
             return [self._part.array(*file) for file in self._files]
         budget = _Budget()

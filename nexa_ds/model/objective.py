@@ -64,9 +64,6 @@ class TokenSums:
         }
 
 
-Tally = TokenSums  # its released name
-
-
 class Objective(torch.nn.Module):
     """The module that DeepSpeed trains: `model` with its losses. It changes `model`, whose head then gives no logits.
 

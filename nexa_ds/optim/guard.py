@@ -67,6 +67,3 @@ def diagnosis(history: History, step: int) -> str:
         f"{history.skips[-1]}. None of them changed the model. "
         f"{remedy} nexa.optimizer.lr."
     )
-
-
-objection = reason_to_skip  # its released name

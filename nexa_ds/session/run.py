@@ -35,10 +35,10 @@ from nexa_ds.optim.schedule import _decay_start
 from nexa_ds.planning.epochs import _repetition_warning
 from nexa_ds.session.continuation import _continued, _with_its_stage
 from nexa_ds.session.extensions import _Extensions, _measure, _score
-from nexa_ds.session.origin import StartingPoint
 from nexa_ds.session.out_of_memory import _OutOfMemory
 from nexa_ds.session.progress import Progress
 from nexa_ds.session.recovery import _discard_after, _divergence_message, _rollback_point, _safer_rate
+from nexa_ds.session.starting_point import StartingPoint
 from nexa_ds.session.startup import _check_kernels, _check_memory, _OpenRun
 from nexa_ds.session.steering import Steering
 from nexa_ds.session.summary import _run_epochs, run_summary

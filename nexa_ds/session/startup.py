@@ -18,9 +18,10 @@ from nexa_ds.files import exclusive
 from nexa_ds.planning.layout import Cluster, advice, assess
 from nexa_ds.session import pending
 from nexa_ds.session.ending import verdict
-from nexa_ds.session.origin import NOTES, StartingPoint, clear_notes, find_starting_point
+from nexa_ds.session.origin import NOTES, clear_notes, find_starting_point
 from nexa_ds.session.progress import Progress
 from nexa_ds.session.request import Request
+from nexa_ds.session.starting_point import StartingPoint
 from nexa_ds.telemetry import logs
 from nexa_ds.telemetry.probes import device_bytes
 from nexa_ds.telemetry.recorder import Recorder

@@ -94,8 +94,6 @@ class Steering:
             self._adapt(reports)
         return reports
 
-    conclude = log_and_tune  # its released name
-
     def _adapt(self, reports: Sequence[Report]) -> None:
         """Tune the shaper from all reports, so that ranks stay in agreement, and the dataloader from this rank's."""
         busy = [

@@ -8,7 +8,7 @@ from nexa_ds.engine.engine import Engine
 from nexa_ds.model.sizes import model_sizes
 from nexa_ds.planning.epochs import _Epochs, _epochs
 from nexa_ds.planning.hardware import _datasheet_flops
-from nexa_ds.session.origin import StartingPoint
+from nexa_ds.session.starting_point import StartingPoint
 
 _EXPERT_KERNELS = {
     "grouped_mm": "PyTorch's grouped_mm",

@@ -30,13 +30,6 @@ _OTHER_TEXT = "The runs have different corpora, and each is scored on its own. `
 Rows = Sequence[dict[str, Any]]
 
 
-def dashboard_content(run: Path) -> dict[str, Any]:
-    """Build the dashboard's state, headline figures, health checks, charts and events from a run's logs."""
-    content = _Dashboard([run]).content()
-    (own,) = content["runs"]
-    return own | content | {"charts": content["charts"] + own["charts"], "shared_charts": len(content["charts"])}
-
-
 class _Dashboard:
     """Follows runs. Each call of `content` reads only what their logs have gained.
 
