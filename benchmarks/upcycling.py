@@ -9,8 +9,7 @@ import numpy as np
 from common import log, parser
 
 from nexa_ds import Trainer, evaluate, prepare
-from nexa_ds.checkpoint.lineage import _experts_of
-from nexa_ds.checkpoint.stored import open_model
+from nexa_ds.checkpoint.stored import _experts_of, open_model
 from nexa_ds.corpus.builtin import builtin_file
 from nexa_ds.corpus.store import is_corpus
 

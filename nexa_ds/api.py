@@ -13,7 +13,8 @@ from nexa_ds.arguments import _check_number, _path, _paths
 from nexa_ds.cluster.launcher import placement
 from nexa_ds.cluster.library_call import _library_call
 from nexa_ds.errors import InputError, did_you_mean
-from nexa_ds.files import exclusive, write_json
+from nexa_ds.files import write_json
+from nexa_ds.locks import exclusive
 from nexa_ds.session.registry import _bring_up_to_date
 from nexa_ds.telemetry.terminal import ProgressBar, say
 

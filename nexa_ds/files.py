@@ -1,4 +1,4 @@
-"""Crash-safe writes and consistent reads of files and folders, and the cache directory."""
+"""Crash-safe writes and consistent reads of files and folders."""
 
 import ctypes
 import errno
@@ -7,12 +7,13 @@ import json
 import os
 import shutil
 import socket
-import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
+
+import xxhash
 
 from nexa_ds.errors import InputError
 from nexa_ds.locks import exclusive
@@ -20,6 +21,7 @@ from nexa_ds.permissions import copy_folder_permissions, copy_permissions
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _READ_ATTEMPTS = 10
+_DIGEST_BYTES = 2**23
 _Result = TypeVar("_Result")
 
 
@@ -191,31 +193,14 @@ def is_vacant(path: Path) -> bool:
     return not path.exists() or (path.is_dir() and not any(path.iterdir()))
 
 
-def cache_directory() -> Path:
-    """Return a writable cache folder: NEXA_CACHE or ~/.cache/nexa, or failing that a temporary one."""
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    wanted = Path(os.environ.get("NEXA_CACHE") or Path(base, "nexa"))
-    has_no_home = wanted.parts[:1] == ("~",)  # as for a container's unnamed user
-    return wanted if not has_no_home and _can_write_in(wanted) else _temporary_cache_directory()
+def file_digest(path: Path) -> str:
+    """Return a file's XXH128 checksum."""
+    return _digest_of(_Descriptor(path))
 
 
-def _temporary_cache_directory() -> Path:
-    """This user's cache among the node's temporary files. Its name is fixed, so that a restart finds it again."""
-    folder = Path(tempfile.gettempdir(), f"nexa-cache-{os.getuid()}")
-    with suppress(OSError):
-        folder.mkdir(mode=0o700, exist_ok=True)
-        found = folder.lstat()
-        if found.st_uid == os.getuid() and not found.st_mode & 0o022:  # it holds code, so nobody else may write there
-            return folder
-    return Path(tempfile.mkdtemp(prefix="nexa-cache-"))
-
-
-def _can_write_in(directory: Path) -> bool:
-    """Make the directory and write a byte there, since permissions do not show a full disk or quota."""
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=directory, buffering=0) as trial:
-            trial.write(b"0")
-    except OSError:
-        return False
-    return True
+def _digest_of(file: _Descriptor) -> str:
+    digest, offset = xxhash.xxh3_128(), 0
+    while part := os.pread(file.number, _DIGEST_BYTES, offset):
+        digest.update(part)
+        offset += len(part)
+    return digest.hexdigest()

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from nexa_ds.checkpoint.export_sums import _EXPORT_SUMS, _export_damage
+from nexa_ds.checkpoint.export_sums import _export_damage
 from nexa_ds.checkpoint.store import _has_diverged, _lease, candidates, checkpoints_of, find_damage
+from nexa_ds.checkpoint.tensors import _EXPORT_SUMS
 from nexa_ds.corpus.blocks import _Budget
 from nexa_ds.corpus.checksums import _Part, _whole_file, _write_checksums
 from nexa_ds.corpus.hash_files import TRAINED, hash_files_of, read_numbers

@@ -21,8 +21,8 @@ from playwright.sync_api import expect
 
 from nexa_ds import InputError, Interrupted, Trainer
 from nexa_ds.cli import main
-from nexa_ds.files import exclusive
 from nexa_ds.inference.expert_trace import _Routing, _Trace
+from nexa_ds.locks import exclusive
 from nexa_ds.telemetry import dashboard, tail
 from nexa_ds.telemetry.charts import _Dashboard
 from nexa_ds.telemetry.expert_view import _routing_page

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from nexa_ds import InputError, Trainer
 from nexa_ds.corpus import encoding, tokenizer
 from nexa_ds.corpus.chat import _FIRST_TEMPLATE, Span
-from nexa_ds.corpus.fields import Document
+from nexa_ds.corpus.encoding import Document
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.spans import _locate
 from nexa_ds.tasks.files import make_task, read_examples

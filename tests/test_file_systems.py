@@ -13,7 +13,8 @@ from helpers import NEXA, log, needs_testbed, run
 
 from nexa_ds.cluster.caches import _place_compile_caches
 from nexa_ds.errors import InputError
-from nexa_ds.files import cache_directory, exclusive
+from nexa_ds.locks import exclusive
+from nexa_ds.scratch import cache_directory
 
 CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
 

@@ -11,8 +11,6 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from nexa_ds.files import _Descriptor
-
 _BUFFER_BYTES = 2**23
 
 
@@ -42,17 +40,4 @@ def write_direct(path: Path, parts: Iterable[np.ndarray]) -> str:
                     flush(buffer.data)
                     filled = 0
         flush(buffer[:filled].data)
-    return digest.hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    """Return a file's XXH128 checksum."""
-    return _digest_of(_Descriptor(path))
-
-
-def _digest_of(file: _Descriptor) -> str:
-    digest, offset = xxhash.xxh3_128(), 0
-    while part := os.pread(file.number, _BUFFER_BYTES, offset):
-        digest.update(part)
-        offset += len(part)
     return digest.hexdigest()

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from nexa_ds.checkpoint.lineage import _lineage_of, _run_of
+from nexa_ds.checkpoint.lineage import _run_of
 from nexa_ds.checkpoint.recipe_history import changes_in, last_stages
 from nexa_ds.checkpoint.restore import state_readers
 from nexa_ds.checkpoint.store import candidates, read_manifest
-from nexa_ds.checkpoint.stored import StoredModel
+from nexa_ds.checkpoint.stored import StoredModel, _lineage_of
 from nexa_ds.checkpoint.tensors import RangeReader
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.errors import InputError

@@ -5,10 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.checkpoint.direct_file import file_digest
-from nexa_ds.files import _unmoved, write_json
+from nexa_ds.checkpoint.tensors import _EXPORT_SUMS
+from nexa_ds.files import _unmoved, file_digest, write_json
 
-_EXPORT_SUMS = "checksums.json"
 _SUMMED = ("model.safetensors", "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 CARD = "README.md"
 EXPORT_FILES = (*_SUMMED, CARD)

@@ -15,9 +15,9 @@ from nexa_ds.checkpoint.export_source import (
     run_folders,
     source_record,
 )
-from nexa_ds.checkpoint.export_sums import _EXPORT_SUMS, CARD, EXPORT_FILES, changed_files, recorded_source
-from nexa_ds.checkpoint.lineage import _lineage_of
-from nexa_ds.checkpoint.stored import StoredModel
+from nexa_ds.checkpoint.export_sums import CARD, EXPORT_FILES, changed_files, recorded_source
+from nexa_ds.checkpoint.stored import StoredModel, _lineage_of
+from nexa_ds.checkpoint.tensors import _EXPORT_SUMS
 from nexa_ds.corpus.hash_files import TRAINED
 from nexa_ds.errors import InputError
 from nexa_ds.files import is_vacant

@@ -1,5 +1,6 @@
 """Find a model by its name on the Hugging Face Hub: in the cache if it is there, or else by downloading it."""
 
+import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -40,8 +41,6 @@ def _hub_settings(name: str) -> Path:
 def _hub_model(name: str, notify: Callable[[str], None]) -> Path:
     """Return the folder that holds the model's settings, tokenizer and safetensors. No code or pickle is downloaded."""
     from huggingface_hub import list_repo_files, snapshot_download
-
-    from nexa_ds.checkpoint.stock_weights import _weight_files
 
     def has_weights() -> bool:
         files = _weight_files(folder)
@@ -94,3 +93,16 @@ def _explained(name: str) -> Iterator[None]:
             f"({cause:.160}). If this node is offline, run `hf download {name}` on one that is not, with HF_HOME on "
             "storage that both see. Or copy the model here, and give its folder."
         ) from None
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """The files that `transformers` would read. Some may be missing."""
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").is_file():
+        return [folder / "model.safetensors"]
+    if not index.is_file():
+        return sorted(folder.glob("model*.safetensors"))
+    try:
+        return sorted({folder / Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()})
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{index} does not list the model's files. Copy or download it again.") from None

@@ -3,14 +3,14 @@
 A stage begins with a run, a branch or an accepted change. It holds names and no paths, since exports carry it.
 """
 
-import html
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.checkpoint.hub import _is_hub_name
-from nexa_ds.checkpoint.stored import StoredModel
+from nexa_ds.corpus.store import corpus_parts
+from nexa_ds.errors import InputError
 
 _Stage = dict[str, Any]
 
@@ -50,31 +50,6 @@ def _lineage_in(manifest: dict[str, Any], run: Path) -> list[_Stage]:
     return [*earlier, last | reached]
 
 
-def _lineage_of(stored: StoredModel, source: Path | None = None) -> list[_Stage]:
-    """`source` is how the user named the model, which may be a name on the Hub."""
-    if stored.manifest:
-        return _lineage_in(stored.manifest, _run_of(stored.path))
-    on_hub = source is not None and _is_hub_name(source)
-    name = str(source) if on_hub else stored.path.resolve().name
-    if not stored._is_nexas:
-        return [{"kind": "open", "run": name, "on_hub": on_hub}]
-    return stored._settings.get("nexa_lineage") or [_outside(name)]
-
-
-def _experts_of(stored: StoredModel) -> dict[str, list[int]]:
-    """Each domain's experts in a checkpoint or an export. Some exports list them in the model card alone."""
-    if stored.manifest:
-        return stored.manifest["experts"]
-    settings, card = stored._settings, stored.path / "README.md"
-    if "nexa_experts" in settings or not stored._is_nexas or not card.is_file():
-        return settings.get("nexa_experts", {})
-    experts: dict[str, list[int]] = {}
-    for expert, names in re.findall(r"(?m)^\| (\d+) \| (.*) \|$", card.read_text("utf-8").partition("## Experts")[2]):
-        for name in html.unescape(names.replace("\\|", "|")).split(", ") if names != "general" else ():
-            experts.setdefault(name, []).append(int(expert))
-    return experts
-
-
 def _run_of(checkpoint: Path) -> Path:
     """The run that holds a checkpoint, or the checkpoint itself if it was copied out."""
     folder = checkpoint.resolve()
@@ -83,3 +58,16 @@ def _run_of(checkpoint: Path) -> Path:
 
 def _outside(name: str) -> _Stage:
     return {"kind": "unrecorded", "run": name}
+
+
+def _saved_corpus(described: dict[str, Any], run: Path) -> list[Path]:
+    """Find the corpus of a manifest. It may have moved with the run: inside it, or in a folder that holds both."""
+    found = []
+    for path in map(Path, described["paths"]):
+        places = [run / "corpus" / path.name] * (path.parent.name == "corpus") + [path]
+        if "run" in described:
+            places.append(run / os.path.relpath(path, described["run"]))
+        if not (place := next(filter(corpus_parts, places), None)):
+            raise InputError(f"The corpus of {run} is no longer at {path}. Pass its new place with --data.")
+        found.append(place)
+    return found

@@ -8,9 +8,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.checkpoint.direct_file import _digest_of
 from nexa_ds.errors import InputError
-from nexa_ds.files import _Descriptor
+from nexa_ds.files import _Descriptor, _digest_of
 
 _SPARE_DESCRIPTORS = 160  # for sockets, logs and the corpus
 _MAX_HEADER_BYTES = 10**8  # as in the safetensors library

@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 
-from nexa_ds.checkpoint.direct_file import file_digest
 from nexa_ds.checkpoint.store import _mark_diverged, prune, step_directory, write_manifest
 from nexa_ds.checkpoint.tensors import write_tensors
 from nexa_ds.cluster.ranks import Team
 from nexa_ds.config.nexa_section import Checkpoint as Policy
 from nexa_ds.corpus.tokenizer import Tokenizer
 from nexa_ds.errors import NexaError
-from nexa_ds.files import publish, sync
+from nexa_ds.files import file_digest, publish, sync
 from nexa_ds.optim.divergence import _Health
 
 _SLOW_DISK_BYTES_PER_SECOND = 100e6

@@ -1,6 +1,5 @@
 """Read a Hugging Face model's safetensors under checkpoint names, and make experts of a dense model's MLP."""
 
-import json
 import math
 import re
 from collections import Counter
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from nexa_ds.checkpoint.hub import _weight_files
 from nexa_ds.checkpoint.tensors import Piece, RangeReader, tensor_shapes
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
@@ -41,19 +41,6 @@ class _Upcycled(RangeReader):
 
     def _close(self) -> None:
         self._dense._close()
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    """The files that `transformers` would read. Some may be missing."""
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").is_file():
-        return [folder / "model.safetensors"]
-    if not index.is_file():
-        return sorted(folder.glob("model*.safetensors"))
-    try:
-        return sorted({folder / Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()})
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(f"{index} does not list the model's files. Copy or download it again.") from None
 
 
 def _stock_weights(folder: Path, model: Model, is_dense: bool) -> RangeReader:

@@ -9,15 +9,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.checkpoint.direct_file import file_digest
-from nexa_ds.checkpoint.hub import _no_safetensors
 from nexa_ds.checkpoint.rank_files import _RankFiles
 from nexa_ds.checkpoint.retention import _indispensable, comparable_losses
-from nexa_ds.checkpoint.stock_settings import _model_in
 from nexa_ds.config.nexa_section import Checkpoint as Policy
-from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
-from nexa_ds.files import _mend, _read_checked, _write_checked, write_text
+from nexa_ds.files import _mend, _read_checked, _write_checked, file_digest, write_text
 from nexa_ds.locks import _Lease
 from nexa_ds.step_names import split_step
 
@@ -86,29 +82,6 @@ def _newest_manifest(path: Path) -> dict[str, Any]:
         with contextlib.suppress(Damaged):
             return read_manifest(directory)
     return {}
-
-
-def no_model(path: Path) -> InputError:
-    """Build the error for a path that holds nothing to load."""
-    if any(path.glob("pytorch_model*.bin")):
-        return _no_safetensors(path)
-    clash = len(path.parts) == 2 and not path.exists() and path.parent.is_dir()
-    return InputError(
-        f"{path} holds no usable checkpoint and no exported model. Give the --out of `nexa pretrain` or `nexa export`, "
-        "a folder with config.json and model.safetensors, or a Hugging Face name as OWNER/NAME."
-        + f" Since {path.parent} is a folder here, this was taken as a path."
-        * clash
-    )
-
-
-def stored_architecture(path: Path) -> Model:
-    """Read the architecture of a run, checkpoint or export, without loading its weights."""
-    if is_export(path):
-        return _model_in(path)
-    for directory in _newest_first(path):
-        with contextlib.suppress(Damaged):
-            return Model.model_validate(read_manifest(directory)["config"]["nexa"]["model"])
-    raise no_model(path)
 
 
 def find_damage(directory: Path, part: int = 0, parts: int = 1, _files: _RankFiles | None = None) -> list[str]:

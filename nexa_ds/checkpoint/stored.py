@@ -1,6 +1,9 @@
 """Load a trained model from a run, a checkpoint or a Hugging Face model, such as an export."""
 
+import contextlib
+import html
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,22 +13,23 @@ from typing import Any
 import torch
 
 from nexa_ds.checkpoint.choice import choose
-from nexa_ds.checkpoint.export_sums import _EXPORT_SUMS, _export_damage
-from nexa_ds.checkpoint.hub import _hub_model, _hub_settings, _is_hub_name
+from nexa_ds.checkpoint.export_sums import _export_damage
+from nexa_ds.checkpoint.hub import _hub_model, _hub_settings, _is_hub_name, _no_safetensors
+from nexa_ds.checkpoint.lineage import _lineage_in, _outside, _run_of, _Stage
 from nexa_ds.checkpoint.rank_files import _RankFiles
 from nexa_ds.checkpoint.restore import state_readers
 from nexa_ds.checkpoint.stock_settings import _is_dense, _model_in, _read_settings
 from nexa_ds.checkpoint.stock_weights import _stock_weights
 from nexa_ds.checkpoint.store import (
+    Damaged,
     _has_diverged,
     _lease,
+    _newest_first,
     find_damage,
     is_export,
-    no_model,
     read_manifest,
-    stored_architecture,
 )
-from nexa_ds.checkpoint.tensors import RangeReader
+from nexa_ds.checkpoint.tensors import _EXPORT_SUMS, RangeReader
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
 from nexa_ds.errors import InputError
@@ -133,3 +137,51 @@ def load_stock_model(
             fill(name, param)
         per_module(layer)
     return model
+
+
+def no_model(path: Path) -> InputError:
+    """Build the error for a path that holds nothing to load."""
+    if any(path.glob("pytorch_model*.bin")):
+        return _no_safetensors(path)
+    clash = len(path.parts) == 2 and not path.exists() and path.parent.is_dir()
+    return InputError(
+        f"{path} holds no usable checkpoint and no exported model. Give the --out of `nexa pretrain` or `nexa export`, "
+        "a folder with config.json and model.safetensors, or a Hugging Face name as OWNER/NAME."
+        + f" Since {path.parent} is a folder here, this was taken as a path."
+        * clash
+    )
+
+
+def stored_architecture(path: Path) -> Model:
+    """Read the architecture of a run, checkpoint or export, without loading its weights."""
+    if is_export(path):
+        return _model_in(path)
+    for directory in _newest_first(path):
+        with contextlib.suppress(Damaged):
+            return Model.model_validate(read_manifest(directory)["config"]["nexa"]["model"])
+    raise no_model(path)
+
+
+def _lineage_of(stored: StoredModel, source: Path | None = None) -> list[_Stage]:
+    """`source` is how the user named the model, which may be a name on the Hub."""
+    if stored.manifest:
+        return _lineage_in(stored.manifest, _run_of(stored.path))
+    on_hub = source is not None and _is_hub_name(source)
+    name = str(source) if on_hub else stored.path.resolve().name
+    if not stored._is_nexas:
+        return [{"kind": "open", "run": name, "on_hub": on_hub}]
+    return stored._settings.get("nexa_lineage") or [_outside(name)]
+
+
+def _experts_of(stored: StoredModel) -> dict[str, list[int]]:
+    """Each domain's experts in a checkpoint or an export. Some exports list them in the model card alone."""
+    if stored.manifest:
+        return stored.manifest["experts"]
+    settings, card = stored._settings, stored.path / "README.md"
+    if "nexa_experts" in settings or not stored._is_nexas or not card.is_file():
+        return settings.get("nexa_experts", {})
+    experts: dict[str, list[int]] = {}
+    for expert, names in re.findall(r"(?m)^\| (\d+) \| (.*) \|$", card.read_text("utf-8").partition("## Experts")[2]):
+        for name in html.unescape(names.replace("\\|", "|")).split(", ") if names != "general" else ():
+            experts.setdefault(name, []).append(int(expert))
+    return experts

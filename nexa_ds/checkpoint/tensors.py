@@ -14,13 +14,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from nexa_ds.checkpoint.direct_file import write_direct
-from nexa_ds.checkpoint.export_sums import _EXPORT_SUMS
 from nexa_ds.checkpoint.rank_files import _RankFiles
 from nexa_ds.errors import InputError
 from nexa_ds.locks import _Lease
 
 _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 _READ_ELEMENTS = 2**21
+_EXPORT_SUMS = "checksums.json"
 
 
 def write_tensors(

@@ -10,10 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.checkpoint.lineage import _run_of
+from nexa_ds.checkpoint.lineage import _run_of, _saved_corpus
 from nexa_ds.checkpoint.store import _newest_manifest, candidates, is_export
 from nexa_ds.corpus.hash_files import TRAINED, write_trained
-from nexa_ds.corpus.kept import _saved_corpus
 from nexa_ds.corpus.manifest import _read_manifest
 from nexa_ds.corpus.sketches import ALL, ID_BITS, Hashes, limit_for
 from nexa_ds.corpus.store import Corpus, is_corpus

@@ -10,7 +10,7 @@ import socket
 import tempfile
 from pathlib import Path
 
-from nexa_ds.files import _can_write_in, _temporary_cache_directory, cache_directory
+from nexa_ds.scratch import _can_write_in, _temporary_cache_directory, cache_directory
 
 _FOLDERS = {
     "TRITON_CACHE_DIR": "triton",  # DeepSpeed keeps its autotuning tables there too

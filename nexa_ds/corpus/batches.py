@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from nexa_ds.corpus.account import _REASONS
-from nexa_ds.corpus.encoding import Encoded
+from nexa_ds.corpus.encoding import Document, Encoded
 from nexa_ds.corpus.entries import _Entry
-from nexa_ds.corpus.fields import Document
 from nexa_ds.corpus.filters import _Screening
+from nexa_ds.corpus.formats import Source
 from nexa_ds.corpus.sketches import Sketches
-from nexa_ds.corpus.sources import Source
 from nexa_ds.corpus.tokenizer import _pieces
 from nexa_ds.corpus.writer import Kept, ShardWriter
 from nexa_ds.telemetry.terminal import _printable

@@ -8,8 +8,9 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from nexa_ds.files import cache_directory, write_text
+from nexa_ds.files import write_text
 from nexa_ds.keys import key64
+from nexa_ds.scratch import cache_directory
 
 SUBJECTS = {
     "physics": ("sympy", ["physics"]),

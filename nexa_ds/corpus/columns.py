@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from nexa_ds.corpus.fields import field_key
 from nexa_ds.corpus.readers import read_records
+from nexa_ds.corpus.record_fields import field_key
 from nexa_ds.corpus.records import Broken
 from nexa_ds.corpus.sources import find_sources
 from nexa_ds.corpus.streams import open_bytes

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from nexa_ds.corpus.chat import Span
 from nexa_ds.corpus.chat_template import _Template
-from nexa_ds.corpus.fields import Document, Fields, UnclearFields, _from_messages, _unclear
-from nexa_ds.corpus.formats import _PAPERS
+from nexa_ds.corpus.encoding import Document
+from nexa_ds.corpus.fields import Fields, _from_messages
+from nexa_ds.corpus.formats import _PAPERS, Source
 from nexa_ds.corpus.readers import read_records
+from nexa_ds.corpus.record_fields import UnclearFields, _unclear
 from nexa_ds.corpus.records import Broken, Record, _Unclear
-from nexa_ds.corpus.sources import Source
 from nexa_ds.corpus.splits import is_called_test
 from nexa_ds.corpus.streams import MAX_RECORD_CHARS, open_bytes, too_large
 from nexa_ds.errors import InputError

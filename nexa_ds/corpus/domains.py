@@ -9,16 +9,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nexa_ds.config.nexa_section import UNLABELLED
 from nexa_ds.corpus.archives import _stem
-from nexa_ds.corpus.formats import _PAPERS, _plain, is_prose
+from nexa_ds.corpus.formats import _PAPERS, Source, _plain, is_prose
 from nexa_ds.corpus.labels import _SPLITS, SHARD_NUMBER, _label, own_name
 from nexa_ds.corpus.paper_folders import FEW, is_catalogue_id, is_citation, paper_folders
-
-if TYPE_CHECKING:
-    from nexa_ds.corpus.sources import Source
 
 _SURELY_A_SHARD = re.compile(r"(^|[-_ ])((part|shard|chunk)[-_]?\d+|0\d+|\d+(?=-of-)|^0)(-of-\d+(-[0-9a-f]+)?)?$")
 _SAYS_NOTHING = {"data", *_SPLITS}  # so that physics/train.jsonl and biology/train.jsonl stay apart
@@ -29,12 +26,12 @@ class Input(NamedTuple):
     """A file, a folder or a pattern as it was typed, and its files."""
 
     given: Path
-    sources: Sequence["Source"]
+    sources: Sequence[Source]
 
 
 def with_domains(
-    sources: Sequence["Source"], wholes: Mapping[Path, Path], inputs: Sequence[Input], rule: str | None
-) -> tuple[list["Source"], list[str]]:
+    sources: Sequence[Source], wholes: Mapping[Path, Path], inputs: Sequence[Input], rule: str | None
+) -> tuple[list[Source], list[str]]:
     """Label the sources that the user has not, by the --domain-from `rule` if there is one. Also returns notices.
 
     `wholes` has each source's path without the name of its split. `inputs` are those without a NAME=.
@@ -82,7 +79,7 @@ def _by_default(one: Input, wholes: Mapping[Path, Path], papers: set[Path], in_p
     return names
 
 
-def _by_rule(source: "Source", path: Path, rule: str, given: Path) -> str:
+def _by_rule(source: Source, path: Path, rule: str, given: Path) -> str:
     """The file's name, or the first folder within its input, or else the folder that holds it."""
     is_archive = source.format == "archive"
     if rule == "file":
@@ -94,7 +91,7 @@ def _by_rule(source: "Source", path: Path, rule: str, given: Path) -> str:
     return name or _folder_name(path.parent, given)
 
 
-def _inner_rule(source: "Source", rule: str | None, is_in_pattern: bool) -> str:
+def _inner_rule(source: Source, rule: str | None, is_in_pattern: bool) -> str:
     """How an archive's members get domains of their own. Only one that was named is labelled as a folder is."""
     if rule == "file":
         return rule
@@ -118,11 +115,11 @@ def _account_names() -> set[str]:
     return set(map(_label, names))
 
 
-def _is_a_text(source: "Source") -> bool:
+def _is_a_text(source: Source) -> bool:
     return is_prose(source.format) or source.format == "archive"
 
 
-def _in_shell_patterns(named: Sequence["Source"]) -> set[Path]:
+def _in_shell_patterns(named: Sequence[Source]) -> set[Path]:
     """The named texts and papers that take their folder's name, as papers/*.pdf and papers/*/*.pdf give them.
 
     A shell expands a pattern before Nexa sees it. Its marks are many texts in a folder, or papers in sibling folders.
@@ -156,10 +153,10 @@ def _above_paper(folder: Path, papers: set[Path]) -> Path:
     return next((one.parent for one in reversed((folder, *folder.parents)) if one in papers), folder)
 
 
-def _with_test_domains(sources: list["Source"], wholes: Mapping[Path, Path]) -> list["Source"]:
+def _with_test_domains(sources: list[Source], wholes: Mapping[Path, Path]) -> list[Source]:
     """Label each test file as the training file whose path, without the split's name, is the closest."""
 
-    def places(source: "Source") -> list[Path]:
+    def places(source: Source) -> list[Path]:
         whole = wholes[source.path]
         return [whole.parent / (own_name(whole) or "0"), *whole.parents]
 

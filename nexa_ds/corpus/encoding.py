@@ -2,18 +2,36 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer as Backend
 
 from nexa_ds.corpus.boundaries import UNTRAINED, BoundaryFinder
-from nexa_ds.corpus.chat import Span
-from nexa_ds.corpus.fields import Document
+from nexa_ds.corpus.chat import Span, _Message
 from nexa_ds.corpus.tokenizer import _PIECE_CHARS, Tokenizer, _pieces
 from nexa_ds.errors import InputError
 
 Encoded = tuple[np.ndarray, np.ndarray]
 _CONTEXT_TOKENS = 16  # a mark depends on no token further away
+
+
+class Document(NamedTuple):
+    """A record's text and domain. `residues` marks a biological sequence, encoded as one token per letter.
+
+    A conversation has its `messages`, and `spans` in Nexa's chat format. `templated` has them in the model's own.
+    """
+
+    spans: tuple[Span, ...]
+    domain: str
+    residues: bool = False
+    messages: tuple[_Message, ...] = ()
+    templated: tuple[Span, ...] = ()
+    split: str = ""  # train, validation or test, if its data set says
+
+    @property
+    def text(self) -> str:
+        return "".join(span.text for span in self.spans)
 
 
 def token_dtype(tokenizer: Tokenizer) -> str:

@@ -13,11 +13,11 @@ from nexa_ds.corpus.archives import _MAX_NESTING, _Allowance, _stem, _unpack, ve
 from nexa_ds.corpus.benchmark_files import benchmark_notices
 from nexa_ds.corpus.chat_template import _Template
 from nexa_ds.corpus.documents import Reading, _read_file
-from nexa_ds.corpus.fields import Document
-from nexa_ds.corpus.formats import _PAPERS
+from nexa_ds.corpus.encoding import Document
+from nexa_ds.corpus.formats import _PAPERS, Source, _Reader
 from nexa_ds.corpus.labels import _label
 from nexa_ds.corpus.records import Broken, _Unclear, _Unusable
-from nexa_ds.corpus.sources import Source, _list_inputs, _Reader
+from nexa_ds.corpus.sources import _list_inputs
 from nexa_ds.corpus.workers import _BYTES_A_FILE, _SECONDS_A_FILE, _Guarded
 from nexa_ds.errors import InputError
 from nexa_ds.scratch import remove_abandoned_scratch, scratch_folder

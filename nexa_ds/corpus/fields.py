@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from nexa_ds.config.nexa_section import UNLABELLED
-from nexa_ds.corpus.chat import Span, _conversation, _Message, _message, render
+from nexa_ds.corpus.chat import Span, _conversation, _message, render
+from nexa_ds.corpus.encoding import Document
 from nexa_ds.corpus.labels import _SPLITS, _label
 from nexa_ds.corpus.prompt_parts import _choices, _chosen, _earlier_turns, _is_messages
 from nexa_ds.corpus.record_fields import (
@@ -31,24 +32,6 @@ _OTHER_TEXT = ("contents", "conversation", "smiles", "canonical_smiles")  # if n
 _OTHER_RESPONSE = ("long_answer", "answers", "answerkey", "answer_key")
 RESIDUES = re.compile(r"[A-Za-z*.\-]*")
 HELD_OUT = "nexa_test_example"
-
-
-class Document(NamedTuple):
-    """A record's text and domain. `residues` marks a biological sequence, encoded as one token per letter.
-
-    A conversation has its `messages`, and `spans` in Nexa's chat format. `templated` has them in the model's own.
-    """
-
-    spans: tuple[Span, ...]
-    domain: str
-    residues: bool = False
-    messages: tuple[_Message, ...] = ()
-    templated: tuple[Span, ...] = ()
-    split: str = ""  # train, validation or test, if its data set says
-
-    @property
-    def text(self) -> str:
-        return "".join(span.text for span in self.spans)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nexa_ds.corpus.chat import _message
-from nexa_ds.corpus.fields import _MESSAGES, _OTHER_TEXT, _PROMPT, _SEQUENCE, _TEXT, Document, _is_messages, _Record
+from nexa_ds.corpus.encoding import Document
+from nexa_ds.corpus.fields import _MESSAGES, _OTHER_TEXT, _PROMPT, _SEQUENCE, _TEXT
+from nexa_ds.corpus.prompt_parts import _is_messages
 from nexa_ds.corpus.readers import read_records
+from nexa_ds.corpus.record_fields import _Record
 from nexa_ds.corpus.records import Broken
 from nexa_ds.corpus.sources import find_sources
 from nexa_ds.corpus.streams import open_bytes

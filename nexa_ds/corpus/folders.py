@@ -8,13 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from nexa_ds.corpus.formats import Source
 from nexa_ds.corpus.papers.latex_files import _figure_stems, _is_main, _Project
 from nexa_ds.errors import InputError
-
-if TYPE_CHECKING:
-    from nexa_ds.corpus.sources import Source
 
 _ABOUT_THE_DATA = re.compile(
     r"(?i:(00)?(readme|licen[sc]e|dataset_infos?|dataset_dict|state)\.\w+|.*\.licen[sc]e(\.\w+)?)"
@@ -69,7 +66,7 @@ def _not_data(files: Sequence[Path]) -> Iterator[str]:
             yield ""
 
 
-def _attachments(sources: list["Source"]) -> tuple[list["Source"], list[tuple[Path, str]]]:
+def _attachments(sources: list[Source]) -> tuple[list[Source], list[tuple[Path, str]]]:
     """Give each LaTeX document the files that it inputs, and leave out its figures, drafts and compiled copy."""
     projects, figures = {}, {}
     for source in sources:

@@ -1,9 +1,10 @@
 """Tell a file's format by its name."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 _SUFFIXES = {
@@ -25,7 +26,7 @@ _SUFFIXES = {
 _FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _PAPERS = ("pdf", "xml", "latex", "html", "notebook")
 _ARXIV_ID = re.compile(r"(arxiv-)?(\d{4}\.\d{4,5}|[a-z-]*\d{7})(v\d+)?")
-_Reader = TypeVar("_Reader")
+_Reader = Callable[[Path], Iterable[Any]]
 
 
 def _plain(path: Path) -> Path:
@@ -46,3 +47,21 @@ def _format_of(path: Path, own: Mapping[str, _Reader]) -> tuple[str, _Reader | N
         return "text", own[plain.suffix]
     is_from_arxiv = _ARXIV_ID.fullmatch(plain.name) or (path.suffix == ".gz" and not plain.suffix)
     return _FORMATS.get(plain.suffix, "archive" if is_from_arxiv else ""), None
+
+
+@dataclass(frozen=True)
+class Source:
+    """An input file. `domain` is for records that name none, and `reader` is the user's own for its suffix."""
+
+    path: Path
+    format: str
+    domain: str
+    reader: _Reader | None = None
+    is_labelled: bool = False  # by the user, so that `domain` holds for every record
+    split: str = ""  # train, validation or test, if its data set comes with splits
+    root: Path | None = None  # the folder that was given, which no reader leaves
+    parts: tuple[Path, ...] = ()  # the files that a LaTeX document inputs
+    is_optional: bool = False  # perhaps not meant as data, so left out if nothing in it is understood
+    inner_domains: str = ""  # for an archive: "file", "folder" or "subfolder" if its members have their own
+    is_beside_data: bool = False  # for an archive: it was found in a folder that holds other data
+    notices: tuple[tuple[Path, str], ...] = ()  # about files of its listing, to be printed when it is read

@@ -10,8 +10,7 @@ import numpy as np
 from nexa_ds.corpus.account import _print_inputs, _read_inputs, print_withheld, read_withheld
 from nexa_ds.corpus.boundaries import UNTRAINED
 from nexa_ds.corpus.manifest import _read_manifest
-from nexa_ds.corpus.store import Corpus, Shard
-from nexa_ds.corpus.writer import SPLITS
+from nexa_ds.corpus.store import SPLITS, Corpus, Shard
 from nexa_ds.telemetry.terminal import _printable, print_table
 
 _MEASURED_DOCUMENTS, _MEASURED_TOKENS = 200, 2000  # of each domain and document, for bytes a token

@@ -10,8 +10,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.corpus.fields import field_key
 from nexa_ds.corpus.labels import _SPLITS
+from nexa_ds.corpus.record_fields import field_key
 from nexa_ds.corpus.records import Broken, Record
 from nexa_ds.corpus.streams import MAX_RECORD_CHARS, too_large
 from nexa_ds.errors import InputError

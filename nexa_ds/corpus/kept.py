@@ -2,23 +2,19 @@
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
-from nexa_ds.checkpoint.direct_file import file_digest
 from nexa_ds.corpus.formats import _plain
 from nexa_ds.corpus.locate import _prepared_in
 from nexa_ds.corpus.prepare import Options, describe_job, prepare
 from nexa_ds.corpus.sources import _all_files, _files_of, _list_inputs
-from nexa_ds.corpus.store import Corpus, corpus_parts
-from nexa_ds.corpus.writer import SPLITS
+from nexa_ds.corpus.store import SPLITS, Corpus, corpus_parts
 from nexa_ds.errors import InputError
-from nexa_ds.files import write_json
+from nexa_ds.files import file_digest, write_json
 from nexa_ds.keys import key64
 from nexa_ds.scratch import scratch_folder
 
@@ -31,23 +27,10 @@ _RELEASED_NOT_DATA = re.compile(r"(?i)(readme|licen[sc]e|dataset_info|dataset_di
 _RELEASED_OPTIONS = ("reading", "tokenizer", "vocab_size", "validation_fraction", "part", "parts")
 
 
-def _saved_corpus(described: dict[str, Any], run: Path) -> list[Path]:
-    """Find the corpus of a manifest. It may have moved with the run: inside it, or in a folder that holds both."""
-    found = []
-    for path in map(Path, described["paths"]):
-        places = [run / "corpus" / path.name] * (path.parent.name == "corpus") + [path]
-        if "run" in described:
-            places.append(run / os.path.relpath(path, described["run"]))
-        if not (place := next(filter(corpus_parts, places), None)):
-            raise InputError(f"The corpus of {run} is no longer at {path}. Pass its new place with --data.")
-        found.append(place)
-    return found
-
-
 def _note_sources(corpus: Path, files: Iterable[Path]) -> None:
     """Record which files a run's own corpus was made from, unless that is known."""
     if not (corpus / _SOURCES).exists():
-        write_json(corpus / _SOURCES, [[str(file), *_stamp(file), file_digest(file)] for file in sorted(files)])
+        write_json(corpus / _SOURCES, [[str(file), *_size_and_time(file), file_digest(file)] for file in sorted(files)])
 
 
 def _extended_corpus(
@@ -120,7 +103,7 @@ def _released_job(inputs: Sequence[str], options: Options) -> str:
         if _plain(file).suffix in _RELEASED_SUFFIXES
         and (file == Path(given) or not _RELEASED_NOT_DATA.fullmatch(file.name))
     )
-    stamps = [(str(file), *_stamp(file)) for file in dict.fromkeys(files)]
+    stamps = [(str(file), *_size_and_time(file)) for file in dict.fromkeys(files)]
     settings = {key: value for key, value in asdict(options).items() if key in _RELEASED_OPTIONS}
     return hashlib.sha256(json.dumps([stamps, settings]).encode()).hexdigest()
 
@@ -130,7 +113,7 @@ def _unchanged_files(corpus: Path, files: set[Path]) -> set[Path]:
     with suppress(OSError, ValueError):
         found, wanted = set(), []
         for name, size, modified, digest in json.loads((corpus / _SOURCES).read_bytes()):
-            if Path(name) in files and _stamp(Path(name)) == [size, modified]:
+            if Path(name) in files and _size_and_time(Path(name)) == [size, modified]:
                 found.add(Path(name))
             else:
                 wanted.append((size, digest))
@@ -147,5 +130,5 @@ def _unchanged_files(corpus: Path, files: set[Path]) -> set[Path]:
     return set()
 
 
-def _stamp(file: Path) -> list[int]:
+def _size_and_time(file: Path) -> list[int]:
     return [file.stat().st_size, file.stat().st_mtime_ns]

@@ -7,14 +7,15 @@ from pathlib import Path
 
 from nexa_ds.corpus.account import _read_inputs
 from nexa_ds.corpus.builtin import builtin_file
+from nexa_ds.corpus.formats import Source
 from nexa_ds.corpus.manifest import _read_manifest
 from nexa_ds.corpus.matching import _difference
 from nexa_ds.corpus.prepare import Options, describe_job, prepare
-from nexa_ds.corpus.sources import Source, find_sources
+from nexa_ds.corpus.sources import find_sources
 from nexa_ds.corpus.store import corpus_parts, is_corpus
 from nexa_ds.corpus.tokenizer import Tokenizer
 from nexa_ds.errors import InputError
-from nexa_ds.files import exclusive
+from nexa_ds.locks import exclusive
 from nexa_ds.telemetry.terminal import _printable, say
 
 

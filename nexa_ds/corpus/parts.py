@@ -17,8 +17,9 @@ from nexa_ds.corpus.settling import NewShard, with_totals
 from nexa_ds.corpus.shard_files import ROW, Documents
 from nexa_ds.corpus.sketches import Overlap, Sketches
 from nexa_ds.corpus.store import Shard, is_corpus
-from nexa_ds.files import exclusive, publish, write_json, write_text
+from nexa_ds.files import publish, write_json, write_text
 from nexa_ds.links import link_or_copy
+from nexa_ds.locks import exclusive
 
 
 def reconcile(part: Path, manifest: dict[str, Any]) -> int:

@@ -18,24 +18,25 @@ from nexa_ds.corpus.checksums import _write_checksums
 from nexa_ds.corpus.code_identity import _describe_code
 from nexa_ds.corpus.destination import _check_is_free, _database_errors
 from nexa_ds.corpus.documents import Reading
-from nexa_ds.corpus.encoding import Encoder, token_dtype
+from nexa_ds.corpus.encoding import Document, Encoder, token_dtype
 from nexa_ds.corpus.entries import _EntryReader
-from nexa_ds.corpus.fields import Document
 from nexa_ds.corpus.filters import _Screen
+from nexa_ds.corpus.formats import Source, _Reader
 from nexa_ds.corpus.manifest import _TOKENIZER_FILES, FORMAT_VERSION, _tokenizer_sums
 from nexa_ds.corpus.matching import _RECORD, _encoding_fingerprint
 from nexa_ds.corpus.parts import reconcile
 from nexa_ds.corpus.questions import question_ids
 from nexa_ds.corpus.settling import settle
 from nexa_ds.corpus.sketches import sketch
-from nexa_ds.corpus.sources import Source, _all_files, _list_inputs, _Reader
-from nexa_ds.corpus.store import Shard
+from nexa_ds.corpus.sources import _all_files, _list_inputs
+from nexa_ds.corpus.store import SPLITS, Shard
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 from nexa_ds.corpus.workers import _in_order
-from nexa_ds.corpus.writer import SPLITS, ShardWriter, _is_intact
+from nexa_ds.corpus.writer import ShardWriter, _is_intact
 from nexa_ds.errors import InputError
-from nexa_ds.files import exclusive, is_vacant, publish, write_json
+from nexa_ds.files import is_vacant, publish, write_json
 from nexa_ds.links import link_or_copy
+from nexa_ds.locks import exclusive
 from nexa_ds.permissions import protect_draft
 
 _SAMPLE_CHARS = 2**27

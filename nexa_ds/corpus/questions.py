@@ -8,14 +8,14 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from nexa_ds.corpus.formats import COMPRESSIONS, _format_of
+from nexa_ds.corpus.formats import COMPRESSIONS, Source, _format_of
 from nexa_ds.corpus.labels import _SPLITS
 from nexa_ds.corpus.prompt_parts import _choices
 from nexa_ds.corpus.readers import read_records
 from nexa_ds.corpus.record_fields import _PASSAGE, _as_words, _lookup, _Record, field_key
 from nexa_ds.corpus.records import Broken
 from nexa_ds.corpus.sketches import id_of
-from nexa_ds.corpus.sources import Source, find_sources
+from nexa_ds.corpus.sources import find_sources
 from nexa_ds.corpus.streams import open_bytes
 from nexa_ds.errors import InputError
 

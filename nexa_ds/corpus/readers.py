@@ -9,10 +9,9 @@ from typing import Any
 
 from nexa_ds.corpus.archives import _Allowance
 from nexa_ds.corpus.fields import RESIDUES
-from nexa_ds.corpus.formats import COMPRESSIONS
+from nexa_ds.corpus.formats import COMPRESSIONS, Source, _Reader
 from nexa_ds.corpus.json_reader import _unwrapped, read_json
 from nexa_ds.corpus.records import Broken, Record, _Unclear
-from nexa_ds.corpus.sources import Source, _Reader
 from nexa_ds.corpus.streams import MAX_RECORD_CHARS, read_lines, too_large
 from nexa_ds.corpus.table_reader import read_table
 from nexa_ds.corpus.workbooks import read_workbook
@@ -76,20 +75,25 @@ def _read_with(reader: _Reader, path: Path) -> Iterator[Record | Broken]:
 
 
 def _read_paper(source: Source, stream: Any, encoding: str | None, notify: Callable[[str], None]) -> Iterator[Record]:
-    from nexa_ds.corpus.papers import jats, latex, latex_files, notebook, text, web
+    from nexa_ds.corpus.papers.jats import _read_xml
+    from nexa_ds.corpus.papers.latex import _read_latex
+    from nexa_ds.corpus.papers.latex_files import _Project
+    from nexa_ds.corpus.papers.notebook import _MAX_CHARS, _read_notebook
+    from nexa_ds.corpus.papers.text import _whole_text
+    from nexa_ds.corpus.papers.web import _read_html
 
     path = source.path
     try:
         if source.format == "xml":
-            yield from jats._read_xml(stream, path, notify)
+            yield from _read_xml(stream, path, notify)
         elif source.format == "html":
-            yield Record(1, web._read_html(text._whole_text(stream, path, encoding, notify), path))
+            yield Record(1, _read_html(_whole_text(stream, path, encoding, notify), path))
         elif source.format == "notebook":
-            whole = text._whole_text(stream, path, encoding, notify, notebook._MAX_CHARS)
-            yield Record(1, notebook._read_notebook(whole, path))
+            whole = _whole_text(stream, path, encoding, notify, _MAX_CHARS)
+            yield Record(1, _read_notebook(whole, path))
         else:
-            project = latex_files._Project(path, source.root or path.parent, encoding, notify)
-            yield Record(1, latex._read_latex(project.source()))
+            project = _Project(path, source.root or path.parent, encoding, notify)
+            yield Record(1, _read_latex(project.source()))
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to read. Flatten it, or leave it out.") from None
     except ValueError as error:

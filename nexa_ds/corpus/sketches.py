@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from nexa_ds.corpus.fields import Document
+from nexa_ds.corpus.encoding import Document
 from nexa_ds.corpus.words import gram_hashes, word_hashes
 
 GRAM_WORDS = 13

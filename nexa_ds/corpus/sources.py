@@ -3,39 +3,18 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
 from nexa_ds.corpus.benchmark_files import BENCHMARK, benchmark_notices, without_benchmarks
 from nexa_ds.corpus.domains import Input, with_domains
 from nexa_ds.corpus.folders import _attachments, _not_data, _walk
-from nexa_ds.corpus.formats import _FORMATS, COMPRESSIONS, _format_of
+from nexa_ds.corpus.formats import _FORMATS, COMPRESSIONS, Source, _format_of, _Reader
 from nexa_ds.corpus.labels import _label
 from nexa_ds.corpus.splits import GivenSplit, given_splits, unmatched_test_notices
 from nexa_ds.errors import InputError
-
-_Reader = Callable[[Path], Iterable[Any]]
-
-
-@dataclass(frozen=True)
-class Source:
-    """An input file. `domain` is for records that name none, and `reader` is the user's own for its suffix."""
-
-    path: Path
-    format: str
-    domain: str
-    reader: _Reader | None = None
-    is_labelled: bool = False  # by the user, so that `domain` holds for every record
-    split: str = ""  # train, validation or test, if its data set comes with splits
-    root: Path | None = None  # the folder that was given, which no reader leaves
-    parts: tuple[Path, ...] = ()  # the files that a LaTeX document inputs
-    is_optional: bool = False  # perhaps not meant as data, so left out if nothing in it is understood
-    inner_domains: str = ""  # for an archive: "file", "folder" or "subfolder" if its members have their own
-    is_beside_data: bool = False  # for an archive: it was found in a folder that holds other data
-    notices: tuple[tuple[Path, str], ...] = ()  # about files of its listing, to be printed when it is read
 
 
 @dataclass

@@ -5,13 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from nexa_ds.corpus.formats import _plain, is_prose
+from nexa_ds.corpus.formats import Source, _plain, is_prose
 from nexa_ds.corpus.labels import _SPLITS, own_name
-
-if TYPE_CHECKING:
-    from nexa_ds.corpus.sources import Source
 
 _SPLIT_WORD = re.compile(rf"(?i)(^|[-_. ])({'|'.join(_SPLITS)})(_?set)?(?=$|[-_. \d])")
 
@@ -33,7 +30,7 @@ class GivenSplit(NamedTuple):
     whole: Path
 
 
-def given_splits(sources: Sequence["Source"]) -> list[GivenSplit]:
+def given_splits(sources: Sequence[Source]) -> list[GivenSplit]:
     """A validation or test file counts as one where a training file beside it is named alike.
 
     So does a test.jsonl that is found among other files of records.
@@ -73,7 +70,7 @@ def given_splits(sources: Sequence["Source"]) -> list[GivenSplit]:
     return given
 
 
-def unmatched_test_notices(read: Sequence["Source"]) -> list[tuple[Path, str]]:
+def unmatched_test_notices(read: Sequence[Source]) -> list[tuple[Path, str]]:
     """Name each file that is read though it begins as a training file's test split would: test_hard by train_easy."""
     names = {source.path: split_name(source) for source in read if source.split != "validation"}
     training = {(name.place, name.before): path for path, name in names.items() if name.split == "train"}
@@ -84,7 +81,7 @@ def unmatched_test_notices(read: Sequence["Source"]) -> list[tuple[Path, str]]:
     ]
 
 
-def split_name(source: "Source") -> SplitName:
+def split_name(source: Source) -> SplitName:
     path, plain = source.path, _plain(source.path)
     depth = len(path.parts) - len(source.root.parts) if source.root else 1
     for folder in path.parents[:depth]:
@@ -100,13 +97,13 @@ def split_name(source: "Source") -> SplitName:
     return SplitName(_SPLITS[word[2]], whole, (path.parent, rest_of_title), _words(before), _words(after))
 
 
-def is_called_test(source: "Source") -> bool:
+def is_called_test(source: Source) -> bool:
     """Whether a path begins or ends with the test split's name, as blood_test_notes.csv does not."""
     name = split_name(source)
     return name.split == "test" and not (name.before and name.after)
 
 
-def _is_just_test(source: "Source") -> bool:
+def _is_just_test(source: Source) -> bool:
     return not is_prose(source.format) and bool(re.fullmatch(r"test(-\d+-of-\d+.*)?", _plain(source.path).stem))
 
 

@@ -26,6 +26,7 @@ _SAMPLE_BYTES = 2**15
 _ENDS_AT_ONCE = 2**16
 _PROBES = 16  # documents of a released shard, whose manifest does not say if it holds conversations
 _ROW_TOKENS = 64  # many ranges are copied as whole rows, which is faster than picking elements
+SPLITS = ("train", "validation")
 
 
 def is_corpus(path: Path) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from nexa_ds.corpus.fields import field_key
+from nexa_ds.corpus.record_fields import field_key
 from nexa_ds.corpus.records import Broken, Record
 from nexa_ds.corpus.streams import MAX_RECORD_CHARS, too_large
 from nexa_ds.errors import InputError

@@ -11,11 +11,10 @@ import numpy as np
 
 from nexa_ds.corpus.boundaries import UNTRAINED
 from nexa_ds.corpus.chat import Span
-from nexa_ds.corpus.fields import Document
+from nexa_ds.corpus.encoding import Document
 from nexa_ds.corpus.hash_files import TRAINED, read_all, read_sketches, read_trained
 from nexa_ds.corpus.manifest import _read_manifest
-from nexa_ds.corpus.questions import question_ids
-from nexa_ds.corpus.sketches import MOST_TRAINED, Hashes, Overlap, Sketches, sketch
+from nexa_ds.corpus.sketches import Hashes, Overlap, Sketches, sketch
 from nexa_ds.corpus.store import Shard
 from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
 
@@ -49,18 +48,6 @@ def find_trained(shards: Sequence[Shard], tokenizer: Tokenizer, records: Iterabl
     for record in records:
         overlap.add(read_record(record))
     return np.split(overlap.trained(), np.cumsum([len(own.ids) for own in sketches]))[:-1]
-
-
-def trained_files(files: Sequence[str], records: Iterable[Path]) -> list[str]:
-    """Those of these benchmarks of which too many questions were trained on, from a file of any name or format."""
-    each = [question_ids(Path(file)) for file in files]
-    ids = np.array([one for own in each for one in own], np.uint64)
-    overlap = Overlap(Sketches(ids, np.zeros(len(ids), np.int64), np.zeros(0, np.uint64)))
-    for record in records:
-        if not record.is_dir():
-            overlap.add(read_trained(record))
-    verdicts = np.split(overlap.trained(), np.cumsum(list(map(len, each))))
-    return [file for file, own in zip(files, verdicts, strict=False) if own.sum() > MOST_TRAINED * len(own)]
 
 
 def ids_of(shard: Shard) -> np.ndarray | None:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from xml.parsers import expat
 
 from nexa_ds.corpus.archives import _Allowance
-from nexa_ds.corpus.fields import field_key
 from nexa_ds.corpus.labels import _SPLITS
+from nexa_ds.corpus.record_fields import field_key
 from nexa_ds.corpus.records import Record
 from nexa_ds.corpus.table_reader import HEADER_WITHIN_LINES, check_header
 from nexa_ds.errors import InputError

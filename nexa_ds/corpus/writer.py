@@ -17,11 +17,11 @@ from nexa_ds.corpus.account import _Ledger
 from nexa_ds.corpus.encoding import Encoded
 from nexa_ds.corpus.filters import _NearDuplicates
 from nexa_ds.corpus.shard_files import ROW, SUFFIXES, Documents, DraftShard
+from nexa_ds.corpus.store import SPLITS
 from nexa_ds.errors import InputError
 from nexa_ds.files import sync
 
 MAX_DOMAINS = 1000
-SPLITS = ("train", "validation")
 _DRAFT_SPLITS = (*SPLITS, "test")
 DROPS = ("empty", "duplicate", "broken")
 

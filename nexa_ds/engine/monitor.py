@@ -2,13 +2,15 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from deepspeed.monitor.config import get_monitor_config
 from deepspeed.monitor.monitor import MonitorMaster
 
 from nexa_ds.config import RunConfig
-from nexa_ds.engine.settings import monitor_settings
 from nexa_ds.keys import key64
+
+MONITORS = ("tensorboard", "csv_monitor", "wandb")
 
 
 class Monitors:
@@ -38,3 +40,11 @@ class Monitors:
             import wandb
 
             wandb.finish()
+
+
+def monitor_settings(config: RunConfig, run: Path) -> dict[str, Any]:
+    """Build the monitors' config. The engine does not get it, as it would log each rank's scaled loss by sample."""
+    settings = {name: getattr(config, name).model_dump() for name in MONITORS}
+    for name in ("tensorboard", "csv_monitor"):
+        settings[name]["output_path"] = settings[name]["output_path"] or str(run / name)
+    return settings

@@ -1,13 +1,11 @@
 """Translate a run config into DeepSpeed's config dictionaries."""
 
-from pathlib import Path
 from typing import Any
 
 from nexa_ds.config import RunConfig
 
 GROUP_ELEMENTS = {"cpu": 2**24, "cuda": 2**27}  # of an optimizer group; each is copied to fp32 in its turn
 BUCKET_ELEMENTS = {"cpu": 2**23, "cuda": 2**26}
-MONITORS = ("tensorboard", "csv_monitor", "wandb")
 _MOST_RANKS_IN_16_BITS = 8  # a ring rounds the sum at each rank: in bf16, 0.3% of error with 8 and 0.9% with 64
 
 
@@ -52,12 +50,4 @@ def deepspeed_settings(config: RunConfig, precision: str, device_type: str, rank
         settings["data_types"] = {"grad_accum_dtype": "fp32"}
     if reduces_in_fp32(zero["stage"], ranks):
         settings["communication_data_type"] = "fp32"
-    return settings
-
-
-def monitor_settings(config: RunConfig, run: Path) -> dict[str, Any]:
-    """Build the monitors' config. The engine does not get it, as it would log each rank's scaled loss by sample."""
-    settings = {name: getattr(config, name).model_dump() for name in MONITORS}
-    for name in ("tensorboard", "csv_monitor"):
-        settings[name]["output_path"] = settings[name]["output_path"] or str(run / name)
     return settings

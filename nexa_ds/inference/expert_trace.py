@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nexa_ds.checkpoint.lineage import _experts_of
+from nexa_ds.checkpoint.stored import _experts_of
 from nexa_ds.corpus.chunks import make_chunk
 from nexa_ds.corpus.tokenizer import _check_prompt
 from nexa_ds.errors import InputError

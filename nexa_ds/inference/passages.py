@@ -15,8 +15,7 @@ import numpy as np
 from nexa_ds.corpus.boundaries import UNTRAINED
 from nexa_ds.corpus.chat import Span
 from nexa_ds.corpus.chunks import IGNORED, Chunk, _chunks_of, make_chunk, next_cut
-from nexa_ds.corpus.encoding import Encoded, Encoder
-from nexa_ds.corpus.fields import Document
+from nexa_ds.corpus.encoding import Document, Encoded, Encoder
 from nexa_ds.corpus.manifest import _read_manifest
 from nexa_ds.corpus.matching import _difference
 from nexa_ds.corpus.store import Shard, Split

@@ -20,7 +20,8 @@ from optuna.trial import TrialState
 from nexa_ds.cluster.launcher import child_environment
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.errors import EXIT_INTERRUPTED, InputError, Interrupted, NexaError
-from nexa_ds.files import exclusive, write_json
+from nexa_ds.files import write_json
+from nexa_ds.locks import exclusive
 from nexa_ds.model.roles import _proxy_settings
 from nexa_ds.telemetry.logs import read_log
 

@@ -6,11 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.checkpoint.lineage import _begun, _lineage_in
+from nexa_ds.checkpoint.lineage import _begun, _lineage_in, _saved_corpus
 from nexa_ds.checkpoint.restore import _recipe_changes
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.config.nexa_section import Nexa
-from nexa_ds.corpus.kept import _saved_corpus
 from nexa_ds.corpus.long_prompts import _check_conversations
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.domain_order import _DomainHistory

@@ -6,8 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from nexa_ds.checkpoint.lineage import _saved_corpus
 from nexa_ds.config.nexa_section import Nexa
-from nexa_ds.corpus.kept import _SOURCES, _extended_corpus, _note_sources, _saved_corpus
+from nexa_ds.corpus.kept import _SOURCES, _extended_corpus, _note_sources
 from nexa_ds.corpus.locate import locate_corpus
 from nexa_ds.corpus.long_prompts import _count
 from nexa_ds.corpus.manifest import _read_manifest

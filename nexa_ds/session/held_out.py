@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from nexa_ds.checkpoint.trained_text import FOLDER, remember
+from nexa_ds.corpus.benchmark_files import trained_files
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.corpus.trained import find_trained, record_of, trained_files
+from nexa_ds.corpus.trained import find_trained, record_of
 from nexa_ds.errors import InputError
 from nexa_ds.files import _read_checked, _write_checked
 

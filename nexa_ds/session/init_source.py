@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from nexa_ds.checkpoint.choice import choose
 from nexa_ds.checkpoint.hub import _hub_settings, _is_hub_name
 from nexa_ds.checkpoint.stock_settings import _is_dense, _model_in, _read_settings
-from nexa_ds.checkpoint.store import _newest_manifest, is_export, stored_architecture
+from nexa_ds.checkpoint.store import _newest_manifest, is_export
+from nexa_ds.checkpoint.stored import stored_architecture
 from nexa_ds.config import RunConfig, load_config
 from nexa_ds.config.loading import own_keys, written_settings
 from nexa_ds.config.nexa_section import Model

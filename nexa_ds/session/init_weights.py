@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from nexa_ds.checkpoint.hub import _weight_files
 from nexa_ds.checkpoint.restore import _architecture_changes
 from nexa_ds.checkpoint.stock_settings import _unused_settings
-from nexa_ds.checkpoint.stock_weights import _Upcycled, _weight_files
+from nexa_ds.checkpoint.stock_weights import _Upcycled
 from nexa_ds.checkpoint.stored import StoredModel
 from nexa_ds.checkpoint.tensors import RangeReader
 from nexa_ds.cluster.ranks import Team

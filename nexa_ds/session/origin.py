@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.checkpoint.lineage import _begun, _experts_of, _lineage_of
+from nexa_ds.checkpoint.lineage import _begun
 from nexa_ds.checkpoint.rank_files import _RankFiles
 from nexa_ds.checkpoint.restore import _recipe_changes, _resumed_state, check_resume, newest_usable
 from nexa_ds.checkpoint.store import _has_diverged, checkpoints_of, clear_unfinished, read_manifest, step_directory
-from nexa_ds.checkpoint.stored import StoredModel, open_model
+from nexa_ds.checkpoint.stored import StoredModel, _experts_of, _lineage_of, open_model
 from nexa_ds.checkpoint.trained_text import forget, records_of
 from nexa_ds.cluster.ranks import Team
 from nexa_ds.cluster.watchdog import Watchdog

@@ -17,7 +17,8 @@ from nexa_ds.config import parse_config
 from nexa_ds.corpus.formats import _format_of
 from nexa_ds.corpus.sources import _named
 from nexa_ds.errors import InputError, NexaError
-from nexa_ds.files import _read_checked, _write_checked, exclusive
+from nexa_ds.files import _read_checked, _write_checked
+from nexa_ds.locks import exclusive
 from nexa_ds.session.request import Request
 from nexa_ds.session.saved import _RECORD
 from nexa_ds.telemetry.run_state import _START_ERROR

@@ -14,7 +14,7 @@ from nexa_ds.config import RunConfig
 from nexa_ds.engine.kernel_choice import _choose_kernels, _KernelChoice
 from nexa_ds.engine.precision import DTYPES, choose_precision, has_fast_bf16
 from nexa_ds.errors import InputError, NexaError
-from nexa_ds.files import exclusive
+from nexa_ds.locks import exclusive
 from nexa_ds.planning.layout import Cluster, advice, assess
 from nexa_ds.session import pending
 from nexa_ds.session.ending import verdict

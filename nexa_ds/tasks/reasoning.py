@@ -10,7 +10,7 @@ from statistics import mean
 
 from nexa_ds.corpus.chat import without_reasoning
 from nexa_ds.corpus.documents import Reading, read_documents
-from nexa_ds.corpus.fields import Document
+from nexa_ds.corpus.encoding import Document
 from nexa_ds.corpus.sources import find_sources
 from nexa_ds.errors import InputError
 from nexa_ds.tasks.base import Example, Score, Task
