@@ -10,7 +10,7 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["nexa_ds", "nexa_ds.*"]), "nexa_ds.ds_configs"],
     package_dir={"nexa_ds.ds_configs": "ds_configs"},
-    package_data={"nexa_ds": ["py.typed", "telemetry/*.html"], "nexa_ds.ds_configs": ["*.json"]},
+    package_data={"nexa_ds": ["py.typed", "dashboard/*.html"], "nexa_ds.ds_configs": ["*.json"]},
     install_requires=[
         "deepspeed>=0.20.3,<0.21",  # nexa_ds/engine reads its internals
         "torch>=2.11,<3",

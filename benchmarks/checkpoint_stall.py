@@ -10,7 +10,7 @@ from typing import Any
 
 from common import MINI, parser, sets, workspace
 
-from nexa_ds.cluster.allocator import TUNABLES
+from nexa_ds.cluster.environment import TUNABLES
 
 ROUNDS = 4
 

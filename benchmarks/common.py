@@ -15,10 +15,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from nexa_ds.cluster.allocator import TUNABLES
-from nexa_ds.corpus.builtin import builtin_file
-from nexa_ds.corpus.prepare import Options, prepare
+from nexa_ds.cluster.environment import TUNABLES
 from nexa_ds.corpus.store import is_corpus
+from nexa_ds.ingest.builtin import builtin_file
+from nexa_ds.ingest.prepare import Options, prepare
 from nexa_ds.telemetry.logs import read_log
 
 HERE = Path(__file__).parent

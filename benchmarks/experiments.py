@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-from nexa_ds.cluster.allocator import TUNABLES
+from nexa_ds.cluster.environment import TUNABLES
 from nexa_ds.config import load_config
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.keys import key64

@@ -7,7 +7,7 @@ from pathlib import Path
 from common import log, nexa, parser, workspace
 
 from nexa_ds import Trainer, evaluate
-from nexa_ds.corpus.builtin import builtin_file
+from nexa_ds.ingest.builtin import builtin_file
 
 
 def _report(parent: Path, data: Path, out: Path, steps: int | None, rate: float | None) -> None:

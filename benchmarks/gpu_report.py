@@ -20,9 +20,9 @@ from pathlib import Path
 
 import psutil
 
-from nexa_ds.cluster.caches import _place_compile_caches
+from nexa_ds.cluster.environment import _place_compile_caches
 from nexa_ds.errors import NexaError
-from nexa_ds.files import write_text
+from nexa_ds.storage.files import write_text
 
 _HERE = Path(__file__).parent
 # The parts of a stage run side by side. A stage has its share of the time, and whatever earlier ones left over.
@@ -116,10 +116,10 @@ def _earlier_sections(report: Path, heading: str) -> dict[str, str]:
 
 def _corpus(data: str | None, folder: Path) -> Path:
     """The built-in text is joined into long documents, as short ones would spare Nexa most of its attention."""
-    from nexa_ds.corpus.builtin import builtin_file
-    from nexa_ds.corpus.columns import read_columns
-    from nexa_ds.corpus.prepare import Options, prepare
     from nexa_ds.corpus.store import is_corpus
+    from nexa_ds.ingest.builtin import builtin_file
+    from nexa_ds.ingest.columns import read_columns
+    from nexa_ds.ingest.prepare import Options, prepare
 
     if data and is_corpus(Path(data)):
         return Path(data).resolve()

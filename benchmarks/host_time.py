@@ -20,12 +20,12 @@ from nexa_ds.batching.shaper import Shaper
 from nexa_ds.batching.split import chunk_cost, share_out, split_step
 from nexa_ds.config.nexa_section import Batch
 from nexa_ds.corpus.blocks import _Budget
-from nexa_ds.corpus.boundaries import PARAGRAPH, SENTENCE, UNTRAINED, WORD
 from nexa_ds.corpus.checksums import _Part, _write_checksums
 from nexa_ds.corpus.chunks import Chunk
 from nexa_ds.corpus.store import Shard, Split
-from nexa_ds.dispatch.feed import Feed
+from nexa_ds.dispatch.dataloader import Feed
 from nexa_ds.dispatch.order import Position, Step, shuffled
+from nexa_ds.tokenizer.encoding import PARAGRAPH, SENTENCE, UNTRAINED, WORD
 
 STEP_TOKENS, MICRO_TOKENS, ATTENTION_TOKENS = 2**20, 32_768, 4096
 DOMAINS, DOMAIN_TOKENS, WARM_UP_STEPS, TURNS = 6, 2**24, 4, 3

@@ -10,10 +10,10 @@ from report_sizes import DEVICE, ON_GPU, config_of, settings_of
 from turns import await_turn
 
 from nexa_ds.batching.packing import pack
+from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.corpus.chunks import make_chunk
 from nexa_ds.engine.kernel_choice import _KernelSet
 from nexa_ds.engine.kernel_trial import _model_with_training_layout, _with_kernels
-from nexa_ds.engine.precision import DTYPES
 from nexa_ds.model.blocks import _CompiledBlocks
 from nexa_ds.model.kernels import _compiled_kernels
 

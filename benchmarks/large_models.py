@@ -5,8 +5,8 @@ from pathlib import Path
 
 from common import log, nexa, parser, sets, workspace
 
-from nexa_ds.corpus.prepare import Options, prepare
 from nexa_ds.corpus.store import Corpus
+from nexa_ds.ingest.prepare import Options, prepare
 
 LENGTH = 20_480
 COMMON = {

@@ -6,7 +6,7 @@ import torch
 from common import parser, workspace
 
 from nexa_ds import Trainer
-from nexa_ds.optim.matrix_shards import _ShardedMatrices
+from nexa_ds.optim.muon import _ShardedMatrices
 
 TOKENS = 65_536
 

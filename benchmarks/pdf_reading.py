@@ -15,9 +15,9 @@ from statistics import median
 
 import pypdfium2
 
-from nexa_ds.corpus.documents import Reading
-from nexa_ds.corpus.entries import _EntryReader
-from nexa_ds.corpus.sources import find_sources
+from nexa_ds.ingest.documents import Reading
+from nexa_ds.ingest.entries import _EntryReader
+from nexa_ds.ingest.inputs.listing import find_sources
 
 _CORES = len(os.sched_getaffinity(0))
 # Formulas, citations and numbered references are typeset in ways that the source does not tell.

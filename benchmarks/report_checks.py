@@ -14,10 +14,10 @@ import torch
 from common import HERE, NEXA, log, nexa, nexa_contender, race, sets
 from report_sizes import DEVICE, ON_GPU, against_plan, config_of, print_table, settings_of
 
+from nexa_ds.cluster.precision import choose_precision, has_fast_bf16
 from nexa_ds.engine.kernel_choice import _check_kernels, _kernel_choices, _KernelSet
-from nexa_ds.engine.precision import choose_precision, has_fast_bf16
 from nexa_ds.planning.memory import estimate_memory
-from nexa_ds.telemetry.gpu import GpuMeter
+from nexa_ds.telemetry.meters import GpuMeter
 
 _TINY = {"nexa.compile": False, "nexa.eval.tokens_per_domain": 1, "nexa.batch.adaptive": False}
 _AT_ONCE = 16 if ON_GPU else 1

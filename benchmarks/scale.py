@@ -13,7 +13,7 @@ from shapes import wide_corpus
 
 from nexa_ds.corpus.checksums import _Part
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.feed import Feed
+from nexa_ds.dispatch.dataloader import Feed
 from nexa_ds.dispatch.order import Position, shuffled
 
 SMALL = {"nexa.model.hidden_size": 32, "nexa.model.num_hidden_layers": 1, "nexa.model.moe_intermediate_size": 32}

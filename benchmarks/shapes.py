@@ -12,9 +12,9 @@ import torch
 from nexa_ds.checkpoint.restore import state_readers
 from nexa_ds.checkpoint.store import candidates, read_manifest, write_manifest
 from nexa_ds.checkpoint.tensors import write_tensors
-from nexa_ds.corpus.boundaries import SENTENCE
 from nexa_ds.corpus.checksums import _write_checksums
 from nexa_ds.corpus.store import Shard
+from nexa_ds.tokenizer.encoding import SENTENCE
 
 
 def wide_corpus(out: Path, like: Path, parts: int, domains: int, tokens: int, held_out: int = 100) -> Path:

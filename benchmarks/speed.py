@@ -9,7 +9,7 @@ import torch
 from common import HERE, MINI, Contender, nexa_contender, parser, race, rate, ratio, stock_contender, workspace
 
 from nexa_ds.config import load_config
-from nexa_ds.model.sizes import model_sizes
+from nexa_ds.model.spec import model_sizes
 
 ON_GPU = torch.cuda.is_available()
 TOKENS = 131_072 if ON_GPU else 8192

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from turns import await_turn
 
+from nexa_ds.cluster.precision import has_fast_bf16
 from nexa_ds.config import load_config
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.engine.precision import has_fast_bf16
 from nexa_ds.telemetry.probes import matmul_rate
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

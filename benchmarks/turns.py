@@ -34,7 +34,7 @@ def train_in_turns(trainer: Any) -> None:
 
 def run_with(loop: Callable[[Any], None]) -> None:
     """`nexa pretrain`, with `loop(trainer)` in place of `Trainer.train`."""
-    from nexa_ds.telemetry.terminal import quiet_libraries
+    from nexa_ds.terminal import quiet_libraries
 
     quiet_libraries()
     from nexa_ds.cli import main

@@ -9,9 +9,9 @@ import numpy as np
 from common import log, parser
 
 from nexa_ds import Trainer, evaluate, prepare
-from nexa_ds.checkpoint.stored import _experts_of, open_model
-from nexa_ds.corpus.builtin import builtin_file
 from nexa_ds.corpus.store import is_corpus
+from nexa_ds.hf.stored import _experts_of, open_model
+from nexa_ds.ingest.builtin import builtin_file
 
 _SCORED_TOKENS = 8192  # of each domain
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from nexa_ds.inference.sampling import Sampling
     from nexa_ds.model.objective import TokenOutputs
     from nexa_ds.optim.azure_sky import AzureSky
-    from nexa_ds.session.extensions import Scorer
+    from nexa_ds.run.extensions import Scorer
     from nexa_ds.trainer import Trainer
 
 __version__ = "0.2.0"
@@ -38,7 +38,7 @@ _HOMES = {
     "Sampling": "inference.sampling",
     "AzureSky": "optim.azure_sky",
     "TokenOutputs": "model.objective",
-    "Scorer": "session.extensions",
+    "Scorer": "run.extensions",
 }
 
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.arguments import _check_number, _path, _paths
+from nexa_ds.cluster.environment import _library_call
 from nexa_ds.cluster.launcher import placement
-from nexa_ds.cluster.library_call import _library_call
 from nexa_ds.errors import InputError, did_you_mean
-from nexa_ds.files import write_json
-from nexa_ds.locks import exclusive
-from nexa_ds.session.registry import _bring_up_to_date
-from nexa_ds.telemetry.terminal import ProgressBar, say
+from nexa_ds.run.registry import _bring_up_to_date
+from nexa_ds.storage.files import write_json
+from nexa_ds.storage.locks import exclusive
+from nexa_ds.terminal import ProgressBar, say
 
 _AnyPath = str | os.PathLike[str]
 _DTYPES = {"hf": ("float32", "bfloat16"), "gguf": ("float16", "bfloat16", "float32", "q8_0")}  # the default first
@@ -52,12 +52,12 @@ def prepare(
     records. With `reuse`, a corpus that the same call made from the same files is kept, so a script can run again.
     """
     from nexa_ds.config.nexa_section import _MAX_VOCABULARY
-    from nexa_ds.corpus import prepare as corpus
-    from nexa_ds.corpus.account import _print_domains, _print_inputs, _read_inputs, print_withheld, read_withheld
-    from nexa_ds.corpus.documents import Reading
-    from nexa_ds.corpus.fields import Fields
-    from nexa_ds.corpus.sources import _list_inputs
     from nexa_ds.corpus.store import is_corpus
+    from nexa_ds.ingest import prepare as corpus
+    from nexa_ds.ingest.documents import Reading
+    from nexa_ds.ingest.fields import Fields
+    from nexa_ds.ingest.inputs.listing import _list_inputs
+    from nexa_ds.ingest.report import _print_domains, _print_inputs, _read_inputs, print_withheld, read_withheld
 
     for pair, both in (
         ("--domain-field and --domain", domain_field and domain),
@@ -175,10 +175,10 @@ def export(
     with _library_call():
         import torch
 
-        from nexa_ds.checkpoint import export as checkpoint
-        from nexa_ds.checkpoint.gguf_export import _export_gguf
         from nexa_ds.checkpoint.store import candidates
         from nexa_ds.cluster.process import _torch_defaults
+        from nexa_ds.hf import export as checkpoint
+        from nexa_ds.hf.gguf import _export_gguf
 
         def write() -> None:
             with _torch_defaults():

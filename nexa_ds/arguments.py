@@ -1,4 +1,4 @@
-"""Check the arguments of the Python API, as the command line's parser checks flags."""
+"""Check what a user passes: paths, numbers, and the names of a run's steps, such as RUN@best."""
 
 import math
 import numbers
@@ -38,3 +38,17 @@ def _check_number(name: str, given: object, least: float, most: float = math.inf
     if given is not None and not (isinstance(given, kind) and least <= cast(float, given) <= most):
         limit = f" to {most:,}" if most < math.inf else " up"
         raise InputError(f"{name} is {given!r:.80}. Pass a {'whole ' * whole}number from {least}{limit}.")
+
+
+def split_step(given: Path) -> tuple[Path, int | str | None]:
+    """The run, and the step's number, "best", "last" or None. A folder's own name may hold an @."""
+    if given.exists() or "@" not in given.name:
+        return given, None
+    run, _, step = str(given).rpartition("@")
+    if step.lower() in ("best", "last"):
+        return Path(run), step.lower()
+    if re.fullmatch(r"(step-)?[0-9][0-9,_]*", step):
+        return Path(run), int(re.sub(r"\D", "", step))
+    if Path(run).is_dir():
+        raise InputError(f"{given} names no step. Write RUN@STEP, such as {run}@1000, or {run}@best or {run}@last.")
+    return given, None

@@ -17,18 +17,18 @@ from nexa_ds.errors import InputError, Interrupted
 from nexa_ds.model.objective import TokenOutputs, TokenSums
 from nexa_ds.model.routing import TERMS
 from nexa_ds.optim.guard import History, _guard_at, reason_to_skip, remember
-from nexa_ds.session.extensions import Scorer, _Extensions
-from nexa_ds.session.pending import continued
-from nexa_ds.session.progress import Progress
-from nexa_ds.session.registry import _bring_up_to_date, _open_trainers
-from nexa_ds.session.request import _request
-from nexa_ds.session.saved import _parse_branch
-from nexa_ds.session.starting_point import StartingPoint
-from nexa_ds.session.startup import _announce_end, _latest_metrics, _log_failure, _open_run, _OpenRun
+from nexa_ds.run.extensions import Scorer, _Extensions
+from nexa_ds.run.pending import continued
+from nexa_ds.run.progress import Progress
+from nexa_ds.run.registry import _bring_up_to_date, _open_trainers
+from nexa_ds.run.request import _request
+from nexa_ds.run.saved import _parse_branch
+from nexa_ds.run.starting_point import StartingPoint
+from nexa_ds.run.startup import _announce_end, _latest_metrics, _log_failure, _open_run, _OpenRun
 
 if TYPE_CHECKING:
     from nexa_ds.engine.engine import Engine
-    from nexa_ds.session.run import _Run
+    from nexa_ds.run.run import _Run
 
 
 class Trainer:
@@ -83,7 +83,7 @@ class Trainer:
                 self._latest = _latest_metrics(opened)
                 _announce_end(opened, opened.start.progress)
                 return
-            from nexa_ds.session import run  # it imports DeepSpeed, which must find the device chosen
+            from nexa_ds.run import run
 
             self._run = run._Run(opened, extensions, resources)
             self._resources, _open_trainers[self._key] = resources.pop_all(), self

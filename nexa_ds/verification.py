@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from nexa_ds.checkpoint.export_sums import _export_damage
 from nexa_ds.checkpoint.store import _has_diverged, _lease, candidates, checkpoints_of, find_damage
 from nexa_ds.checkpoint.tensors import _EXPORT_SUMS
 from nexa_ds.corpus.blocks import _Budget
 from nexa_ds.corpus.checksums import _Part, _whole_file, _write_checksums
-from nexa_ds.corpus.hash_files import TRAINED, hash_files_of, read_numbers
 from nexa_ds.corpus.manifest import _check_parts, _check_tokenizer_files, _read_manifest
 from nexa_ds.corpus.store import _check_size, corpus_parts
-from nexa_ds.corpus.tokenizer import load_tokenizer
+from nexa_ds.corpus.trained import TRAINED, hash_files_of, read_numbers
 from nexa_ds.errors import InputError, NexaError
-from nexa_ds.files import _mend
-from nexa_ds.session.saved import _record_of
-from nexa_ds.telemetry.terminal import ProgressBar, _printable
+from nexa_ds.hf.checksums import _export_damage
+from nexa_ds.run.saved import _record_of
+from nexa_ds.storage.files import _mend
+from nexa_ds.terminal import ProgressBar, _printable
+from nexa_ds.tokenizer.tokenizer import load_tokenizer
 
 
 def _verify(path: Path, add_checksums: bool) -> bool:
@@ -87,7 +87,7 @@ def _verify_checkpoints(run: Path) -> bool:
 
 def _verify_export(folder: Path) -> bool:
     if not (folder / _EXPORT_SUMS).exists():
-        from nexa_ds.checkpoint.stored import open_model
+        from nexa_ds.hf.stored import open_model
 
         try:
             open_model(folder)

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from playwright.sync_api import sync_playwright
 
 from nexa_ds.config import load_config
-from nexa_ds.files import _write_checked
-from nexa_ds.telemetry.dashboard import make_server
+from nexa_ds.dashboard.server import make_server
+from nexa_ds.storage.files import _write_checked
 from nexa_ds.telemetry.recorder import Report
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")

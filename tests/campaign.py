@@ -17,7 +17,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from nexa_ds.cluster.allocator import before_importing_torch
+from nexa_ds.cluster.environment import before_importing_torch
 
 os.environ |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 before_importing_torch()
@@ -25,9 +25,9 @@ before_importing_torch()
 import helpers  # noqa: E402
 import pytest  # noqa: E402
 
-import nexa_ds.checkpoint.export  # noqa: E402
+import nexa_ds.hf.export  # noqa: E402
 import nexa_ds.inference.evaluation  # noqa: E402
-import nexa_ds.session.run  # noqa: E402, F401
+import nexa_ds.run.run  # noqa: E402, F401
 from nexa_ds.cli import main  # noqa: E402
 from nexa_ds.engine.engine import Engine  # noqa: E402
 

@@ -11,7 +11,7 @@ from hypothesis import settings
 from open_models import open_model, untrained_export
 from transformers import AutoModelForCausalLM
 
-from nexa_ds.corpus.prepare import Options, prepare
+from nexa_ds.ingest.prepare import Options, prepare
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -10,12 +10,12 @@ import torch
 
 from nexa_ds.batching.packing import pack
 from nexa_ds.batching.shaper import Shaper
-from nexa_ds.checkpoint.stored import open_model
 from nexa_ds.cluster.launcher import placement
 from nexa_ds.cluster.ranks import join
 from nexa_ds.config import load_config
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.order import Position, plan_step, shuffled
+from nexa_ds.hf.stored import open_model
 from nexa_ds.model.routing import ownership
 
 OWN = [[0, 4], [2, 6], [1]]

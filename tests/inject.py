@@ -13,7 +13,7 @@ from nexa_ds.checkpoint import saver
 from nexa_ds.cli import main
 from nexa_ds.cluster.ranks import ATTEMPT
 from nexa_ds.engine.engine import Engine
-from nexa_ds.session.out_of_memory import _OutOfMemory
+from nexa_ds.run.out_of_memory import _OutOfMemory
 
 fault, *words = os.environ["FAULT"].split()
 numbers, is_last = list(map(int, words)), int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1

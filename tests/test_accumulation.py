@@ -10,14 +10,14 @@ import torch
 from helpers import ROOT, finish, start_ranks
 from test_step import OFFLOAD, case
 
-from nexa_ds.cluster.allocator import _set_library_defaults
+from nexa_ds.cluster.environment import _set_library_defaults
 from nexa_ds.cluster.process import _torch_defaults
 from nexa_ds.config import load_config
 from nexa_ds.engine.kernel_choice import _KernelSet
 from nexa_ds.engine.kernel_trial import _random_model, _with_kernels
 from nexa_ds.engine.settings import deepspeed_settings
 from nexa_ds.model import loss
-from nexa_ds.model.sizes import model_sizes
+from nexa_ds.model.spec import model_sizes
 from nexa_ds.planning.memory import estimate_memory
 
 LIMIT = 0.005

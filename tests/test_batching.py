@@ -6,9 +6,8 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nexa_ds.batching.balance import Pace, update_paces
-from nexa_ds.batching.sizing import SizeSearch, size_ladder, update_search
 from nexa_ds.batching.split import chunk_cost, share_out, split_step
+from nexa_ds.batching.tuning import Pace, SizeSearch, size_ladder, update_paces, update_search
 
 RANKS = st.sampled_from([2, 3, 8, 64, 512])
 

@@ -29,15 +29,14 @@ from hypothesis import strategies as st
 from nexa_ds import Trainer, evaluate, export, prepare
 from nexa_ds import trainer as trainer_module
 from nexa_ds.config import load_config
-from nexa_ds.corpus import prepare as preparing
-from nexa_ds.corpus import tokenizer
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.domain_order import _DomainHistory, _DomainOrder
-from nexa_ds.dispatch.permutation import permute
+from nexa_ds.dashboard.charts import _Dashboard
+from nexa_ds.dispatch.shuffle import _DomainHistory, _DomainOrder, permute
 from nexa_ds.errors import InputError
+from nexa_ds.ingest import prepare as preparing
 from nexa_ds.keys import key64
 from nexa_ds.model.routing import ownership, router_losses
-from nexa_ds.telemetry.charts import _Dashboard
+from nexa_ds.tokenizer import tokenizer
 
 WSD = {"nexa.schedule.name": "wsd", "nexa.schedule.decay_fraction": 0.5, "nexa.schedule.min_lr_ratio": 0}
 PHASE = {"nexa.data.phases": [{"from_fraction": 0.5, "mixture": {"Physics": 1, "biology": 0, "chemistry": 0}}]}

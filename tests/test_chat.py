@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nexa_ds import Generator, Sampling
 from nexa_ds.errors import InputError
-from nexa_ds.inference.conversation import _Conversation
+from nexa_ds.inference.generator import _Conversation
 
 
 def stock_reply(folder, turns, tokens):

@@ -4,12 +4,12 @@ import pytest
 import torch
 from helpers import ROOT
 
+from nexa_ds.cluster.precision import choose_precision
 from nexa_ds.config import RunConfig, load_config, parse_config
 from nexa_ds.config.run import flatten
-from nexa_ds.engine.precision import choose_precision
 from nexa_ds.errors import InputError
 from nexa_ds.model.build import empty_model, stock_config
-from nexa_ds.model.sizes import model_sizes
+from nexa_ds.model.spec import model_sizes
 
 
 @pytest.mark.parametrize(("name", "total", "active"), [("mini", 111, 34), ("cot", 761, 166), ("ultramax", 2208, 556)])

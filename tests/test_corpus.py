@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
-from nexa_ds.corpus import batches
-from nexa_ds.corpus import prepare as preparing
-from nexa_ds.corpus.builtin import SUBJECTS, builtin_file
-from nexa_ds.corpus.prepare import Options, prepare
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.order import shuffled
 from nexa_ds.errors import InputError
+from nexa_ds.ingest import batches
+from nexa_ds.ingest import prepare as preparing
+from nexa_ds.ingest.builtin import SUBJECTS, builtin_file
+from nexa_ds.ingest.prepare import Options, prepare
 
 SPLITS = ("train", "validation")
 PIECES = st.sampled_from(

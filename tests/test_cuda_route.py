@@ -25,8 +25,7 @@ from nexa_ds.inference import kv_cache
 from nexa_ds.model import attention, loss
 from nexa_ds.model.blocks import _CompiledBlocks
 from nexa_ds.model.build import empty_model, stock_config
-from nexa_ds.model.experts import routed_experts
-from nexa_ds.model.grouped_experts import _grouped_experts
+from nexa_ds.model.experts import _grouped_experts, routed_experts
 from nexa_ds.model.kernels import _compiled_kernels
 from nexa_ds.model.routing import router_losses
 from nexa_ds.planning.memory import estimate_memory

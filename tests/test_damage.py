@@ -32,19 +32,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from shapes import as_by_many_ranks, wide_corpus
 
-from nexa_ds import InputError, NexaError, Trainer, export, files, prepare
-from nexa_ds.checkpoint import export as exporting
-from nexa_ds.checkpoint.rank_files import _RankFiles
+from nexa_ds import InputError, NexaError, Trainer, export, prepare
 from nexa_ds.checkpoint.restore import _resumed_state, newest_usable
 from nexa_ds.checkpoint.store import find_damage, prune, read_manifest, write_manifest
-from nexa_ds.checkpoint.stored import open_model
+from nexa_ds.checkpoint.tensors import _RankFiles
 from nexa_ds.cli import main
-from nexa_ds.cluster.rescue import Rescue
+from nexa_ds.cluster.out_of_memory import Rescue
 from nexa_ds.config.nexa_section import Checkpoint
-from nexa_ds.corpus import blocks, hash_files
+from nexa_ds.corpus import blocks
+from nexa_ds.corpus import trained as hash_files
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.session.saved import _record_of
-from nexa_ds.telemetry.followed import _Followed
+from nexa_ds.dashboard.runs import _Followed
+from nexa_ds.hf import export as exporting
+from nexa_ds.hf.stored import open_model
+from nexa_ds.run.saved import _record_of
+from nexa_ds.storage import files
 
 
 def verify(capsys, *arguments):
@@ -283,7 +285,7 @@ def test_a_kill_at_any_rename_leaves_the_old_corpus_or_the_new(corpus, tmp_path,
 def test_damaged_work_in_progress_is_done_again(corpus, raw, tmp_path, monkeypatch, name):
     options = {"vocab_size": 400, "validation_fraction": 0.1, "workers": 1}
     with monkeypatch.context() as killing, pytest.raises(ZeroDivisionError):
-        killing.setattr("nexa_ds.corpus.prepare._manifest", lambda *_: 1 / 0)
+        killing.setattr("nexa_ds.ingest.prepare._manifest", lambda *_: 1 / 0)
         prepare(raw, tmp_path / "corpus", **options)
     flip(tmp_path / "corpus.partial" / name, 70)
     assert read_all(prepare(raw, tmp_path / "corpus", **options)) == read_all(corpus)

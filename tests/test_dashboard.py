@@ -21,14 +21,15 @@ from playwright.sync_api import expect
 
 from nexa_ds import InputError, Interrupted, Trainer
 from nexa_ds.cli import main
+from nexa_ds.dashboard import server as dashboard
+from nexa_ds.dashboard import tail
+from nexa_ds.dashboard.charts import _Dashboard
+from nexa_ds.dashboard.expert_view import _routing_page
+from nexa_ds.dashboard.labels import run_names, shortened
+from nexa_ds.dashboard.status import _START_ERROR
 from nexa_ds.inference.expert_trace import _Routing, _Trace
-from nexa_ds.locks import exclusive
-from nexa_ds.telemetry import dashboard, tail
-from nexa_ds.telemetry.charts import _Dashboard
-from nexa_ds.telemetry.expert_view import _routing_page
-from nexa_ds.telemetry.labels import run_names, shortened
+from nexa_ds.storage.locks import exclusive
 from nexa_ds.telemetry.logs import rewind
-from nexa_ds.telemetry.run_state import _START_ERROR
 
 pytestmark = pytest.mark.skipif(not BROWSER and not os.environ.get("CI"), reason="needs Chromium")
 MARKUP = "<img src=x onerror=document.title='ran'></script><b>x"

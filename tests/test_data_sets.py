@@ -14,12 +14,12 @@ from papers import Made, write
 from transformers import AutoTokenizer
 
 from nexa_ds import InputError, Trainer
-from nexa_ds.corpus import encoding, tokenizer
-from nexa_ds.corpus.chat import _FIRST_TEMPLATE, Span
-from nexa_ds.corpus.encoding import Document
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.spans import _locate
 from nexa_ds.tasks.files import make_task, read_examples
+from nexa_ds.tokenizer import encoding, tokenizer
+from nexa_ds.tokenizer.chat import _FIRST_TEMPLATE, Span
+from nexa_ds.tokenizer.encoding import Document
 
 END = "<|endoftext|>"
 
@@ -30,7 +30,7 @@ def turns(*texts):
 
 def shown(made):
     """Each document, with what is trained on in brackets."""
-    from nexa_ds.corpus.inspection import _inspect
+    from nexa_ds.ingest.inspection import _inspect
 
     samples = _inspect(made.path, 99)["samples"]
     return [

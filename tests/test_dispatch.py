@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.feed import Feed
+from nexa_ds.dispatch.dataloader import MAX_DEPTH, MAX_WORKERS, Feed, IoLoad, IoPlan, tune_io
 from nexa_ds.dispatch.order import Position, mixture_shares, plan_step, shuffled, validation_chunks
-from nexa_ds.dispatch.permutation import permute
-from nexa_ds.dispatch.tuner import MAX_DEPTH, MAX_WORKERS, IoLoad, IoPlan, tune_io
+from nexa_ds.dispatch.shuffle import permute
 from nexa_ds.keys import key64
 
 START, EVEN = [Position()] * 3, [1 / 3] * 3

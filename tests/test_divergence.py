@@ -11,7 +11,7 @@ from helpers import assert_same_run, column, events, kept_steps, layout, log, ma
 from nexa_ds import Trainer, export
 from nexa_ds.config.nexa_section import Guard
 from nexa_ds.errors import NexaError
-from nexa_ds.optim.divergence import _Health
+from nexa_ds.optim.guard import _Health
 
 OFTEN = {"nexa.checkpoint.every": 1, "nexa.checkpoint.keep": 1, "nexa.checkpoint.keep_best": False}
 WILD = {"nexa.optimizer.lr": 30, "nexa.guard.max_skips": 5}

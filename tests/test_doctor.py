@@ -6,8 +6,7 @@ from helpers import (
     nexa,
 )
 
-from nexa_ds.cluster.doctor import check_node
-from nexa_ds.cluster.hostfile import read_hostfile
+from nexa_ds.doctor.checks import check_node, read_hostfile
 from nexa_ds.errors import InputError
 
 

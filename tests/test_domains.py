@@ -10,11 +10,11 @@ import pyarrow.parquet
 import pytest
 from papers import LATEX, Made, packed, write
 
-from nexa_ds.corpus.documents import Reading
-from nexa_ds.corpus.entries import _EntryReader
-from nexa_ds.corpus.locate import locate_corpus
-from nexa_ds.corpus.prepare import Options
-from nexa_ds.corpus.sources import _list_inputs
+from nexa_ds.ingest.documents import Reading
+from nexa_ds.ingest.entries import _EntryReader
+from nexa_ds.ingest.inputs.listing import _list_inputs
+from nexa_ds.ingest.locate import locate_corpus
+from nexa_ds.ingest.prepare import Options
 
 SUBJECTS = (
     "physics biology chemistry astronomy medicine economics genetics statistics law geology computer_science art"

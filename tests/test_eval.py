@@ -18,9 +18,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, GPT2Co
 
 from nexa_ds import InputError, Trainer, evaluate, prepare
 from nexa_ds.cli import main
-from nexa_ds.corpus.questions import _read_benchmarks
-from nexa_ds.corpus.tokenizer import train_tokenizer
 from nexa_ds.inference.evaluation import _evaluations
+from nexa_ds.ingest.questions import _read_benchmarks
+from nexa_ds.tokenizer.tokenizer import train_tokenizer
 
 
 def quiz(count=60):

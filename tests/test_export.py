@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from nexa_ds import evaluate
-from nexa_ds.checkpoint import export as exporting
-from nexa_ds.checkpoint.stored import open_model
 from nexa_ds.errors import InputError, NexaError
-from nexa_ds.model.architectures import _ARCHITECTURES
+from nexa_ds.hf import export as exporting
+from nexa_ds.hf.stored import open_model
+from nexa_ds.model.spec import _ARCHITECTURES
 
 
 def test_it_loads_and_generates_without_nexa(exported):

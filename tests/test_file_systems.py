@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 from helpers import NEXA, log, needs_testbed, run
 
-from nexa_ds.cluster.caches import _place_compile_caches
+from nexa_ds.cluster.environment import _place_compile_caches
 from nexa_ds.errors import InputError
-from nexa_ds.locks import exclusive
-from nexa_ds.scratch import cache_directory
+from nexa_ds.storage.locks import exclusive
+from nexa_ds.storage.scratch import cache_directory
 
 CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
 
@@ -60,9 +60,8 @@ def test_one_kind_of_lock_is_enough_and_none_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_restart_in_place_drops_the_lock(tmp_path):
-    take = (
-        "import os, sys, pathlib, nexa_ds.files as f; held = f.exclusive(pathlib.Path(sys.argv[1])); held.__enter__()"
-    )
+    take = "import os, sys, pathlib, nexa_ds.storage.files as f; "
+    take += "held = f.exclusive(pathlib.Path(sys.argv[1])); held.__enter__()"
     run(
         sys.executable,
         "-c",

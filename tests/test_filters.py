@@ -7,9 +7,9 @@ import pytest
 from papers import Made, write
 
 from nexa_ds import InputError, prepare
-from nexa_ds.corpus import batches
-from nexa_ds.corpus import prepare as preparing
 from nexa_ds.corpus.store import Corpus
+from nexa_ds.ingest import batches
+from nexa_ds.ingest import prepare as preparing
 
 RNG = random.Random(0)
 VOCABULARY = ["".join(RNG.choices("abcdefghij", k=6)) for _ in range(3000)]

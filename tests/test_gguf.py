@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 from transformers import AutoTokenizer
 
 from nexa_ds import Generator, Trainer, export, prepare
-from nexa_ds.corpus.tokenizer import train_tokenizer
 from nexa_ds.errors import InputError
+from nexa_ds.tokenizer.tokenizer import train_tokenizer
 
 
 def test_the_file_holds_the_weights_in_the_format_asked_for(exported, expert_parallel, tmp_path):

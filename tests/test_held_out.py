@@ -13,8 +13,8 @@ from prose import TWINS, paper, sequences, trained_share, with_header
 
 from nexa_ds import InputError, Trainer, evaluate, export, prepare
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.inference.judged import _Judged
-from nexa_ds.session import validation
+from nexa_ds.inference.models import _Judged
+from nexa_ds.run import validation
 
 QUIZ = [{"question": f"Which gene is number {n}?", "choices": ["this", "that"], "answer": n % 2} for n in range(9)]
 

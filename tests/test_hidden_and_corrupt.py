@@ -15,10 +15,10 @@ import pytest
 import zstandard
 from papers import Made, packed, write
 
-from nexa_ds.corpus.documents import Reading
-from nexa_ds.corpus.entries import _EntryReader
-from nexa_ds.corpus.sources import find_sources
 from nexa_ds.errors import InputError
+from nexa_ds.ingest.documents import Reading
+from nexa_ds.ingest.entries import _EntryReader
+from nexa_ds.ingest.inputs.listing import find_sources
 
 TEXTS = [f"Dose {number}: {random.Random(number).randbytes(100).hex()}" for number in range(3000)]
 LINES = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
@@ -87,8 +87,8 @@ def test_a_file_that_fails_its_checksum_is_left_out_whole(tmp_path, name):
 
 
 def test_a_job_that_stopped_at_a_checksum_resumes_without_the_file(tmp_path, corpus, monkeypatch):
-    monkeypatch.setattr("nexa_ds.corpus.prepare._COMMIT_SECONDS", 0)
-    monkeypatch.setattr("nexa_ds.corpus.batches._BATCH_CHARS", 2**13)
+    monkeypatch.setattr("nexa_ds.ingest.prepare._COMMIT_SECONDS", 0)
+    monkeypatch.setattr("nexa_ds.ingest.batches._BATCH_CHARS", 2**13)
     folder = write(tmp_path / "in", {"a.txt": "Sound.", "b.jsonl.gz": CORRUPT["a.jsonl.gz"]()})
     with pytest.raises(InputError, match="CRC"):
         Made(folder, tmp_path / "out", tokenizer=corpus)

@@ -9,17 +9,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nexa_ds.batching.balance import Pace
 from nexa_ds.batching.packing import ALIGNMENT, NO_DOMAIN, pack
 from nexa_ds.batching.shaper import Shaper
 from nexa_ds.batching.split import chunk_cost, share_out, split_step
+from nexa_ds.batching.tuning import Pace
 from nexa_ds.config.nexa_section import Batch
-from nexa_ds.corpus.boundaries import UNTRAINED
 from nexa_ds.corpus.chunks import IGNORED, Chunk
 from nexa_ds.corpus.store import Shard, Split
-from nexa_ds.dispatch.feed import Feed
+from nexa_ds.dispatch.dataloader import Feed
 from nexa_ds.dispatch.order import Position, plan_step, shuffled
-from nexa_ds.dispatch.permutation import _Permutation, permute
+from nexa_ds.dispatch.shuffle import _Permutation, permute
+from nexa_ds.tokenizer.encoding import UNTRAINED
 
 CPU, SEEDS = torch.device("cpu"), st.integers(0, 2**32)
 

@@ -13,11 +13,11 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from nexa_ds.corpus.documents import Reading, read_documents
-from nexa_ds.corpus.fields import Fields
-from nexa_ds.corpus.sources import find_sources
-from nexa_ds.corpus.streams import MAX_RECORD_CHARS
 from nexa_ds.errors import InputError
+from nexa_ds.ingest.documents import Reading, read_documents
+from nexa_ds.ingest.fields import Fields
+from nexa_ds.ingest.inputs.listing import find_sources
+from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS
 
 CLEAN = [
     ('Ångström’s law, "quoted";\n\nsecond paragraph', "physics"),

@@ -14,14 +14,14 @@ from hypothesis import strategies as st
 
 from nexa_ds import Generator, InputError, Trainer, export
 from nexa_ds.cli import main
-from nexa_ds.cluster.hostfile import read_hostfile
 from nexa_ds.config import load_config
 from nexa_ds.config.run import flatten
-from nexa_ds.corpus.documents import Reading
-from nexa_ds.corpus.entries import _EntryReader
-from nexa_ds.corpus.questions import _read_benchmarks
-from nexa_ds.corpus.sources import find_sources
 from nexa_ds.corpus.store import Corpus
+from nexa_ds.doctor.checks import read_hostfile
+from nexa_ds.ingest.documents import Reading
+from nexa_ds.ingest.entries import _EntryReader
+from nexa_ds.ingest.inputs.listing import find_sources
+from nexa_ds.ingest.questions import _read_benchmarks
 from nexa_ds.telemetry import logs
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8) | st.just(10**400)

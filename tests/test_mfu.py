@@ -8,7 +8,7 @@ from transformers import Qwen3MoeForCausalLM
 
 from nexa_ds.config import load_config
 from nexa_ds.model.build import stock_config
-from nexa_ds.model.sizes import model_sizes
+from nexa_ds.model.spec import model_sizes
 from nexa_ds.telemetry.probes import _peak_flops
 
 

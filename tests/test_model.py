@@ -11,10 +11,9 @@ from torch.nn.functional import cross_entropy
 
 from nexa_ds.config.nexa_section import Routing
 from nexa_ds.model import attention, kernels
-from nexa_ds.model.assignment import assign_experts
-from nexa_ds.model.expert_use import expert_use
 from nexa_ds.model.loss import head_loss
-from nexa_ds.model.sizes import BLOCK_LOGITS
+from nexa_ds.model.routing import assign_experts, expert_use
+from nexa_ds.model.spec import BLOCK_LOGITS
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 

@@ -16,8 +16,7 @@ from nexa_ds import AzureSky, Trainer
 from nexa_ds.config import parse_config
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.order import Position, plan_step, shuffled
-from nexa_ds.optim.matrix_shards import _share_out
-from nexa_ds.optim.muon import _orthogonalised
+from nexa_ds.optim.muon import _orthogonalised, _share_out
 from nexa_ds.optim.schedule import learning_rate
 
 OPTIMIZERS = {

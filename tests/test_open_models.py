@@ -24,11 +24,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nexa_ds import Generator, Sampling, Trainer, evaluate, export, prepare
-from nexa_ds.checkpoint import source_check, stock_settings
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.order import validation_chunks
 from nexa_ds.errors import InputError
-from nexa_ds.session.request import Request
+from nexa_ds.hf import checks as source_check
+from nexa_ds.hf import settings as stock_settings
+from nexa_ds.run.request import Request
 
 VARIANTS = [(family, scaled, tied) for family in TOKENIZERS for scaled in (False, True) for tied in (False, True)]
 

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from nexa_ds import Generator, Sampling, evaluate, prepare
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.corpus.tokenizer import load_tokenizer
 from nexa_ds.errors import InputError
+from nexa_ds.tokenizer.tokenizer import load_tokenizer
 
 KINDS = ["llama3", "qwen", "metaspace", "prepend"]
 

@@ -12,13 +12,14 @@ import pytest
 from browser import add_event, made_up
 from helpers import ROOT, sample_records, write_jsonl
 
-from nexa_ds import InputError, Trainer, export, files, prepare
-from nexa_ds.checkpoint import export as exporting
-from nexa_ds.checkpoint import gguf_export
+from nexa_ds import InputError, Trainer, export, prepare
 from nexa_ds.cli import main
-from nexa_ds.corpus import prepare as preparing
-from nexa_ds.pages import write_page
+from nexa_ds.hf import export as exporting
+from nexa_ds.hf import gguf as gguf_export
+from nexa_ds.ingest import prepare as preparing
 from nexa_ds.privacy import Redactor
+from nexa_ds.storage import files
+from nexa_ds.storage.pages import write_page
 from nexa_ds.tasks.files import make_task
 
 PAGE = '<!doctype html><meta charset="utf-8">'

@@ -15,9 +15,10 @@ import pytest
 from papers import JATS, LATEX, SCAN, Made, column, packed, pdf, put, write
 
 from nexa_ds import InputError
-from nexa_ds.corpus import archives, streams, workers
-from nexa_ds.corpus.boundaries import SECTION, STRENGTH
-from nexa_ds.corpus.papers import pdf as pdf_reader
+from nexa_ds.ingest import workers
+from nexa_ds.ingest.papers import pdf as pdf_reader
+from nexa_ds.ingest.readers import archives, streams
+from nexa_ds.tokenizer.encoding import SECTION, STRENGTH
 
 PROSE = ["The cell divides when it has grown", "large enough to share its contents", "between two daughters."]
 PAGE = column(50, 700, PROSE)
@@ -330,7 +331,7 @@ BAD = {
 
 @pytest.mark.parametrize("name", BAD)
 def test_a_damaged_or_oversized_file_is_named_and_can_be_skipped(tmp_path, corpus, monkeypatch, name):
-    from nexa_ds.corpus.papers import jats, notebook, text
+    from nexa_ds.ingest.papers import jats, notebook, text
 
     for module, limit in ((archives, "_FREE_BYTES"), (jats, "MAX_RECORD_CHARS"), (notebook, "_MAX_CHARS")):
         monkeypatch.setattr(module, limit, 2**20)

@@ -7,12 +7,12 @@ from helpers import events, log, manifest, nexa, sets
 
 from nexa_ds import InputError, Trainer
 from nexa_ds.cli import main
+from nexa_ds.cluster.datasheets import _TERAFLOPS, _gpu_named
 from nexa_ds.config import load_config
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.mixture import _Mixtures
-from nexa_ds.planning.epochs import _epochs, _suggestion
-from nexa_ds.planning.hardware import _TERAFLOPS, _gpu_named
+from nexa_ds.dispatch.schedule import _Mixtures
 from nexa_ds.planning.layout import Cluster, assess, recommend
+from nexa_ds.planning.length import _epochs, _suggestion
 
 
 @pytest.mark.parametrize("name", ["mini", "cot", "ultramax"])

@@ -14,7 +14,7 @@ from nexa_ds.model.build import InitialWeights
 from nexa_ds.model.roles import _initial_scales, _muon_scale, _proxy_settings, _rate_multiples
 from nexa_ds.optim.guard import _guard_at, reason_to_skip
 from nexa_ds.optim.schedule import learning_rate
-from nexa_ds.session.request import Request
+from nexa_ds.run.request import Request
 
 NAMES = ["tiny", "mini", "cot", "ultramax"]
 SHORT = {"nexa.batch.tokens": 256, "nexa.model.num_hidden_layers": 1, "bf16.enabled": False}

@@ -10,10 +10,10 @@ import tempfile
 import pytest
 from papers import packed, write
 
-from nexa_ds.corpus.documents import Reading
-from nexa_ds.corpus.entries import _EntryReader
-from nexa_ds.corpus.sources import find_sources
-from nexa_ds.scratch import scratch_folder
+from nexa_ds.ingest.documents import Reading
+from nexa_ds.ingest.entries import _EntryReader
+from nexa_ds.ingest.inputs.listing import find_sources
+from nexa_ds.storage.scratch import scratch_folder
 
 KILLED_WHILE_READING = """
 import os, signal, sys

@@ -9,9 +9,8 @@ from helpers import ROOT, nexa
 from nexa_ds.errors import InputError
 from nexa_ds.tasks import physics
 from nexa_ds.tasks.files import find_task, make_task, read_examples
-from nexa_ds.tasks.formulas import parse_formula
 from nexa_ds.tasks.reasoning import final_answer
-from nexa_ds.tasks.symbolic import judge
+from nexa_ds.tasks.symbolic import judge, parse_formula
 
 OWN_TASK = f"{ROOT}/examples/reverse_task.py:Reverse"
 

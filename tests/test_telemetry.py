@@ -5,9 +5,8 @@ import pynvml
 import pytest
 from helpers import log
 
-from nexa_ds.telemetry.gpu import GpuMeter
-from nexa_ds.telemetry.health import health
-from nexa_ds.telemetry.host import Cgroup
+from nexa_ds.dashboard.status import health
+from nexa_ds.telemetry.meters import Cgroup, GpuMeter
 
 
 @pytest.fixture

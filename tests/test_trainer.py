@@ -16,7 +16,7 @@ import torch
 from helpers import assert_identical, events, log, nexa, sample_records, state, wait_until, write_jsonl
 
 from nexa_ds import InputError, Interrupted, NexaError, Trainer, __version__, evaluate, export, prepare
-from nexa_ds.cluster.rescue import Rescue
+from nexa_ds.cluster.out_of_memory import Rescue
 from nexa_ds.engine.engine import Engine
 from nexa_ds.telemetry.probes import Probes
 

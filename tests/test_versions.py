@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, assert_same_run, layout, log, nexa, run, sample_records, write_jsonl
 
-from nexa_ds.locks import exclusive
+from nexa_ds.storage.locks import exclusive
 
 NOT_FOR_TRAINING = ("backports", "pyarrow", "plotly", "optuna", "torchao")
 

@@ -1,1 +1,1 @@
-"""Split a global batch over data-parallel ranks and micro-batches, without changing what is in it."""
+"""The dynamic batch shaper: split a global batch over ranks and micro-batches, without changing it."""

@@ -7,14 +7,20 @@ from statistics import mean
 
 import numpy as np
 
-from nexa_ds.batching.balance import STRAGGLER_STEPS, Pace, update_paces
-from nexa_ds.batching.bulk import _assign_micro_batches, _assign_workers
-from nexa_ds.batching.sizing import SizeSearch, largest_within, size_ladder, update_search
-from nexa_ds.batching.split import chunk_cost
+from nexa_ds.batching.split import _assign_micro_batches, _assign_workers, chunk_cost
+from nexa_ds.batching.tuning import (
+    STRAGGLER_STEPS,
+    Pace,
+    SizeSearch,
+    largest_within,
+    size_ladder,
+    update_paces,
+    update_search,
+)
 from nexa_ds.config.nexa_section import Batch
 from nexa_ds.corpus.chunks import Chunk
+from nexa_ds.dispatch.dataloader import MAX_DEPTH
 from nexa_ds.dispatch.stored import _chunk_lengths, _StoredChunks
-from nexa_ds.dispatch.tuner import MAX_DEPTH
 
 
 @dataclass(frozen=True)

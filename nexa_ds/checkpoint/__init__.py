@@ -1,1 +1,1 @@
-"""Checkpoints that load under any parallel layout: save, verify, restore and export."""
+"""Checkpoints that load under any parallel layout: their format, saving, retention and restoring."""

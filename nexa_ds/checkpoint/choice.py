@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nexa_ds.arguments import split_step
 from nexa_ds.checkpoint.retention import comparable_losses
 from nexa_ds.checkpoint.store import Damaged, _has_diverged, candidates, checkpoints_of, is_export, read_manifest
 from nexa_ds.errors import InputError
-from nexa_ds.step_names import split_step
 from nexa_ds.telemetry.logs import read_log
 
 _CLEARLY_WORSE = 1.02

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from nexa_ds.checkpoint.rank_files import _RankFiles
 from nexa_ds.checkpoint.store import checkpoints_of, find_damage, set_aside
-from nexa_ds.checkpoint.tensors import Piece, RangeReader
+from nexa_ds.checkpoint.tensors import Piece, RangeReader, _RankFiles
 from nexa_ds.cluster.ranks import Team
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.config.nexa_section import Model, Nexa

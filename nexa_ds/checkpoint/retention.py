@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nexa_ds.config import parse_config
-from nexa_ds.optim.divergence import _Health
+from nexa_ds.optim.guard import _Health
 from nexa_ds.optim.schedule import _decay_start
 
 _Manifest = dict[str, Any]

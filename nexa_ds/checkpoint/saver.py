@@ -15,10 +15,10 @@ from nexa_ds.checkpoint.store import _mark_diverged, prune, step_directory, writ
 from nexa_ds.checkpoint.tensors import write_tensors
 from nexa_ds.cluster.ranks import Team
 from nexa_ds.config.nexa_section import Checkpoint as Policy
-from nexa_ds.corpus.tokenizer import Tokenizer
 from nexa_ds.errors import NexaError
-from nexa_ds.files import file_digest, publish, sync
-from nexa_ds.optim.divergence import _Health
+from nexa_ds.optim.guard import _Health
+from nexa_ds.storage.files import file_digest, publish, sync
+from nexa_ds.tokenizer.tokenizer import Tokenizer
 
 _SLOW_DISK_BYTES_PER_SECOND = 100e6
 

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.checkpoint.rank_files import _RankFiles
+from nexa_ds.arguments import split_step
 from nexa_ds.checkpoint.retention import _indispensable, comparable_losses
+from nexa_ds.checkpoint.tensors import _RankFiles
 from nexa_ds.config.nexa_section import Checkpoint as Policy
 from nexa_ds.errors import InputError
-from nexa_ds.files import _mend, _read_checked, _write_checked, file_digest, write_text
-from nexa_ds.locks import _Lease
-from nexa_ds.step_names import split_step
+from nexa_ds.storage.files import _mend, _read_checked, _write_checked, file_digest, write_text
+from nexa_ds.storage.locks import _Lease
 
 FORMAT_VERSION = 1
 _MARK = "diverged"

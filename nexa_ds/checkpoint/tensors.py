@@ -1,26 +1,78 @@
-"""Safetensors files, written as a stream and read by range."""
+"""Safetensors files, written as a stream and read by range.
 
+They are written with O_DIRECT, since filling the page cache costs more CPU time than the rest of a save.
+"""
+
+import contextlib
+import errno
+import fcntl
 import json
 import math
+import mmap
+import os
+import resource
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 
-from nexa_ds.checkpoint.direct_file import write_direct
-from nexa_ds.checkpoint.rank_files import _RankFiles
 from nexa_ds.errors import InputError
-from nexa_ds.locks import _Lease
+from nexa_ds.storage.files import _Descriptor, _digest_of
+from nexa_ds.storage.locks import _Lease
 
+_SPARE_DESCRIPTORS = 160  # for sockets, logs and the corpus
+_MAX_HEADER_BYTES = 10**8  # as in the safetensors library
 _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 _READ_ELEMENTS = 2**21
 _EXPORT_SUMS = "checksums.json"
+_BUFFER_BYTES = 2**23
+
+
+class _RankFiles:
+    """It keeps as many files open as the process may. `places` holds each file's tensors, as (first byte, length)."""
+
+    def __init__(self, places: dict[Path, dict[str, tuple[int, int]]] | None = None) -> None:
+        self.places = places or {}
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self._open: Any = lru_cache(max(8, most - _SPARE_DESCRIPTORS))(_Descriptor)
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return _RankFiles, (self.places,)
+
+    def digest(self, path: Path) -> str:
+        return _digest_of(self._open(path))
+
+    def tensors(self, path: Path) -> dict[str, tuple[int, int]]:
+        """The library would map the file and open it again, and a rank's file is always flat fp32."""
+        if path not in self.places:
+            try:
+                self.read_into(path, memoryview(head := bytearray(8)), 0)
+                size = min(struct.unpack("<Q", head)[0], _MAX_HEADER_BYTES)
+                self.read_into(path, memoryview(text := bytearray(size)), 8)
+                spans = {key: one["data_offsets"] for key, one in json.loads(text).items() if key != "__metadata__"}
+                self.places[path] = {key: (8 + size + start, (end - start) // 4) for key, (start, end) in spans.items()}
+            except (ValueError, KeyError, TypeError, AttributeError):
+                raise InputError(f"{path} is not a complete safetensors file. Restore it from a copy.") from None
+        return self.places[path]
+
+    def read_into(self, path: Path, out: memoryview, offset: int) -> None:
+        try:
+            self._open(path).read_into(out, offset)
+        except EOFError:
+            raise InputError(f"{path} is not a complete safetensors file. Restore it from a copy.") from None
+
+    def close(self) -> None:
+        """An open file would keep its disk space after it is pruned."""
+        self._open.cache_clear()
 
 
 def write_tensors(
@@ -116,3 +168,32 @@ def tensor_shapes(path: Path) -> dict[str, list[int]]:
             return {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118 (not a dict)
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} is not a complete safetensors file ({error}). Copy or export it again.") from None
+
+
+def write_direct(path: Path, parts: Iterable[np.ndarray]) -> str:
+    """Write byte arrays to one file, bypassing the page cache where possible. Returns the file's checksum."""
+    buffer, filled, digest = np.frombuffer(mmap.mmap(-1, _BUFFER_BYTES), np.uint8), 0, xxhash.xxh3_128()
+    with open(path, "wb", buffering=0) as file:
+        buffered = fcntl.fcntl(file, fcntl.F_GETFL)
+        with contextlib.suppress(OSError):  # not every file system supports O_DIRECT
+            fcntl.fcntl(file, fcntl.F_SETFL, buffered | os.O_DIRECT)
+
+        def flush(data: memoryview) -> None:
+            digest.update(data)
+            while data:
+                try:
+                    data = data[file.write(data) :]
+                except OSError as error:
+                    if error.errno != errno.EINVAL or fcntl.fcntl(file, fcntl.F_GETFL) == buffered:
+                        raise
+                    fcntl.fcntl(file, fcntl.F_SETFL, buffered)  # O_DIRECT refuses a partial last block
+
+        for part in parts:
+            while len(part):
+                count = min(len(part), len(buffer) - filled)
+                buffer[filled : filled + count], part = part[:count], part[count:]
+                if (filled := filled + count) == len(buffer):
+                    flush(buffer.data)
+                    filled = 0
+        flush(buffer[:filled].data)
+    return digest.hexdigest()

@@ -10,17 +10,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from nexa_ds.arguments import split_step
 from nexa_ds.checkpoint.lineage import _run_of, _saved_corpus
 from nexa_ds.checkpoint.store import _newest_manifest, candidates, is_export
-from nexa_ds.corpus.hash_files import TRAINED, write_trained
 from nexa_ds.corpus.manifest import _read_manifest
 from nexa_ds.corpus.sketches import ALL, ID_BITS, Hashes, limit_for
 from nexa_ds.corpus.store import Corpus, is_corpus
-from nexa_ds.corpus.trained import read_record, record_of
+from nexa_ds.corpus.trained import TRAINED, read_record, record_of, write_trained
 from nexa_ds.errors import InputError
-from nexa_ds.files import _replacing
-from nexa_ds.links import link_or_copy
-from nexa_ds.step_names import split_step
+from nexa_ds.storage.files import _replacing, link_or_copy
 
 FOLDER = "trained"
 _EXPORTED_HASHES = 2**20

@@ -68,5 +68,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         build_app()(arguments, prog_name="nexa")
     except (NexaError, OSError) as error:
         failure = from_os_error(error) if isinstance(error, OSError) else error
-        import_module("nexa_ds.telemetry.terminal").say(f"nexa: {failure}")
+        import_module("nexa_ds.terminal").say(f"nexa: {failure}")
         sys.exit(failure.exit_status)

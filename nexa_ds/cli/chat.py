@@ -25,11 +25,11 @@ def command(
 
     Example: nexa chat models/papers --temperature 0.6
     """
-    from nexa_ds.telemetry.terminal import _show, quiet_libraries, say
+    from nexa_ds.terminal import _show, quiet_libraries, say
 
     quiet_libraries()
     from nexa_ds import Generator, Sampling
-    from nexa_ds.inference.conversation import _Conversation
+    from nexa_ds.inference.generator import _Conversation
 
     sampling, is_live = Sampling(max_new_tokens, temperature, top_k, top_p, seed), sys.stdin.isatty()
     conversation = _Conversation(Generator(model, dtype), sampling, system, say)

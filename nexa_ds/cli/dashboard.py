@@ -19,11 +19,11 @@ def command(
 
     Example: nexa dashboard runs/mini runs/mini-annealed
     """
-    from nexa_ds.pages import write_page
-    from nexa_ds.telemetry.charts import _Dashboard
-    from nexa_ds.telemetry.dashboard import make_server, page
-    from nexa_ds.telemetry.run_state import has_been_opened
-    from nexa_ds.telemetry.terminal import say
+    from nexa_ds.dashboard.charts import _Dashboard
+    from nexa_ds.dashboard.server import make_server, page
+    from nexa_ds.dashboard.status import has_been_opened
+    from nexa_ds.storage.pages import write_page
+    from nexa_ds.terminal import say
 
     runs = [one.expanduser() for one in run]
     unstarted = [one for one in runs if not has_been_opened(one)]

@@ -12,7 +12,7 @@ def command(
 
     Example: nexa doctor --hostfile hostfiles/cluster
     """
-    from nexa_ds.cluster.doctor import FAILURE, examine
+    from nexa_ds.doctor.checks import FAILURE, examine
 
     failed = False
     for status, topic, text in examine(hostfile, out):

@@ -38,7 +38,7 @@ def command(
     Example: nexa eval runs/mini distilbert/distilgpt2 --benchmark questions.jsonl
     """
     from nexa_ds.telemetry.logs import _finite
-    from nexa_ds.telemetry.terminal import quiet_libraries
+    from nexa_ds.terminal import quiet_libraries
 
     models = [Path(path).expanduser() for path in model]
     if file := next(filter(Path.is_file, models), None):
@@ -59,7 +59,7 @@ def command(
 def _print_one(result: dict[str, Any]) -> None:
     import numpy as np
 
-    from nexa_ds.telemetry.terminal import print_table
+    from nexa_ds.terminal import print_table
 
     if "val_loss" in result:
         has_experts = np.shape(next(iter(result["expert_tokens"].values())))[-1] > 1
@@ -87,7 +87,7 @@ def _print_one(result: dict[str, Any]) -> None:
 
 
 def _print_several(results: Sequence[dict[str, Any]]) -> None:
-    from nexa_ds.telemetry.terminal import print_table
+    from nexa_ds.terminal import print_table
 
     rows = []
     if "val_loss" in results[0]:

@@ -23,12 +23,12 @@ def command(
 
     Example: nexa experts runs/mini --prompt "The enzyme binds its substrate" --prompt "Let G be a group"
     """
-    from nexa_ds.telemetry.terminal import quiet_libraries, say
+    from nexa_ds.terminal import quiet_libraries, say
 
     quiet_libraries()
+    from nexa_ds.dashboard.expert_view import _print_routing, _routing_page
     from nexa_ds.inference.expert_trace import _follow
-    from nexa_ds.pages import check_page_path, write_page
-    from nexa_ds.telemetry.expert_view import _print_routing, _routing_page
+    from nexa_ds.storage.pages import check_page_path, write_page
 
     if html:
         check_page_path(html.expanduser())

@@ -31,7 +31,7 @@ def command(
     Example: nexa export runs/mini --out models/mini --dtype bfloat16
     """
     from nexa_ds.api import export
-    from nexa_ds.telemetry.terminal import quiet_libraries
+    from nexa_ds.terminal import quiet_libraries
 
     quiet_libraries()
     export(run, out, dtype=dtype, format=format, inexact_tokenizer=inexact_tokenizer, overwrite=overwrite)

@@ -32,8 +32,8 @@ def command(
 
     Example: nexa generate models/mini --prompt "The Hamiltonian of" --temperature 0.7
     """
-    from nexa_ds.corpus.tokenizer import _check_prompt
-    from nexa_ds.telemetry.terminal import _show, quiet_libraries
+    from nexa_ds.terminal import _show, quiet_libraries
+    from nexa_ds.tokenizer.tokenizer import _check_prompt
 
     if (prompt is None) == (prompts is None):
         raise InputError("Pass either --prompt TEXT or --prompts FILE.")
@@ -57,9 +57,9 @@ def command(
 
 
 def _read_prompts(path: Path) -> list[str]:
-    from nexa_ds.corpus.columns import read_columns
-    from nexa_ds.corpus.streams import open_bytes, read_lines
-    from nexa_ds.telemetry.terminal import say
+    from nexa_ds.ingest.columns import read_columns
+    from nexa_ds.ingest.readers.streams import open_bytes, read_lines
+    from nexa_ds.terminal import say
 
     if {".jsonl", ".json", ".csv", ".tsv", ".parquet"} & set(path.suffixes):
         texts = [cells[0] for _, cells in read_columns(path, say, ("prompt", "question", "text"))]

@@ -16,7 +16,7 @@ def command(
 
     Example: nexa inspect corpora/papers --samples 3
     """
-    from nexa_ds.corpus.inspection import _inspect, _print_inspection
+    from nexa_ds.ingest.inspection import _inspect, _print_inspection
 
     report = _inspect(corpus, samples)
     if as_json:

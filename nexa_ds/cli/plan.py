@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def _this_cpu_has_bf16() -> bool:
     import torch
 
-    from nexa_ds.engine.precision import has_fast_bf16
+    from nexa_ds.cluster.precision import has_fast_bf16
 
     return has_fast_bf16(torch.device("cpu"))
 
@@ -55,16 +55,15 @@ def command(
     import psutil
 
     from nexa_ds.arguments import _check_number
+    from nexa_ds.cluster.datasheets import _gpu_named
     from nexa_ds.config import parse_config
-    from nexa_ds.model.sizes import model_sizes
-    from nexa_ds.planning.cost import _ASSUMED_MFU, _measured
-    from nexa_ds.planning.hardware import _gpu_named
+    from nexa_ds.model.spec import model_sizes
+    from nexa_ds.planning.cost import _ASSUMED_MFU, _cost_report, _data_report, _measured
     from nexa_ds.planning.layout import Cluster, assess, recommend
     from nexa_ds.planning.memory import vocabulary
-    from nexa_ds.planning.report import _cost_report, _data_report
-    from nexa_ds.session.init_source import _new_config, _Source, keys_to_fit
-    from nexa_ds.session.saved import _record_of
-    from nexa_ds.telemetry.terminal import quiet_libraries
+    from nexa_ds.run.init_source import _new_config, _Source, keys_to_fit
+    from nexa_ds.run.saved import _record_of
+    from nexa_ds.terminal import quiet_libraries
 
     quiet_libraries()
     _check_number("--gpu-memory", gpu_memory, 0.1)
@@ -122,7 +121,7 @@ def command(
 
 
 def _print_cost(report: dict[str, Any], device: str) -> None:
-    from nexa_ds.telemetry.terminal import duration
+    from nexa_ds.terminal import duration
 
     time = "unknown"
     if hours := report["hours"]:
@@ -134,7 +133,7 @@ def _print_cost(report: dict[str, Any], device: str) -> None:
 
 
 def _print_data(report: dict[str, Any]) -> None:
-    from nexa_ds.telemetry.terminal import _printable, print_table
+    from nexa_ds.terminal import _printable, print_table
 
     rows = [*report["epochs_by_domain"].items(), (f"all {report['corpus_tokens']:,} tokens", report["epochs"])]
     print_table(["Domain", "Epochs"], [(name, f"{epochs:,.2f}") for name, epochs in rows])
@@ -148,7 +147,7 @@ def _print_data(report: dict[str, Any]) -> None:
 
 
 def _print_layout(plan: "Plan", as_is: bool) -> None:
-    from nexa_ds.telemetry.terminal import print_table
+    from nexa_ds.terminal import print_table
 
     memory = plan.memory
     parts = {

@@ -46,7 +46,7 @@ def command(
     Example: nexa prepare physics=papers/ biology=pubmed.xml.gz --out corpora/papers --drop-near-duplicates
     """
     from nexa_ds.api import prepare
-    from nexa_ds.telemetry.terminal import quiet_libraries
+    from nexa_ds.terminal import quiet_libraries
 
     quiet_libraries()
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -10,7 +10,7 @@ from nexa_ds.errors import InputError, Interrupted, NexaError, from_os_error
 
 if TYPE_CHECKING:
     from nexa_ds.cluster.stopping import StopRequest
-    from nexa_ds.session.request import Request
+    from nexa_ds.run.request import Request
 
 
 def command(
@@ -52,7 +52,7 @@ def command(
 
     Example: nexa pretrain --config mini --data corpora/papers --set nexa.optimizer.lr=1e-3
     """
-    from nexa_ds.cluster.allocator import before_importing_torch
+    from nexa_ds.cluster.environment import before_importing_torch
     from nexa_ds.cluster.launcher import placement, restore_granted_devices
     from nexa_ds.cluster.stopping import StopRequest
 
@@ -60,9 +60,9 @@ def command(
     stop = StopRequest()  # before anything slow, so that no signal finds a rank unprepared
     restore_granted_devices()  # before any library starts CUDA, which reads the variable once
     from nexa_ds.cluster.supervisor import supervise
-    from nexa_ds.session import pending
-    from nexa_ds.session.request import _request
-    from nexa_ds.telemetry.terminal import quiet_libraries
+    from nexa_ds.run import pending
+    from nexa_ds.run.request import _request
+    from nexa_ds.terminal import quiet_libraries
 
     quiet_libraries()
     paths = all_data(data, more_data) or None
@@ -102,8 +102,8 @@ def _run_rank(request: "Request", rank: int, stop: "StopRequest") -> NoReturn:
     """Train in this process, and end it with the job's exit status."""
     from nexa_ds.cluster.process import _known_cause, _Process
     from nexa_ds.cluster.supervisor import leave
-    from nexa_ds.session.pending import note_early_failure
-    from nexa_ds.telemetry.terminal import say
+    from nexa_ds.run.pending import note_early_failure
+    from nexa_ds.terminal import say
     from nexa_ds.trainer import Trainer
 
     def fail(error: NexaError) -> NoReturn:

@@ -51,17 +51,17 @@ def score(
 
     Example: nexa task score protein runs/protein --data corpora/protein
     """
-    from nexa_ds.pages import check_page_path
+    from nexa_ds.storage.pages import check_page_path
     from nexa_ds.tasks.files import find_task, read_examples
-    from nexa_ds.telemetry.terminal import print_table, quiet_libraries, say
+    from nexa_ds.terminal import print_table, quiet_libraries, say
 
     quiet_libraries()
     task, train, test = find_task(name), read_examples(data / "train.jsonl"), read_examples(data / "test.jsonl")[:limit]
     plot = (plot or data / "score.html").expanduser()
     check_page_path(plot)
     from nexa_ds import Generator, Sampling
-    from nexa_ds.corpus.chat import without_reasoning
     from nexa_ds.tasks.plot import write_plot
+    from nexa_ds.tokenizer.chat import without_reasoning
 
     sampling = Sampling(max_new_tokens or task.max_new_tokens)
     completions = Generator(model, dtype).generate([example.prompt for example in test], sampling, chat=True)

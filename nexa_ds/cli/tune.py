@@ -30,11 +30,11 @@ def command(
     from nexa_ds.cluster.stopping import StopRequest
     from nexa_ds.config import load_config
     from nexa_ds.config.loading import _recipe_version_in
-    from nexa_ds.corpus.locate import locate_corpus
-    from nexa_ds.corpus.prepare import Options
     from nexa_ds.corpus.store import Corpus
-    from nexa_ds.optim.tuning import Search, scaled_settings, tune
-    from nexa_ds.telemetry.terminal import quiet_libraries, say
+    from nexa_ds.ingest.locate import locate_corpus
+    from nexa_ds.ingest.prepare import Options
+    from nexa_ds.terminal import quiet_libraries, say
+    from nexa_ds.tuning import Search, scaled_settings, tune
 
     quiet_libraries()
     version = _recipe_version_in(sorted(out.glob("trial-*/config.json")))  # a study keeps the recipe it began with

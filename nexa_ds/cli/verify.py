@@ -14,7 +14,7 @@ def command(
 
     Example: nexa verify runs/mini
     """
-    from nexa_ds.telemetry.terminal import quiet_libraries
+    from nexa_ds.terminal import quiet_libraries
     from nexa_ds.verification import _verify
 
     quiet_libraries()

@@ -10,17 +10,22 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from nexa_ds.cluster.allocator import _return_freed_pages, _set_library_defaults, keep_freed_pages, release_freed_pages
 from nexa_ds.cluster.devices import _unused_gpus_notice
+from nexa_ds.cluster.environment import (
+    _library_call,
+    _return_freed_pages,
+    _set_library_defaults,
+    keep_freed_pages,
+    release_freed_pages,
+)
 from nexa_ds.cluster.launcher import Placement, placement, restore_granted_devices
-from nexa_ds.cluster.library_call import _library_call
-from nexa_ds.cluster.matmuls import full_precision
+from nexa_ds.cluster.out_of_memory import RETURN_FREED_PAGES, is_out_of_memory
+from nexa_ds.cluster.precision import full_precision
 from nexa_ds.cluster.ranks import World, join
-from nexa_ds.cluster.rescue import RETURN_FREED_PAGES, is_out_of_memory
 from nexa_ds.cluster.stopping import StopRequest
 from nexa_ds.config import RunConfig
 from nexa_ds.errors import NexaError
-from nexa_ds.telemetry.terminal import say
+from nexa_ds.terminal import say
 
 _MIN_RENDEZVOUS_SECONDS = 120
 

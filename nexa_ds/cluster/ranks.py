@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from nexa_ds.cluster.devices import _choose_device
 from nexa_ds.cluster.launcher import Placement, export_rendezvous
-from nexa_ds.cluster.matmuls import use_full_precision
+from nexa_ds.cluster.precision import use_full_precision
 from nexa_ds.cluster.rendezvous import _bounded, _meet
 from nexa_ds.errors import InputError, NexaError, from_os_error
 

@@ -18,8 +18,8 @@ from typing import NamedTuple
 import psutil
 import torch.distributed as dist
 
-from nexa_ds.cluster.deadline import _deadline
 from nexa_ds.cluster.launcher import LOOPBACK, Placement, _is_on_one_machine, _launcher_hosts_store
+from nexa_ds.cluster.threads import _deadline
 from nexa_ds.errors import InputError, NexaError
 
 _GRACE_SECONDS = 5.0  # for torch's own time-out, whose error says more, to come first

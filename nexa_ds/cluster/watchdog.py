@@ -14,8 +14,8 @@ from typing import Any
 import torch.distributed as dist
 
 from nexa_ds.cluster.ranks import World
+from nexa_ds.cluster.threads import _wait_for
 from nexa_ds.errors import NexaError
-from nexa_ds.threads import _wait_for
 
 _POLL_SECONDS = 0.5
 

@@ -1,1 +1,1 @@
-"""Preprocessing: readers, the tokenizer, chunk boundaries, shards and the built-in corpus."""
+"""The stored corpus: its manifest, shards and checksums, its chunks, and the sketches of its text."""

@@ -14,7 +14,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from nexa_ds.errors import InputError, NexaError
-from nexa_ds.files import _Descriptor
+from nexa_ds.storage.files import _Descriptor
 
 _BLOCK_BYTES = 4096
 _OPEN_FILES = 32

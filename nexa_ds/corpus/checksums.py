@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from nexa_ds.corpus.blocks import _BLOCK_BYTES, _block_sums, _Budget, _DamagedCorpus, _stamp, _StoredArray
-from nexa_ds.corpus.boundaries import SECTION, UNTRAINED
 from nexa_ds.corpus.manifest import _CHECKSUMS, _HEADER, _MARK, _manifest_sum, _read_manifest, _tokenizer_sums
-from nexa_ds.files import _Descriptor, _replacing
 from nexa_ds.keys import key64
+from nexa_ds.storage.files import _Descriptor, _replacing
+from nexa_ds.tokenizer.encoding import SECTION, UNTRAINED
 
 _BLOCKS_AT_ONCE = 2048
 _File = tuple[str, str, int]  # its name, dtype and length

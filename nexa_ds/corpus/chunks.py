@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nexa_ds.corpus.boundaries import SENTENCE, STRENGTH, UNTRAINED
+from nexa_ds.tokenizer.encoding import SENTENCE, STRENGTH, UNTRAINED
 
 IGNORED = -100
 RUN_CHUNKS = 32  # a document longer than this many chunks is halved before it is cut

@@ -5,15 +5,19 @@ Schleimer et al., 2003), so two texts that share 20 words in a row always share 
 a file's name, format, line breaks or tokenizer. Corpora store them, so they are computed alike in every release.
 """
 
+import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from copy import copy
+from itertools import pairwise
 from typing import NamedTuple
+from zlib import crc32
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from nexa_ds.corpus.encoding import Document
-from nexa_ds.corpus.words import gram_hashes, word_hashes
+from nexa_ds.tokenizer.encoding import Document
+from nexa_ds.tokenizer.tokenizer import _pieces
 
 GRAM_WORDS = 13
 ALL = 2**64 - 1
@@ -22,6 +26,11 @@ _KEPT_SHARE = 2 / (_WINDOW + 1)
 _SEQUENCE_LETTERS = 20  # a sequence has no words, so each run of this many letters stands for one
 ID_BITS = 48  # ids are lower than nearly all grams, so a sample of the lowest hashes holds them first
 MOST_TRAINED = 0.04  # of a validation text's grams, or of a benchmark's questions
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+_FOLDED = bytes(ord(chr(code).lower()) if chr(code).isalnum() or code > 127 else 32 for code in range(128))
+_FOLDED += bytes(range(128, 256))
+_LINE_NUMBER = re.compile(r"\n[ \t]*(\d{1,6})(?=\s|$)")
+_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 
 class Hashes(NamedTuple):
@@ -145,3 +154,44 @@ def _winnowed(texts: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     is_new = (words_left >= GRAM_WORDS + _WINDOW - 1) & (lowest != np.roll(lowest, 1))
     kept = is_new | (is_first & (words_left >= GRAM_WORDS))
     return np.bincount(np.arange(len(texts)).repeat(lengths)[kept], minlength=len(texts)), lowest[kept]
+
+
+def word_hashes(text: str) -> np.ndarray:
+    """A word is a run of letters and digits, or one Chinese or Japanese character. Apostrophes do not part it."""
+    return np.concatenate([word_hashes_of([piece])[0] for piece in _pieces(text)])
+
+
+def word_hashes_of(texts: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The word hashes of many short texts, end to end, and the number that each text has."""
+    texts = list(texts)
+    if _has_line_numbers("".join(texts)):
+        texts = [_LINE_NUMBER.sub("\n", f"\n{text}") for text in texts]
+    words: list[bytes] = []
+    ends = [0]
+    for text in texts:
+        plain = text if text.isascii() else _BEYOND_ASCII.sub(_folded, unicodedata.normalize("NFC", text))
+        words += plain.encode().translate(_FOLDED, b"'").split()
+        ends.append(len(words))
+    return np.fromiter(map(crc32, words), np.uint32, len(words)), np.diff(ends)
+
+
+def gram_hashes(words: np.ndarray, length: int) -> np.ndarray:
+    """A 64-bit hash of each run of `length` words."""
+    grams = np.ones(max(0, len(words) - length + 1), np.uint64)
+    wide = words.astype(np.uint64)
+    for offset in range(length):
+        grams += wide[offset : offset + len(grams)]
+        grams *= _ODD
+    return grams
+
+
+def _folded(run: re.Match[str]) -> str:
+    text = unicodedata.normalize("NFKC", re.sub("[’‘ʼ\xad]", "", run[0])).casefold()
+    return re.sub("[\u3040-\u30ff\u3400-\u9fff]", r" \g<0> ", re.sub(r"\W", " ", text))
+
+
+def _has_line_numbers(text: str) -> bool:
+    """Whether most lines begin with a number that counts up, as in a manuscript for review, and go on with words."""
+    numbers = list(map(int, _LINE_NUMBER.findall(text)))
+    in_order = sum(second == first + 1 for first, second in pairwise(numbers))
+    return in_order >= max(3, text.count("\n") / 3) and text.count(" ") > 4 * in_order

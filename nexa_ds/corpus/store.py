@@ -13,14 +13,13 @@ from typing import Any
 import numpy as np
 
 from nexa_ds.corpus.blocks import _Budget, _DamagedCorpus, _ranges, _StoredArray
-from nexa_ds.corpus.boundaries import UNTRAINED
 from nexa_ds.corpus.checksums import _files_of, _Part
 from nexa_ds.corpus.chunks import Chunk, _chunks_of
-from nexa_ds.corpus.manifest import _CHECKSUMS, _check_parts, _check_tokenizer_files, _read_manifest
-from nexa_ds.corpus.matching import _check_alike
-from nexa_ds.corpus.tokenizer import Tokenizer, load_tokenizer
+from nexa_ds.corpus.manifest import _CHECKSUMS, _check_alike, _check_parts, _check_tokenizer_files, _read_manifest
 from nexa_ds.errors import InputError
-from nexa_ds.files import _mend
+from nexa_ds.storage.files import _mend
+from nexa_ds.tokenizer.encoding import UNTRAINED
+from nexa_ds.tokenizer.tokenizer import Tokenizer, load_tokenizer
 
 _SAMPLE_BYTES = 2**15
 _ENDS_AT_ONCE = 2**16

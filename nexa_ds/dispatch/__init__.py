@@ -1,1 +1,1 @@
-"""The dataloader: deterministic data order, domain mixing and prefetching."""
+"""The CPU dispatcher: deterministic data order, domain mixing and prefetching."""

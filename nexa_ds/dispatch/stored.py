@@ -6,10 +6,10 @@ from typing import NamedTuple, overload
 import numpy as np
 
 from nexa_ds.corpus.blocks import _ranges
-from nexa_ds.corpus.boundaries import UNTRAINED
 from nexa_ds.corpus.chunks import IGNORED, Chunk, make_chunk
 from nexa_ds.corpus.store import Split
 from nexa_ds.dispatch.spans import _Spans, _stable_order
+from nexa_ds.tokenizer.encoding import UNTRAINED
 
 _UNREAD = -1
 

@@ -12,17 +12,15 @@ from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optim
 from torch import Tensor
 
 from nexa_ds.batching.packing import MicroBatch
+from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.config import RunConfig
 from nexa_ds.engine import ranges
-from nexa_ds.engine.accumulation import accumulate_in_fp32
 from nexa_ds.engine.clock import Clock
-from nexa_ds.engine.grad_norm import take_norms_in_cache
+from nexa_ds.engine.gradients import _spare_gradient_copies, accumulate_in_fp32, take_norms_in_cache
 from nexa_ds.engine.kernel_choice import _choose_kernels, _KernelChoice
 from nexa_ds.engine.moe import adapt_layers
-from nexa_ds.engine.precision import DTYPES
 from nexa_ds.engine.settings import GROUP_ELEMENTS, deepspeed_settings
 from nexa_ds.engine.ulysses import across_ranks
-from nexa_ds.engine.zero_copies import _spare_gradient_copies
 from nexa_ds.errors import InputError
 from nexa_ds.model import kernels
 from nexa_ds.model.attention import _attention_named
@@ -33,7 +31,7 @@ from nexa_ds.model.routing import TERMS
 from nexa_ds.optim.azure_sky import AzureSky
 from nexa_ds.optim.build import _parameter_groups, build_optimizer
 from nexa_ds.optim.external import _ExternalOptimizer
-from nexa_ds.optim.matrix_shards import _ShardedMatrices
+from nexa_ds.optim.muon import _ShardedMatrices
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.config import RunConfig
-from nexa_ds.engine.precision import DTYPES
-from nexa_ds.files import write_json
 from nexa_ds.keys import key64
 from nexa_ds.model.attention import _attention_choices
 from nexa_ds.model.kernels import _missing_build_tools
-from nexa_ds.model.sizes import _pays_to_compile
-from nexa_ds.scratch import cache_directory
+from nexa_ds.model.spec import _pays_to_compile
+from nexa_ds.storage.files import write_json
+from nexa_ds.storage.scratch import cache_directory
 
 _TRIAL_SECONDS = 600
 _PACKAGES = ("torch", "triton", "transformers", "deepspeed", "flash")

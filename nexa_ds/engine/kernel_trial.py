@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from nexa_ds.batching.packing import MicroBatch, pack
+from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.corpus.chunks import make_chunk
 from nexa_ds.engine.kernel_choice import DEVICE_OPENED, VERDICT, _KernelSet
 from nexa_ds.engine.moe import adapt_layers
-from nexa_ds.engine.precision import DTYPES
 from nexa_ds.model.attention import _attention_named
 from nexa_ds.model.blocks import _CompiledBlocks
 from nexa_ds.model.build import empty_model, stock_config

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from nexa_ds.model.blocks import _CompiledBlocks, recomputed
 from nexa_ds.model.embedding import embed
-from nexa_ds.model.experts import routed_experts
-from nexa_ds.model.grouped_experts import _grouped_experts
+from nexa_ds.model.experts import _grouped_experts, routed_experts
 from nexa_ds.model.kernels import _replace_forward
 from nexa_ds.model.objective import Objective
 

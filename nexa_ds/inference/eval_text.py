@@ -7,16 +7,16 @@ import numpy as np
 
 from nexa_ds.checkpoint.lineage import _run_of, _saved_corpus
 from nexa_ds.checkpoint.trained_text import records_of
-from nexa_ds.corpus.benchmark_files import trained_files
-from nexa_ds.corpus.locate import _passing_notice, locate_corpus
-from nexa_ds.corpus.prepare import Options
-from nexa_ds.corpus.sources import _list_inputs
-from nexa_ds.corpus.splits import is_called_test
 from nexa_ds.corpus.store import Corpus, Shard, corpus_parts
 from nexa_ds.corpus.trained import find_trained
 from nexa_ds.errors import InputError
-from nexa_ds.inference.judged import _Judged
-from nexa_ds.telemetry.terminal import say
+from nexa_ds.inference.models import _Judged
+from nexa_ds.ingest.inputs.listing import _list_inputs
+from nexa_ds.ingest.inputs.splits import is_called_test
+from nexa_ds.ingest.locate import _passing_notice, locate_corpus
+from nexa_ds.ingest.prepare import Options
+from nexa_ds.ingest.questions import trained_files
+from nexa_ds.terminal import say
 
 SPLITS = {"validation": ("validation",), "test": ("test",), "all": ("train", "validation", "test")}
 

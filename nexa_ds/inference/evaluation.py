@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from nexa_ds.corpus.chunks import IGNORED, Chunk
-from nexa_ds.corpus.questions import _read_benchmarks
 from nexa_ds.errors import InputError, did_you_mean
-from nexa_ds.inference.bits import _BitsByDocument, _TextSizes
 from nexa_ds.inference.eval_text import SPLITS, EvalText, check_benchmarks_are_unseen, own_corpus
-from nexa_ds.inference.judged import _Judged, _judged
+from nexa_ds.inference.loading import _check_dtype
+from nexa_ds.inference.models import _Judged, _judged
 from nexa_ds.inference.multiple_choice import _Exam
 from nexa_ds.inference.passages import Passages
-from nexa_ds.inference.preload import _check_dtype
+from nexa_ds.inference.scores import _BitsByDocument, _TextSizes
+from nexa_ds.ingest.questions import _read_benchmarks
 from nexa_ds.model.objective import TokenSums
-from nexa_ds.scratch import scratch_folder
-from nexa_ds.telemetry.terminal import say
+from nexa_ds.storage.scratch import scratch_folder
+from nexa_ds.terminal import say
 
 _REMEDY = "Pass --split all if nothing is held out, or raise --seq-len if the conversations do not fit."
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from nexa_ds.checkpoint.stored import _experts_of
 from nexa_ds.corpus.chunks import make_chunk
-from nexa_ds.corpus.tokenizer import _check_prompt
 from nexa_ds.errors import InputError
-from nexa_ds.inference.judged import _Judged
+from nexa_ds.hf.stored import _experts_of
+from nexa_ds.inference.models import _Judged
+from nexa_ds.tokenizer.tokenizer import _check_prompt
 
 _GENERAL = "general"
 

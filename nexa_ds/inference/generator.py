@@ -1,20 +1,20 @@
-"""Batched text generation with a preallocated KV cache, so memory use stays constant."""
+"""Batched text generation and chat, with a preallocated KV cache so that memory use stays constant."""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from nexa_ds.arguments import _check_number
-from nexa_ds.cluster.allocator import release_freed_pages
-from nexa_ds.corpus.tokenizer import _check_prompt
+from nexa_ds.cluster.environment import release_freed_pages
 from nexa_ds.errors import InputError
 from nexa_ds.inference.kv_cache import KeyValuePool
-from nexa_ds.inference.preload import preload
+from nexa_ds.inference.loading import preload
 from nexa_ds.inference.sampling import Sampling, cut_at_stop, pick, settled
 from nexa_ds.keys import key64
+from nexa_ds.tokenizer.tokenizer import _check_prompt
 
 _PASS_TOKENS = 1024  # chunked prefill: this many tokens per forward pass, which bounds activations
 _MAX_ROWS, _MAX_CACHE_TOKENS = 128, 2**26
@@ -176,3 +176,36 @@ class Generator:
         if reason or sampling.stop:
             result.completion, stopped = cut_at_stop(self._text(result, chat), sampling.stop)
             result.finish_reason = "stop" if stopped else reason
+
+
+class _Conversation:
+    """Keeps the turns so far. `notify` is told when some are dropped, or a reply is cut short."""
+
+    def __init__(
+        self, generator: Generator, sampling: Sampling, system: str | None, notify: Callable[[str], None]
+    ) -> None:
+        self._generator, self._sampling, self._notify = generator, sampling, notify
+        self._system = [{"role": "system", "content": system}] if system else []
+        self._count = 0
+        self.turns: list[dict[str, str]] = []
+
+    def reply(self, text: str) -> Iterator[str]:
+        """Yield the reply in pieces. If the caller stops early, the part so far is what the model has said."""
+        room, wanted = self._generator.context, self._sampling.max_new_tokens
+        turns = [*self.turns, {"role": "user", "content": text}]
+        while len(ids := self._generator._chat_ids(self._system + turns)) > room - min(wanted, room // 2) and turns[1:]:
+            turns = turns[2:]
+        if len(ids) >= room:
+            raise InputError(f"The message takes {len(ids):,} tokens, and the model's context is {room:,}. Shorten it.")
+        if dropped := (len(self.turns) + 1 - len(turns)) // 2:
+            self._notify(f"The context is full, so the model forgets the oldest {dropped} exchange(s).")
+        sampling = replace(self._sampling, max_new_tokens=min(wanted, room - len(ids)))
+        result, answer = Completion(text), {"role": "assistant", "content": ""}
+        self.turns, self._count = [*turns, answer], self._count + 1
+        for piece in self._generator._stream(ids, result, self._count - 1, sampling, chat=True):
+            answer["content"] += piece
+            yield piece
+        yield "\n"
+        if result.finish_reason == "length":
+            limit = "--max-new-tokens" if sampling.max_new_tokens == wanted else "the end of the context"
+            self._notify(f"The reply was cut short by {limit}.")

@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 
 from nexa_ds.errors import InputError
 from nexa_ds.model.attention import WITHOUT_CUDNN
-from nexa_ds.telemetry.host import Cgroup, host_memory
+from nexa_ds.telemetry.meters import Cgroup, host_memory
 
 
 class KeyValuePool:

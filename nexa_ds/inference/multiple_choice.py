@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from nexa_ds.corpus.chunks import IGNORED, Chunk
-from nexa_ds.corpus.questions import _Question
-from nexa_ds.corpus.tokenizer import Tokenizer
 from nexa_ds.errors import InputError
+from nexa_ds.ingest.questions import _Question
 from nexa_ds.keys import key64
+from nexa_ds.tokenizer.tokenizer import Tokenizer
 
 
 class _Exam:

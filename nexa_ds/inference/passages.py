@@ -12,19 +12,17 @@ from itertools import pairwise
 
 import numpy as np
 
-from nexa_ds.corpus.boundaries import UNTRAINED
-from nexa_ds.corpus.chat import Span
 from nexa_ds.corpus.chunks import IGNORED, Chunk, _chunks_of, make_chunk, next_cut
-from nexa_ds.corpus.encoding import Document, Encoded, Encoder
-from nexa_ds.corpus.manifest import _read_manifest
-from nexa_ds.corpus.matching import _difference
+from nexa_ds.corpus.manifest import _difference, _read_manifest
 from nexa_ds.corpus.store import Shard, Split
 from nexa_ds.corpus.trained import ids_of
 from nexa_ds.dispatch.order import _sampled_chunks
 from nexa_ds.errors import InputError
 from nexa_ds.inference.eval_text import SPLITS, EvalText, shards_by_domain
-from nexa_ds.inference.judged import _Judged
-from nexa_ds.telemetry.terminal import say
+from nexa_ds.inference.models import _Judged
+from nexa_ds.terminal import say
+from nexa_ds.tokenizer.chat import Span
+from nexa_ds.tokenizer.encoding import UNTRAINED, Document, Encoded, Encoder
 
 _SPELLED = re.compile(r"[A-Z*.-]+")
 _Key = tuple[int, int]  # a document's id, and how many before it have the same

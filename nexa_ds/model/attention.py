@@ -16,8 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from nexa_ds.batching.packing import to_device
-from nexa_ds.model.blocked_attention import blocked_attention
-from nexa_ds.model.chunk_groups import ChunkGroups
+from nexa_ds.model.grouped_attention import ChunkGroups, blocked_attention
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # each [tokens, heads, head size]
 

@@ -9,8 +9,8 @@ import torch
 
 from nexa_ds.config.nexa_section import Model, Nexa
 from nexa_ds.keys import blocks, key64
-from nexa_ds.model.architectures import _ARCHITECTURES, _architecture
 from nexa_ds.model.roles import _initial_scales, _role
+from nexa_ds.model.spec import _ARCHITECTURES, _architecture
 
 _INIT_BLOCK = 2**18
 

@@ -11,9 +11,8 @@ from torch import Tensor
 from nexa_ds.batching.packing import NO_DOMAIN, MicroBatch
 from nexa_ds.corpus.chunks import IGNORED
 from nexa_ds.model.attention import Attend
-from nexa_ds.model.expert_use import expert_use
 from nexa_ds.model.loss import head_loss
-from nexa_ds.model.routing import TERMS, count_choices, router_losses
+from nexa_ds.model.routing import TERMS, count_choices, expert_use, router_losses
 
 
 class TokenOutputs(NamedTuple):

@@ -1,1 +1,1 @@
-"""Optimizers, learning-rate schedules, the guard against bad steps, and tuning."""
+"""Azure Sky and the other optimizers, learning-rate schedules, and the guard against bad steps."""

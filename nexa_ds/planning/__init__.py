@@ -1,1 +1,1 @@
-"""Estimate memory and communication, and recommend a parallel layout."""
+"""Estimate a run's length, memory, time and communication, and recommend a parallel layout."""

@@ -7,7 +7,7 @@ from itertools import product
 
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.engine.settings import reduces_in_fp32
-from nexa_ds.model.sizes import model_sizes
+from nexa_ds.model.spec import model_sizes
 from nexa_ds.planning.memory import Memory, estimate_memory, vocabulary
 
 _FULL_SPEED_TOKENS = 8192  # on a GPU, smaller micro-batches make the experts' matmuls inefficient

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from nexa_ds.config import RunConfig
 from nexa_ds.engine.settings import BUCKET_ELEMENTS, GROUP_ELEMENTS, reduces_in_fp32
-from nexa_ds.model.sizes import BLOCK_LOGITS, KEEP_UP_TO, model_sizes
+from nexa_ds.model.spec import BLOCK_LOGITS, KEEP_UP_TO, model_sizes
 
 _RUNTIME_BYTES = {"cpu": 0.55e9, "cuda": 1.5e9}  # interpreter and libraries; CUDA's context and NCCL's buffers
 _SLACK = {"cpu": 1.25, "cuda": 1.1}  # allocator fragmentation, as a factor on activations

@@ -11,10 +11,10 @@ from pathlib import Path
 from random import Random
 
 from nexa_ds.arguments import _check_number
-from nexa_ds.corpus.fields import HELD_OUT
 from nexa_ds.errors import InputError, did_you_mean
-from nexa_ds.files import _drafting, is_vacant, publish, write_text
+from nexa_ds.ingest.fields import HELD_OUT
 from nexa_ds.keys import key64
+from nexa_ds.storage.files import _drafting, is_vacant, publish, write_text
 from nexa_ds.tasks.base import Example, Task
 
 BUILT_IN = {"protein": "Protein", "physics": "Physics", "symbolic": "Symbolic", "reasoning": "Reasoning"}

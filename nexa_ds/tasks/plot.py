@@ -6,7 +6,7 @@ from pathlib import Path
 from plotly import graph_objects as go
 from plotly.subplots import make_subplots
 
-from nexa_ds.pages import write_page
+from nexa_ds.storage.pages import write_page
 from nexa_ds.tasks.base import Score
 
 

@@ -1,22 +1,25 @@
 """Protein secondary structure: helix, strand or coil for each residue. This is not 3-D structure prediction."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from random import Random
 from statistics import mean
 
-from nexa_ds.corpus.columns import read_columns
 from nexa_ds.errors import InputError
+from nexa_ds.ingest.columns import read_columns
 from nexa_ds.keys import key64
 from nexa_ds.tasks.base import Example, Score, Task
-from nexa_ds.tasks.homologues import families
-from nexa_ds.telemetry.terminal import say
+from nexa_ds.terminal import say
 
 _REACH = 6  # residues on each side
 _SEQUENCE = ("input", "sequence", "seq", "primary")
 _LABELS = ("dssp3", "sst3", "ss3", "q3", "structure", "labels", "dssp8", "sst8", "ss8", "q8")
 _THREE_STATES = dict.fromkeys("HGI", "H") | dict.fromkeys("EB", "E") | dict.fromkeys("CTSLP-_~", "C")
+_WORD = 6  # residues
+_SHARED_FRACTION = 0.1  # of the shorter chain's words; about 70% identity
+_SHARED_WORDS = 20  # more than a purification tag has
+_CHAINS_A_WORD = 16  # a large family joins through its first members, which keeps the work linear
 
 
 class Protein(Task):
@@ -62,3 +65,29 @@ class Protein(Task):
         return Score(
             accuracy[0], accuracy[1], "the best answer per amino acid", {"Accuracy of each family, sorted": curves}
         )
+
+
+def families(chains: Iterable[str]) -> dict[str, str]:
+    """Map each chain to the first one of its family."""
+    ordered = list(dict.fromkeys(chains))
+    parents, sizes = list(range(len(ordered))), []
+    holders: dict[str, list[int]] = defaultdict(list)
+
+    def first(index: int) -> int:
+        while parents[index] != index:
+            parents[index] = parents[parents[index]]
+            index = parents[index]
+        return index
+
+    for index, chain in enumerate(ordered):
+        words = {chain[at : at + _WORD] for at in range(len(chain) - _WORD + 1)}
+        sizes.append(len(words))
+        for other, shared in Counter(other for word in words for other in holders[word]).items():
+            shorter = min(sizes[index], sizes[other])
+            if shared >= max(_SHARED_FRACTION * shorter, min(_SHARED_WORDS, shorter / 2)):
+                earlier, later = sorted((first(other), first(index)))
+                parents[later] = earlier
+        for word in words:
+            if len(holders[word]) < _CHAINS_A_WORD:
+                holders[word].append(index)
+    return {chain: ordered[first(index)] for index, chain in enumerate(ordered)}

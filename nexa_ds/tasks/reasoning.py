@@ -8,13 +8,13 @@ from pathlib import Path
 from random import Random
 from statistics import mean
 
-from nexa_ds.corpus.chat import without_reasoning
-from nexa_ds.corpus.documents import Reading, read_documents
-from nexa_ds.corpus.encoding import Document
-from nexa_ds.corpus.sources import find_sources
 from nexa_ds.errors import InputError
+from nexa_ds.ingest.documents import Reading, read_documents
+from nexa_ds.ingest.inputs.listing import find_sources
 from nexa_ds.tasks.base import Example, Score, Task
-from nexa_ds.telemetry.terminal import say
+from nexa_ds.terminal import say
+from nexa_ds.tokenizer.chat import without_reasoning
+from nexa_ds.tokenizer.encoding import Document
 
 _MARKED = (r"####\s*(.+)", r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", r"(?i)\banswer(?: is:?|:)\s*(.+)")
 _NUMBER = re.compile(r"[-+]?((\d{1,3}(,\d{3})+|\d{1,50})(\.\d{1,50}|/[1-9]\d{0,50})?|\.\d{1,50})")

@@ -1,1 +1,1 @@
-"""Hardware monitoring, the run's logs, terminal output and the dashboard."""
+"""Hardware monitoring, a run's logs and its progress line."""

@@ -1,17 +1,19 @@
-"""Measure the hardware: utilisation, free memory and peak FLOP/s."""
+"""Measure a rank: utilisation, free memory, peak FLOP/s and `torch.profiler` traces."""
 
 import os
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import torch
 
-from nexa_ds.planning.hardware import _datasheet_flops
-from nexa_ds.telemetry.gpu import GpuMeter, GpuSample
-from nexa_ds.telemetry.host import Cgroup, CpuMeter, host_memory
-from nexa_ds.threads import _wait_for
+from nexa_ds.cluster.datasheets import _datasheet_flops
+from nexa_ds.cluster.threads import _wait_for
+from nexa_ds.telemetry.meters import Cgroup, CpuMeter, GpuMeter, GpuSample, host_memory
 
 _PERIOD_SECONDS = 1.0
 
@@ -90,3 +92,15 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, size: int | None = Non
         float(torch.mm(a, b.T, out=out)[0, 0])  # reading the result waits for the device
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
+
+
+@contextmanager
+def profiled(wanted: bool, run: Path, step: int, rank: int) -> Iterator[None]:
+    """If `wanted`, profile the block and write a Chrome trace to RUN/profile."""
+    if not wanted:
+        yield
+        return
+    with torch.profiler.profile(record_shapes=True) as profile:
+        yield
+    (run / "profile").mkdir(exist_ok=True)
+    profile.export_chrome_trace(str(run / "profile" / f"step-{step:08d}-rank-{rank}.json"))

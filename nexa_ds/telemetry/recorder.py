@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from nexa_ds.errors import NexaError
 from nexa_ds.telemetry import logs
-from nexa_ds.telemetry.terminal import ProgressBar, duration
+from nexa_ds.terminal import ProgressBar, duration
 
 # Logged, but not printed as events.
 _UNPRINTED = ("checkpoint", "shape", "balance", "io", "diverged", "evaluation", "failed", "close")

@@ -1,0 +1,1 @@
+"""`nexa dashboard`: follow runs in a browser, from their logs."""

@@ -1,0 +1,67 @@
+"""What each step takes: its mixture of domains, its batch size and its sequence length. All follow from the recipe."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from nexa_ds.config.nexa_section import Batch, Nexa, Ramp
+from nexa_ds.dispatch.order import Position, mixture_shares
+from nexa_ds.errors import InputError, did_you_mean
+
+
+@dataclass(frozen=True)
+class _Mixtures:
+    """Each domain's share of the tokens: `base` at first, then each phase's from its first step on."""
+
+    base: Sequence[float]
+    phases: Mapping[int, Sequence[float]]
+
+    def phase_at(self, step: int) -> int:
+        """How many phases have begun by `step`."""
+        return sum(first <= step for first in self.phases)
+
+    def at(self, step: int) -> Sequence[float]:
+        return self.phases.get(max((first for first in self.phases if first <= step), default=0), self.base)
+
+    def changes_at(self, step: int) -> bool:
+        return step in self.phases and list(self.at(step - 1)) != list(self.at(step))
+
+
+def _mixtures(nexa: Nexa, domains: Sequence[str], tokens: Sequence[int], known: Collection[str] = ()) -> _Mixtures:
+    """Resolve the config's weights. Those of `known` domains, which the run once had, may outlive their corpus."""
+
+    def shares(mixture: Mapping[str, float]) -> list[float]:
+        own = {name: weight for name, weight in mixture.items() if name in domains or name not in known}
+        plain = mixture_shares(domains, tokens, own or dict.fromkeys(domains if mixture else (), 1.0))
+        if not nexa.data.repeat:
+            return plain
+        weights = {name: share * nexa.data.repeat.get(name, 1) for name, share in zip(domains, plain, strict=True)}
+        return mixture_shares(domains, tokens, weights)
+
+    for name in nexa.data.repeat:
+        if name not in domains and name not in known:
+            raise InputError(f"nexa.data.repeat.{name} is not a domain of the corpus. {did_you_mean(name, domains)}")
+    phases = {}
+    for index, phase in enumerate(nexa.data.phases):
+        try:
+            phases[phase._first_step(nexa.steps)] = shares(phase.mixture)
+        except InputError as error:
+            raise InputError(str(error).replace("nexa.data.", f"nexa.data.phases.{index}.")) from None
+    return _Mixtures(shares(nexa.data.mixture), dict(sorted(phases.items())))
+
+
+def _on_new_shares(cursor: Sequence[Position]) -> tuple[Position, ...]:
+    """Keep each domain's place, and forget which was due next: a domain that was left out must not catch up."""
+    return tuple(position._replace(clock=0.0) for position in cursor)
+
+
+def _shares_text(domains: Sequence[str], shares: Sequence[float]) -> str:
+    return ", ".join(f"{name} {share:.1%}" for name, share in zip(domains, shares, strict=True) if share)
+
+
+def step_sizes(batch: Batch, step: int) -> tuple[int, int]:
+    """Return a step's global batch size and maximum sequence length, both in tokens."""
+    return _ramped(batch.tokens_warmup, batch.tokens, step), _ramped(batch.seq_len_warmup, batch.seq_len, step)
+
+
+def _ramped(ramp: Ramp | None, full: int, step: int) -> int:
+    return full if ramp is None else ramp.start + (full - ramp.start) * min(step - 1, ramp.steps) // ramp.steps

@@ -1,0 +1,1 @@
+"""`nexa doctor`: check the machines of a cluster before a run."""

@@ -1,0 +1,1 @@
+"""Hugging Face models and GGUF files: import, download and export."""

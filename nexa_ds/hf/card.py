@@ -1,0 +1,137 @@
+"""The model card of an export."""
+
+import html
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from nexa_ds.checkpoint.store import _has_diverged
+from nexa_ds.config.nexa_section import Model
+from nexa_ds.dispatch.schedule import _shares_text
+from nexa_ds.hf.overwrite import public_lineage
+from nexa_ds.hf.stored import StoredModel
+from nexa_ds.model.spec import _architecture, model_sizes
+from nexa_ds.privacy import Redactor
+from nexa_ds.terminal import _printable
+
+CARD_MARK = "Pretrained with Nexa"
+_TUNED_MARK = "Fine-tuned with Nexa"
+_KINDS = {
+    "unrecorded": "Starting model",
+    "open": "Open model",
+    "pretrain": "Pretraining",
+    "change": "Continued with changes",
+    "branch": "Branch",
+    "init": "Fine-tuning",
+}
+
+
+def model_card(stored: StoredModel) -> str:
+    """Render an export's README.md from the checkpoint's manifest."""
+    model, manifest = stored.model, stored.manifest
+    nexa, progress = manifest["config"]["nexa"], manifest["progress"]
+    sizes, optimizer = model_sizes(model, model.vocab_size or 0), nexa["optimizer"]
+    name = Redactor([stored.path]).text(optimizer.get("external") or optimizer["name"])  # it lists its arguments
+    if name == "azure_sky" and optimizer.get("base") == "muon":
+        name += " V2 (on Muon)"
+    width = nexa.get("reference_width")
+    scaled = f" at width {width}" if width not in (None, model.hidden_size) else ""
+    facts = {
+        "Parameters": f"{sizes.total:,}, of which {sizes.active:,} are active for a token",
+        "Layers": model.num_hidden_layers,
+        "Experts": f"{model.num_experts} a layer, {model.num_experts_per_tok} used",
+        "Context": f"{model.max_position_embeddings:,} tokens; trained on chunks of up to {nexa['batch']['seq_len']:,}",
+        "Training": f"step {manifest['step']:,} of {nexa['steps']:,}, {progress['tokens']:,} predicted tokens",
+        "Optimizer": f"{name}, peak learning rate {optimizer['lr']}{scaled}",
+        "Validation loss": "not measured at this step"
+        if progress["val_loss"] is None
+        else f"{progress['val_loss']:.4f}",
+    }
+    lineage = public_lineage(stored)
+    if len(lineage) > 1:
+        facts["All stages" if all("tokens" in stage for stage in lineage) else "Recorded stages"] = (
+            f"{sum(stage.get('tokens', 0) for stage in lineage):,} predicted tokens"
+        )
+    mark = _TUNED_MARK if any(stage["kind"] == "init" for stage in lineage) else CARD_MARK
+    warning = ""
+    if _has_diverged(stored.path):
+        warning = "\n**Training had diverged at this step, so the model is likely to be useless.**"
+    stages = "\n\n".join(_stage(number, stage) for number, stage in enumerate(lineage, 1))
+    experts = {
+        str(expert): ", ".join(name for name, own in manifest["experts"].items() if expert in own) or "general"
+        for expert in range(model.num_experts)
+    }
+    parent = f"\nbase_model: {lineage[0]['run']}" if lineage[0].get("on_hub") else ""
+    warning += "".join(f"\n\n**{caveat}**" for caveat in _server_caveats(model))
+    return f"""---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [moe, nexa]{parent}
+---
+
+# Nexa Mixture-of-Experts model
+
+{mark}. It is a stock {_architecture(model).title}: load it with `AutoModelForCausalLM` and `AutoTokenizer`.
+It has had no safety training, and what it writes may be false.{warning}
+
+{_table("Property", "Value", facts)}
+
+## Training
+
+{stages}
+
+## Experts
+
+Training drew each domain's tokens to these experts, in every layer. Any other domain had none of its own.
+At inference the router reads the text alone.
+
+{_table("Expert", "Domain", experts)}
+"""
+
+
+def _server_caveats(model: Model) -> list[str]:
+    """Say which servers would run the model wrongly."""
+    ignored = {
+        "RoPE scaling": model.rope_parameters.rope_type != "default",
+        "head_dim": model.head_size * model.num_attention_heads != model.hidden_size,
+        "sliding_window": model._longest_chunk < model.max_position_embeddings,
+    }
+    names = " and ".join(name for name in ignored if ignored[name] and model.architecture == "mixtral")
+    if not names:
+        return []
+    return [f"SGLang's Mixtral ignores this model's {names}. Serve it with vLLM, transformers or llama.cpp."]
+
+
+def _stage(number: int, stage: dict[str, Any]) -> str:
+    """Describe one stage of the lineage: its steps, data, recipe changes and mixtures."""
+    title = f"### {number}. {_KINDS[stage['kind']]}: {_as_text(stage['run'])}"
+    if stage["kind"] == "open":
+        return f"{title}\n\nTraining began from this model, whose licence applies to the result."
+    if stage["kind"] == "unrecorded":
+        return f"{title}\n\nHow this model was trained is not recorded."
+    first, last = stage["first_step"], stage["last_step"]
+    facts = {
+        "Steps": f"{first:,} to {last:,}, {stage['tokens']:,} predicted tokens" if last >= first else "none",
+        "Data": ", ".join(stage["data"]),
+        "Optimizer": f"{stage['optimizer']}, peak learning rate {stage['lr']}",
+    }
+    if stage["changes"]:
+        facts["Changes"] = "; ".join(stage["changes"])
+    if stage.get("lowered_lr"):
+        facts["Rollbacks"] = f"{stage['rollbacks']} so far, which lowered the peak rate to {stage['lowered_lr']}"
+    ends = [*(begins - 1 for begins, _ in stage["mixtures"][1:]), last]
+    for (begins, shares), end in zip(stage["mixtures"], ends, strict=True):
+        if max(begins, first) <= min(end, last):
+            text = _shares_text(list(shares), list(shares.values()))
+            facts["Mixture" if begins <= first else f"Mixture from step {begins:,}"] = text
+    return f"{title}\n\n{_table('Property', 'Value', facts)}"
+
+
+def _table(left: str, right: str, rows: Mapping[str, object]) -> str:
+    cells = [(left, right), ("---", "---"), *rows.items()]
+    return "\n".join("| " + " | ".join(_as_text(str(cell)) for cell in row) + " |" for row in cells)
+
+
+def _as_text(name: str) -> str:
+    """Keep Markdown, HTML and a terminal from obeying a name that came with the data."""
+    return re.sub(r"[\\`*~$|\[\]]|\b_|_\b|:(?=//)", r"\\\g<0>", html.escape(_printable(" ".join(name.split()))))

@@ -1,0 +1,1 @@
+"""`nexa prepare`: turn a user's files into a corpus."""

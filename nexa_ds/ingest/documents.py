@@ -1,0 +1,145 @@
+"""Turn an input file's records into documents."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from nexa_ds.errors import InputError
+from nexa_ds.ingest.fields import Fields, _from_messages
+from nexa_ds.ingest.inputs.source import _PAPERS, Source
+from nexa_ds.ingest.inputs.splits import is_called_test
+from nexa_ds.ingest.readers.formats import read_records
+from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, Broken, Record, _Unclear, open_bytes, too_large
+from nexa_ds.ingest.records import UnclearFields, _unclear
+from nexa_ds.tokenizer.chat import Span, _Template
+from nexa_ds.tokenizer.encoding import Document
+
+_POINTER = re.compile(
+    r"(?i)\s*([a-z\d]+://\S+|(~|\.{0,2})/[\w.-]+/[\w./ -]+|[a-z]:\\.+"
+    r"|(\S*[/\\]\S+( \S+){0,3}|\S+)\.(pdf|txt|n?xml|html?|jsonl?|tex|md|csv|docx?|png|jpe?g|tiff?|gz|zip|pdb|wav))\s*"
+)
+_RECORDS_JUDGED = 20
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read the inputs."""
+
+    fields: Fields = Fields()
+    encoding: str | None = None
+    skip_broken: bool = False
+
+
+class _Read(NamedTuple):
+    """A document or a broken record, its line, the bytes read so far, and the fields that are first left out here."""
+
+    outcome: Document | Broken
+    line: int
+    position: int
+    unused: tuple[str, ...] = ()
+
+
+def read_documents(
+    source: Source, reading: Reading, notify: Callable[[str], None], _template: _Template | None = None
+) -> Iterator[tuple[Document | Broken, int]]:
+    """Yield a file's documents, each with the bytes read so far. A broken record raises, unless skipping is allowed."""
+    return ((one.outcome, one.position) for one in _read_file(source, reading, notify, _template))
+
+
+def _read_file(
+    source: Source, reading: Reading, notify: Callable[[str], None], template: _Template | None
+) -> Iterator[_Read]:
+    fields = replace(reading.fields, domain=source.domain) if source.is_labelled else reading.fields
+    understood, unclear, named = False, None, set[str]()
+    has_split_column = not is_called_test(source)  # a file called test that is read was asked for
+    with open_bytes(source.path) as (stream, raw):
+        position = 0
+        records = read_records(source, stream, fields.wanted(), reading.encoding, notify)
+        first = list(islice(records, _RECORDS_JUDGED))
+        _check_for_pointers(first, fields, source, notify)
+        for record in chain(first, records):
+            position = position if raw.closed else raw.tell()
+            outcomes: list[Document | Broken] = []
+            unused: list[str] = []
+            if isinstance(record, Broken):
+                outcomes.append(record)
+            else:
+                try:
+                    document, unused = fields._read(record.value, source.domain, source.format == "fasta")
+                    _check(document, source, record.line)
+                    understood = True
+                    split = source.split or document.split * has_split_column
+                    outcomes += _formatted(
+                        document._replace(split=split) if split != document.split else document, template
+                    )
+                except ValueError as error:
+                    outcomes.append(Broken(record.line, str(error)))
+                    if isinstance(error, UnclearFields) and not understood:
+                        unclear = unclear or _Unclear(f"{source.path}:{record.line}: {error}.")
+                        if not reading.skip_broken:
+                            raise unclear from None
+            for outcome in outcomes:
+                if isinstance(outcome, Broken) and not reading.skip_broken:
+                    raise InputError(f"{source.path}:{outcome.line}: {outcome.reason}. Repair the record.")
+                yield _Read(outcome, record.line, position, tuple(name for name in unused if name not in named))
+                named.update(unused)
+    if unclear and not understood:
+        raise unclear
+
+
+def _formatted(document: Document, template: _Template | None) -> list[Document]:
+    """Apply the model's chat template. If that ends only the last reply, each reply gets a document of its own."""
+    if not document.messages or not template:
+        return [document]
+    documents = [document]
+    if template.ends_only_the_last:
+        ends = [index + 1 for index, message in enumerate(document.messages) if message["role"] == "assistant"]
+        documents = [
+            _from_messages(document.messages[:end], document.domain, given)._replace(split=document.split)
+            for given, end in enumerate(ends)
+            if document.spans[2 * given + 1].trained
+        ]
+    if template.is_nexas:
+        return documents
+    return [one._replace(templated=_masked_alike(template.spans(one.messages), one.spans)) for one in documents]
+
+
+def _masked_alike(spans: list[Span], own: tuple[Span, ...]) -> tuple[Span, ...]:
+    return tuple(span._replace(trained=model.trained) for span, model in zip(spans, own, strict=True))
+
+
+def _check_for_pointers(records: list[Record | Broken], fields: Fields, source: Source, notify: Any) -> None:
+    """Refuse a file whose first records all give a path or a link as their text, unless the user chose the field."""
+    values = [record.value for record in records if isinstance(record, Record) and isinstance(record.value, dict)]
+    example = ""
+    for value in values:
+        try:
+            text = fields.document(value, "", False).text
+        except ValueError:
+            continue
+        if text.strip() and not (len(text) < 2000 and _POINTER.fullmatch(text)):
+            return
+        example = example or text.strip()[:60]
+    if example and fields.text:
+        notify(
+            f"Warning: in {source.path}, {fields.text[0]} holds paths or links, such as {example!r}, not their content."
+        )
+    elif example:
+        problem = f"its text field holds only paths or links, such as {example!r}, which Nexa does not follow"
+        raise _Unclear(f"{source.path}: {_unclear(values[0], problem, '--text-field')}.")
+
+
+def _check(document: Document, source: Source, line: int) -> None:
+    text = document.text
+    if len(text) > MAX_RECORD_CHARS:
+        raise too_large(source.path, line)
+    if (
+        stray := None
+        if text.isascii() and document.domain.isascii()
+        else re.search("[\ud800-\udfff]", text + document.domain)
+    ):
+        where = line + text.count("\n", 0, stray.start()) if source.format == "text" and not source.reader else line
+        place = "it" if source.format in _PAPERS else f"line {where}"
+        raise ValueError(f"{place} is not valid UTF-8; if the file has another encoding, pass --encoding")

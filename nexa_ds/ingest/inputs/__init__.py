@@ -1,0 +1,1 @@
+"""Find the input files, and the domain and split of each."""

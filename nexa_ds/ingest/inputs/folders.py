@@ -1,0 +1,122 @@
+"""Which files of a folder are data, and which only go with it: licences, caches, a LaTeX document's parts."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from nexa_ds.errors import InputError
+from nexa_ds.ingest.inputs.source import Source
+from nexa_ds.ingest.papers.latex_files import _figure_stems, _is_main, _Project
+
+_ABOUT_THE_DATA = re.compile(
+    r"(?i:(00)?(readme|licen[sc]e|dataset_infos?|dataset_dict|state)\.\w+|.*\.licen[sc]e(\.\w+)?)"
+    r"|(SOURCES|CHANGELOG|CONTRIBUTING|COPYING|NOTICE)\.(md|txt|rst)"
+)
+
+
+def _walk(root: Path, left_out: list[tuple[Path, str]]) -> list[Path]:
+    """A folder's files in sorted order. What is hidden or Nexa's own goes to `left_out`. No folder is entered twice."""
+    found, seen = [], set()
+    for folder, folders, names in os.walk(root, followlinks=True, onerror=_raise):
+        is_nexas = {"manifest.json", "tokenizer.json"} <= set(names) or {
+            ".lock",
+            "model.safetensors",
+            "study.jsonl",
+        } & set(names)
+        if is_nexas or (real := os.path.realpath(folder)) in seen:
+            left_out += [(Path(folder), "it is a corpus, a run, a model or a study")] * bool(is_nexas)
+            folders.clear()
+            continue
+        seen.add(real)
+        hidden = {name for name in (*folders, *names) if name.startswith((".", "__MACOSX"))}
+        left_out += [(Path(folder, name), "it is hidden") for name in sorted(hidden)]
+        folders[:] = sorted(set(folders) - hidden)
+        found += [Path(folder, name) for name in names if name not in hidden]
+    return sorted(found)
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _not_data(files: Sequence[Path]) -> Iterator[str]:
+    """For each file that was found rather than named, why it is not to be read, or ""."""
+
+    @cache
+    def saved_files(folder: Path) -> set[str] | None:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return {entry["filename"] for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]}
+        return None
+
+    for file in files:
+        if _ABOUT_THE_DATA.fullmatch(file.name) or file.parent.name.lower() in ("licenses", "licences"):
+            yield "it describes the data, as a README or a licence does"
+        elif file.name.startswith("~$"):
+            yield "it is Office's lock on an open file"
+        elif not os.path.isfile(file):
+            yield "it is a link to nothing, or not a plain file"
+        elif file.suffix == ".arrow" and (saved := saved_files(file.parent)) is not None and file.name not in saved:
+            yield "state.json does not list it"
+        else:
+            yield ""
+
+
+def _attachments(sources: list[Source]) -> tuple[list[Source], list[tuple[Path, str]]]:
+    """Give each LaTeX document the files that it inputs, and leave out its figures, drafts and compiled copy."""
+    projects, figures = {}, {}
+    for source in sources:
+        if source.format == "latex":
+            project = projects[source.path] = _Project(source.path, source.root or source.path.parent)
+            with suppress(InputError):  # reported when it is read
+                if _is_main(text := project.source()):
+                    figures[source.path] = _figure_stems(text)
+    if not projects:
+        return sources, []
+    parts = {part for path, project in projects.items() for part in project.inputs}
+    parts -= {path.resolve() for path in figures}
+    parts -= {path.resolve() for path, project in projects.items() if path.resolve() in project.inputs}
+    mains: dict[Path, list[Path]] = {}
+    for path in figures:
+        mains.setdefault(path.parent, []).append(path)
+    kept, left_out = [], []
+    for source in sources:
+        path = source.path
+        if path.resolve() in parts:
+            continue
+        near = next((mains[folder] for folder in path.parents if folder in mains), []) if source.root else []
+        reason = ""
+        if near and source.format == "pdf":
+            reason = _pdf_attachment(path, [(main, figures[main]) for main in near])
+        elif len(near) == 1 and source.format == "latex" and path not in figures and _is_in_parts(projects[near[0]]):
+            reason = f"{near[0].name} does not input it"
+        if reason:
+            left_out.append((path, reason))
+        else:
+            own = _parts_as_given(projects[path]) if path in projects else ()
+            is_aside = bool(near) and path.suffix.lower() in (".json", ".csv", ".tsv")
+            kept.append(replace(source, parts=own, is_optional=source.is_optional or is_aside))
+    return kept, left_out
+
+
+def _parts_as_given(project: _Project) -> tuple[Path, ...]:
+    return tuple(project.root / part.relative_to(project.root.resolve()) for part in dict.fromkeys(project.inputs))
+
+
+def _is_in_parts(project: _Project) -> bool:
+    return any(part.suffix == ".tex" for part in project.inputs)
+
+
+def _pdf_attachment(path: Path, mains: list[tuple[Path, set[str]]]) -> str:
+    from nexa_ds.ingest.papers.pdf import _is_figure, _is_made_by_tex
+
+    for main, figures in mains:
+        if path.stem in figures:
+            return f"it is a figure of {main.name}"
+        if path == main.with_suffix(".pdf") and _is_made_by_tex(path):
+            return f"it is compiled from {main.name}, which is read"
+    return "it is a figure beside a LaTeX document" if _is_figure(path) else ""

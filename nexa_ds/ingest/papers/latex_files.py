@@ -1,0 +1,90 @@
+"""The files of a LaTeX document: what it inputs, with comments removed, and which figures it names."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nexa_ds.errors import InputError
+from nexa_ds.ingest.papers.text import _too_large, _whole_text
+from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, open_bytes
+
+_MAX_INPUTS = 10_000
+_MAX_DEPTH = 20
+_VERBATIM = r"\\begin\{(?P<name>[vV]erbatim\*?|lstlisting|minted|alltt|comment)\}(?P<code>.*?)(?:\\end\{(?P=name)\}|\Z)"
+_VERB = r"\\(?:verb\*?|lstinline(?!\{|\[))(?P<mark>[^\sA-Za-z])(?P<inline>[^\n]{0,999}?)(?P=mark)"
+_SCAN = re.compile(
+    rf"(?s){_VERBATIM}|{_VERB}|\\(?:url|href)\{{[^{{}}\n]*\}}|(?P<comment>%[^\n]*(?:\n[ \t]*(?![ \t\n]))?)"
+    r"|\\(?:(?:input|include|subfile|InputIfFileExists)\s*|(?:sub)?import\*?\{(?P<folder>[^{}\n]*)\})\{(?P<file>[^{}\n#]+)\}"
+    r"|\\input[ \t]+(?P<bare>[\w./-]+)|(?P<end>\\endinput\b)|\\[%\\]"
+)
+_FIGURE = re.compile(r"\\include(?:graphics|pdf)\*?\s*(?:\[[^\]]{0,999}\])?\s*\{+([^{}]+)\}")
+_PART_CLASS = re.compile(r"\\documentclass(?:\[[^\]]*\])?\{(?:subfiles|standalone)\}")
+
+
+@dataclass
+class _Project:
+    """A main file and what it inputs from within `root`, the folder that the user gave."""
+
+    main: Path
+    root: Path
+    encoding: str | None = None
+    notify: Callable[[str], None] = lambda message: None
+    inputs: list[Path] = field(default_factory=list)
+    _size: int = 0
+
+    def source(self) -> str:
+        """The whole document's LaTeX."""
+        return self._flattened(self.main, ())
+
+    def _flattened(self, path: Path, outer: tuple[Path, ...]) -> str:
+        with open_bytes(path) as (stream, _):
+            text = _whole_text(stream, path, self.encoding, self.notify)
+        self._size += len(text)
+        if self._size > MAX_RECORD_CHARS:
+            raise _too_large(self.main, MAX_RECORD_CHARS, "characters")
+        parts, done = [], 0
+        for found in _SCAN.finditer(text):
+            parts.append(text[done : found.start()])
+            done = found.end()
+            if found["end"]:
+                return "".join(parts)
+            if name := found["file"] or found["bare"]:
+                parts.append(self._input(os.path.join(found["folder"] or "", name.strip(' "')), (*outer, path)))
+            elif not found["comment"] and found["name"] != "comment":
+                parts.append(found[0])
+        return "".join(parts) + text[done:]
+
+    def _input(self, name: str, outer: tuple[Path, ...]) -> str:
+        folders = (self.main.parent, outer[-1].parent)
+        places = [Path(os.path.realpath(folder / (name + end))) for folder in folders for end in (".tex", "")]
+        inside = [place for place in places if place.is_relative_to(self.root.resolve())]
+        if not (path := next(filter(os.path.isfile, inside), None)):
+            self.notify(
+                f"{self.main} inputs {name}, which is {'missing' if inside else 'outside the input, so not read'}."
+            )
+            return ""
+        if path in map(Path.resolve, outer) or len(outer) > _MAX_DEPTH or len(self.inputs) > _MAX_INPUTS:
+            raise InputError(
+                f"{self.main} inputs {name} in a circle, over {_MAX_DEPTH} levels deep, or past {_MAX_INPUTS:,} files. "
+                "Repair it."
+            )
+        self.inputs.append(path)
+        if path.suffix in (".bbl", ".sty", ".pgf", ".tikz", ".pdf_tex"):
+            return ""
+        text = self._flattened(path, outer)
+        before, begun, body = text.partition("\\begin{document}")
+        return (
+            body.partition("\\end{document}")[0]
+            if begun and "\\end{document}" in body and "\\documentclass" in before
+            else text
+        )
+
+
+def _is_main(source: str) -> bool:
+    return "\\begin{document}" in source and not _PART_CLASS.search(source)
+
+
+def _figure_stems(source: str) -> set[str]:
+    return {Path(name.strip()).name.removesuffix(".pdf") for name in _FIGURE.findall(source)}

@@ -1,0 +1,247 @@
+"""From a PDF's lines to its prose: paragraphs and headings, without running heads, figure labels or references."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from nexa_ds.ingest.papers.pdf_lines import _BREAK, _Line
+from nexa_ds.ingest.papers.text import _REFERENCES
+
+_CAPTION = re.compile(
+    r"(?i:(?:supplementary )?(?:fig(?:ure|\.)?|table|scheme)) ?S?[\dIVX]+(?:\.\d+)?(?: ?[.:|] ?| [A-Z]|$)"
+)
+_FINISHED = re.compile(r"(?<!\bal)(?<!\be\.g)(?<!\bi\.e)(?<!\bFig)[.!?:。][\"'”’)\]]*(?:\^\{[^{}]*\}|\d{1,2})?$")
+_PAGE_NUMBER = re.compile(r"(?i)[-–\[( ]*(page )?(\d{1,5}|[ivx]{1,5})( ?(of|/) ?\d+)?[-–\]) ]*")
+_NUMBERED = re.compile(r"(\d{1,2}(\.\d{1,2})*\.?|[IVX]{1,4}\.|[A-H](\.\d)*\.) +[A-Z][A-Za-z]")
+_YEAR = re.compile(r"\b(1[89]|20)\d\d[a-z]?\b")
+_BOLD = re.compile(rb"(?i)bold|medi|demi|black|heavy|bx|[.-]bd?i?$|sb$")
+_WORD = re.compile(r"[\u3040-\u9fff]{2}|[^\W\d_]{2,}")
+_FEW_BLOCKS = 10  # too few to tell a body from the rest
+
+
+@dataclass(slots=True)
+class _Block:
+    """Consecutive lines of one size. `kind` is body, heading, caption or aside (such as a footnote)."""
+
+    lines: list[_Line]
+    kind: str = "body"
+
+    @property
+    def text(self) -> str:
+        return " ".join(line.text for line in self.lines)
+
+
+@dataclass(frozen=True)
+class _Body:
+    """How most of the text is set. `pitch` is the distance between lines, in font sizes."""
+
+    size: float
+    font: bytes
+    pitch: float
+
+
+def _paragraphs(pages: Sequence[list[_Line]]) -> list[list[str]]:
+    """Return each paragraph's lines. A paragraph that a figure, footnote, column or page interrupts is made whole."""
+    lines = [line for page in _without_margins(pages) for line in _without_line_numbers(page)]
+    if not lines:
+        return []
+    body = _body_of(lines)
+    blocks = list(_blocks(lines, body))
+    for block in blocks:
+        block.kind = _kind(block, body)
+    paragraphs = []
+    for block in _rejoined(_without_references(blocks, body), body):
+        if block.kind == "heading":
+            paragraphs.append(["## " + block.lines[0].text, *(line.text for line in block.lines[1:])])
+        elif len(blocks) < _FEW_BLOCKS or _is_text(block, body):
+            paragraphs.append([line.text for line in block.lines])
+    return paragraphs
+
+
+def _without_margins(pages: Sequence[list[_Line]]) -> list[list[_Line]]:
+    """Drop page numbers, and what stands apart at the top or bottom of several pages."""
+    margins = [_margin(page, 1) + _margin(page, -1) for page in pages]
+
+    def key(line: _Line) -> tuple[str, bool]:
+        return re.sub(r"[\d\s]+", "", line.text), line.size > 13  # a title may come again as the running head
+
+    counts = Counter(one for margin in margins for one in set(map(key, margin)))
+    least = 2 if len(pages) < 12 else 3
+    dropped = {
+        id(line)
+        for margin in margins
+        for line in margin
+        if _PAGE_NUMBER.fullmatch(line.text) or (counts[key(line)] >= least and not _CAPTION.match(line.text))
+    }
+    return [[line for line in page if id(line) not in dropped] for page in pages]
+
+
+def _margin(page: list[_Line], side: int) -> list[_Line]:
+    """The outermost few lines, if a gap parts them from the rest."""
+    ordered = sorted(page, key=lambda line: -side * line.y)[:7]
+    found = 1 if len(page) == 1 or (ordered and _PAGE_NUMBER.fullmatch(ordered[0].text)) else 0
+    for count, (outer, inner) in enumerate(pairwise(ordered), 1):
+        if abs(ordered[0].y - outer.y) > 4 * outer.size:
+            break
+        found = count if abs(outer.y - inner.y) > 1.6 * outer.size else found
+    return ordered[:found]
+
+
+def _without_line_numbers(page: list[_Line]) -> list[_Line]:
+    """A manuscript numbers its lines."""
+    starts = [re.match(r"(?:[\^_]\{)?(\d{1,5})\}?(?: |$)", line.text) for line in page]
+    numbers = [int(start[1]) for start in starts if start]
+    if sum(after == before + 1 for before, after in pairwise(numbers)) < max(8, 0.4 * len(page)):
+        return page
+    for line, start in zip(page, starts, strict=True):
+        line.text = line.text[start.end() :] if start else line.text
+    return [line for line in page if line.text]
+
+
+def _body_of(lines: list[_Line]) -> _Body:
+    styles: Counter[tuple[float, bytes]] = Counter()
+    for line in lines:
+        styles[line.size, line.font] += len(line.text)
+    # Small print, such as references and tables, can outweigh the text.
+    most = styles.most_common(1)[0][1]
+    size, font = max((style for style, count in styles.items() if count >= 0.6 * most), key=lambda style: style[0])
+    steps = Counter(
+        round((above.y - below.y) / size, 1)
+        for above, below in pairwise(lines)
+        if above.size == below.size == size and 0.8 * size < above.y - below.y < 3 * size
+    )
+    return _Body(size, font, steps.most_common(1)[0][0] if steps else 1.2)
+
+
+def _blocks(lines: list[_Line], body: _Body) -> Iterator[_Block]:
+    block, right = [lines[0]], lines[0].right
+    for before, line in pairwise(lines):
+        if _starts_a_block(block[0], before, line, right, body):
+            yield _Block(block)
+            block, right = [], line.right
+        block.append(line)
+        right = max(right, line.right)
+    yield _Block(block)
+
+
+def _starts_a_block(first: _Line, before: _Line, line: _Line, right: float, body: _Body) -> bool:
+    drop = (before.y - line.y) / line.size
+    if (
+        line.page != before.page
+        or not _is_alike(line.size, before.size)
+        or not 0.3 < drop < 1.35 * max(1.2, body.pitch)
+    ):
+        return True
+    is_short = before.right < max(right, line.right) - 2.5 * line.size
+    if line.text[0].islower() and len(before.text) > 30:
+        return False
+    if not line.text[0].islower() and _FINISHED.search(before.text[-24:]):
+        return (
+            is_short or line.left > before.left + 0.6 * line.size or _stands_out(line, body) > _stands_out(first, body)
+        )
+    if _REFERENCES.fullmatch(line.text) or _REFERENCES.fullmatch(before.text):
+        return True
+    is_heading = _stands_out(first, body) or (first is before and _NUMBERED.match(before.text))
+    return bool(is_short and is_heading and not _stands_out(line, body) and not line.text[0].islower())
+
+
+def _is_alike(size: float, other: float) -> bool:
+    return abs(size - other) <= 0.04 * other
+
+
+def _stands_out(line: _Line, body: _Body) -> bool:
+    return line.is_one_font and line.font != body.font
+
+
+def _kind(block: _Block, body: _Body) -> str:
+    first, text = block.lines[0], block.text
+    if _CAPTION.match(text):
+        return "caption"
+    if len(block.lines) <= 3 and len(text) < 200 and _WORD.search(text) and not text[0].islower():
+        is_larger = first.size > 1.08 * body.size and first.is_one_font
+        is_marked = _stands_out(first, body) and (_BOLD.search(first.font) or _NUMBERED.match(text))
+        is_titled = _NUMBERED.match(text) and len(block.lines) == 1 and len(text) < 60 and text[-1] != "?"
+        if _REFERENCES.fullmatch(text) or (
+            (is_larger or is_marked or is_titled) and first.size > 0.88 * body.size and text[-1] not in ".,;" + _BREAK
+        ):
+            return "heading"
+    return "body" if _is_alike(first.size, body.size) else "aside"
+
+
+def _is_text(block: _Block, body: _Body) -> bool:
+    """Tell titles, footnotes, abstracts and boxes from the cells of a table and the labels in a figure."""
+    if block.kind == "aside" and block.lines[0].size < body.size:
+        return _is_prose(block)
+    text = block.text
+    is_whole = text[0].islower() and block.lines[0].font == body.font  # such as "where" between two formulas
+    return len(text) > 80 or len(_WORD.findall(text)) > 2 or is_whole or bool(re.search("[=.:?!。]( |$)", text))
+
+
+def _is_prose(block: _Block) -> bool:
+    text = block.text
+    words = _WORD.findall(text)
+    is_long = len(words) >= 6 * len(block.lines) or (len(words) > 3 and _FINISHED.search(text[-24:]))
+    return bool(is_long) and sum(map(len, words)) > len(text) / 2
+
+
+def _without_references(blocks: list[_Block], body: _Body) -> Iterator[_Block]:
+    """A reference list starts at its heading or at "[1]", if years follow, and ends at the next heading or prose."""
+    inside = False
+    for index, block in enumerate(blocks):
+        text = block.text
+        is_late = index > len(blocks) / 2
+        if _REFERENCES.fullmatch(text) or (not inside and is_late and re.match(r"\[1\] [A-Z]", text)):
+            following = " ".join(one.text for one in blocks[index : index + 40])[:1500]
+            inside = len(_YEAR.findall(following)) > len(following) // 800
+        elif inside and not _YEAR.search(text):
+            is_section = block.kind == "heading" and not re.search(r"[,;] .*[,;.] ", text)
+            inside = not (is_section or (len(text) > 500 and block.kind == "body" and text.count(",") < len(text) / 40))
+        if not inside or block.kind == "caption":
+            yield block
+
+
+def _rejoined(blocks: Iterator[_Block], body: _Body) -> list[_Block]:
+    """Append each block that goes on with an unfinished sentence to the block of its size that began it."""
+    done: list[_Block] = []
+    unfinished: list[_Block] = []
+    for block in blocks:
+        first = block.lines[0]
+        unfinished = [one for one in unfinished[-5:] if first.page - one.lines[-1].page <= 4]
+        begun = next((one for one in reversed(unfinished) if _goes_on(one, block, one is done[-1])), None)
+        if begun:
+            begun.lines += block.lines
+            unfinished.remove(begun)
+        else:
+            done.append(block)
+        if block.kind == "body" and len(block.lines) > 1 and _is_prose(block):
+            unfinished = [one for one in unfinished if one.kind != "body"]
+        whole = begun or block
+        if whole.kind != "heading" and _is_cut_off(block, bool(begun)):
+            unfinished.append(whole)
+    return done
+
+
+def _is_cut_off(block: _Block, is_part: bool) -> bool:
+    last = block.lines[-1]
+    if _FINISHED.search(last.text[-24:]) or not (is_part or _is_prose(block)):
+        return False
+    return block.kind == "body" or (len(block.lines) > 1 and last.right > block.lines[-2].right - 3 * last.size)
+
+
+def _goes_on(begun: _Block, block: _Block, is_next: bool) -> bool:
+    last, first = begun.lines[-1], block.lines[0]
+    if block.kind in ("heading", "caption") or not _is_alike(first.size, last.size):
+        return False
+    if first.text[0].islower():
+        return is_next or (begun.kind != "caption" and (_is_prose(block) or bool(_FINISHED.search(block.text[-24:]))))
+    is_full = len(begun.lines) > 1 and last.right - last.left > 0.85 * (begun.lines[-2].right - begun.lines[-2].left)
+    is_indented = len(block.lines) > 1 and first.left > block.lines[1].left + 0.6 * first.size
+    has_jumped = first.page != last.page or first.y > last.y or not is_next
+    is_full = is_full or (len(begun.lines) == 1 and len(last.text) > 35 and last.font == first.font)
+    return is_full and has_jumped and not is_indented and begun.kind == "body" and _is_sentence(block)
+
+
+def _is_sentence(block: _Block) -> bool:
+    return _is_prose(block) or (len(block.lines) == 1 and bool(_FINISHED.search(block.text[-24:])))

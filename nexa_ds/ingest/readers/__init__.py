@@ -1,0 +1,1 @@
+"""Read the records of a data file: JSON, tables, Parquet and archives."""

@@ -1,0 +1,123 @@
+"""Attention without a variable-length kernel: chunks are grouped by length, and on a CPU go by blocks of queries."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import accumulate, groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nexa_ds.batching.packing import to_device
+from nexa_ds.model.spec import KEEP_UP_TO
+
+_MULTIPLE = 32
+_GROUP_TOKENS = 4096  # keeps a group's scores in the cache
+BLOCK = 128
+
+
+class ChunkGroups:
+    """Regroups a packed sequence into right-padded batches of equal length. Causal attention ignores the padding."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        rounded = [-(-length // _MULTIPLE) * _MULTIPLE for length in lengths]
+        order = sorted(range(len(lengths)), key=rounded.__getitem__)
+        self.shapes: list[tuple[int, int]] = []
+        for length, members in groupby(order, rounded.__getitem__):
+            count = len(list(members))
+            most = max(1, _GROUP_TOKENS // length) if device.type == "cpu" else count
+            self.shapes += [(min(most, count - done), length) for done in range(0, count, most)]
+        starts = dict(zip(order, accumulate((rounded[index] for index in order), initial=0), strict=False))
+        places = torch.cat([torch.arange(length) + starts[index] for index, length in enumerate(lengths)])
+        sources = torch.full((sum(rounded),), -1).index_copy_(0, places, torch.arange(len(places)))
+        self.places, self.sources = to_device(places, device), to_device(sources.clamp(min=0), device)
+        self.spare = to_device((sources < 0).nonzero()[:, 0], device)
+
+    @torch.compiler.disable  # its shapes change with every micro-batch
+    def attend(self, kernel: Callable[[Tensor, Tensor, Tensor], Tensor], *tensors: Tensor) -> Tensor:
+        """Run `kernel` on each group, as [chunks, length, heads, head size]. Inputs are [tokens, heads, head size]."""
+        sizes = [count * length for count, length in self.shapes]
+        groups = zip(*(_Move.apply(tensor, self, True).split(sizes) for tensor in tensors), strict=True)
+        outputs = [
+            kernel(*(part.unflatten(0, shape) for part in group)).flatten(0, 1)
+            for shape, group in zip(self.shapes, groups, strict=True)
+        ]
+        return _Move.apply(torch.cat(outputs), self, False)
+
+
+class _Move(torch.autograd.Function):
+    """Permutes tokens from packed to grouped order, or back. Both directions are gathers, which beat a scatter-add."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, groups: ChunkGroups, inward: bool) -> Tensor:
+        ctx.groups, ctx.inward = groups, inward
+        if inward:
+            return x.index_select(0, groups.sources).index_fill_(0, groups.spare, 0)
+        return x.index_select(0, groups.places)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Move.apply(grad, ctx.groups, not ctx.inward), None, None
+
+
+def blocked_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Causal attention for CPUs. Inputs are [chunks, length, heads, head size]; key and value may have fewer heads."""
+    chunks, length, kv_heads, size = key.shape
+    # The heads that share a key become rows of one matrix.
+    rows = query.view(chunks, length, kv_heads, -1).transpose(1, 2).reshape(chunks * kv_heads, -1, size)
+    key, value = (x.transpose(1, 2).reshape(-1, length, size).contiguous() for x in (key, value))
+    out = _Blocked.apply(rows * size**-0.5, key, value)
+    return out.view(chunks, kv_heads, length, -1).transpose(1, 2).reshape(query.shape)
+
+
+class _Blocked(torch.autograd.Function):
+    """Attention by blocks of queries. Beyond KEEP_UP_TO tokens, backward recomputes the probabilities."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        out, kept = torch.empty_like(query), []
+        for rows, end in _blocks(query, key):
+            probabilities = _probabilities(query, key, rows, end)
+            out[:, rows] = torch.bmm(probabilities, value[:, :end])
+            if key.shape[1] <= KEEP_UP_TO:
+                kept.append(probabilities)
+        ctx.save_for_backward(query, key, value, *kept)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        query, key, value, *kept = ctx.saved_tensors
+        grad_query = torch.empty_like(query)
+        dtype = key.dtype if key.shape[1] <= 4 * BLOCK else torch.float32  # many blocks need the wider sum
+        grad_key, grad_value = torch.zeros_like(key, dtype=dtype), torch.zeros_like(value, dtype=dtype)
+        for index, (rows, end) in enumerate(_blocks(query, key)):
+            probabilities = kept[index] if kept else _probabilities(query, key, rows, end)
+            grad_out = grad[:, rows].contiguous()
+            grad_value[:, :end] += torch.bmm(probabilities.mT, grad_out)
+            grad_scores = torch.bmm(grad_out, value[:, :end].contiguous().mT)
+            grad_scores = torch._softmax_backward_data(grad_scores, probabilities, -1, key.dtype)
+            grad_query[:, rows] = torch.bmm(grad_scores, key[:, :end])
+            grad_key[:, :end] += torch.bmm(grad_scores.mT, query[:, rows])
+        return grad_query, grad_key.to(key.dtype), grad_value.to(key.dtype)
+
+
+def _blocks(query: Tensor, key: Tensor) -> Iterator[tuple[slice, int]]:
+    """Each block's rows and how many keys it sees. Largest first, so that freed buffers fit the next."""
+    length = key.shape[1]
+    group = query.shape[1] // length
+    for start in reversed(range(0, length, BLOCK)):
+        end = min(start + BLOCK, length)
+        yield slice(start * group, end * group), end
+
+
+def _probabilities(query: Tensor, key: Tensor, rows: slice, end: int) -> Tensor:
+    group = query.shape[1] // key.shape[1]
+    start = rows.start // group
+    scores = torch.bmm(query[:, rows], key[:, :end].contiguous().mT)
+    scores[:, :, start:] += _future(end - start, group, scores.dtype)
+    return scores.softmax(-1)
+
+
+@cache
+def _future(size: int, group: int, dtype: torch.dtype) -> Tensor:
+    return torch.full((size, size), -torch.inf, dtype=dtype).triu(1).repeat_interleave(group, 0)

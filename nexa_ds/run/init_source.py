@@ -1,0 +1,118 @@
+"""What `--init-from` decides of a config: the model's shape, and the recipe if none is named."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nexa_ds.checkpoint.choice import choose
+from nexa_ds.checkpoint.store import _newest_manifest, is_export
+from nexa_ds.config import RunConfig, load_config
+from nexa_ds.config.loading import own_keys, written_settings
+from nexa_ds.config.nexa_section import Model
+from nexa_ds.errors import InputError
+from nexa_ds.hf.hub import _hub_settings, _is_hub_name
+from nexa_ds.hf.settings import _is_dense, _model_in, _read_settings
+from nexa_ds.hf.stored import stored_architecture
+from nexa_ds.planning.length import CONTEXT, FITTED_KEYS, RATE, SEQ_LEN, TOKENS
+
+_OPEN_RECIPE = "upcycle"
+_EXPERTS, _EXPERTS_USED = 4, 2  # made of a dense model, unless the user says otherwise
+_UNSET = 2**31 - 1
+# Adam moves every weight by about the rate, so what a layer's output moves by grows with the width.
+_RATE_TIMES_WIDTH, _HIGHEST_OPEN_RATE = 0.06, 1e-4
+
+
+class _Source(NamedTuple):
+    """A model to start from, as far as its settings describe it."""
+
+    model: Model
+    is_dense: bool = False
+    is_open: bool = False  # it, or the first of its lineage, was not trained by Nexa
+    router_rate: float = 1.0  # for a router that is already trained; a new one has the recipe's
+    is_continued: bool = False
+    seq_len: int | None = None  # that Nexa trained it at
+
+    @classmethod
+    def continuing(cls, run: Path) -> "_Source":
+        """The model of a run that goes on, or branches."""
+        source = cls.at(run)
+        saved = _newest_manifest(run)["config"]["nexa"]["optimizer"]
+        return source._replace(router_rate=saved["rates"]["router"], is_continued=True) if source.is_open else source
+
+    @classmethod
+    def at(cls, source: Path) -> "_Source":
+        if not (_is_hub_name(source) or is_export(source)):
+            choice = choose(source)
+            folder = choice.directory if choice and _newest_manifest(choice.directory) else source
+            model, manifest = stored_architecture(folder), _newest_manifest(folder)
+            seq_len = manifest["config"]["nexa"]["batch"]["seq_len"]
+            return cls(model, False, _began_open(manifest.get("lineage")), seq_len=seq_len)
+        folder = _hub_settings(str(source)) if _is_hub_name(source) else source
+        settings = _read_settings(folder)
+        is_open = "nexa_seq_len" not in settings or _began_open(settings.get("nexa_lineage"))
+        return cls(_model_in(folder), _is_dense(settings), is_open, seq_len=settings.get("nexa_seq_len"))
+
+    def gentle_settings(self, name: str | None, overrides: Sequence[str], version: int) -> dict[str, Any]:
+        """A rate that keeps what the model knows, and a sequence length that it can read."""
+        written = written_settings(_recipe_name(name, self), overrides, version)
+        sizes = {key: value for key, value in written.items() if type(value) is int and value > 1}
+        rate = min(_RATE_TIMES_WIDTH / self.model.hidden_size, _HIGHEST_OPEN_RATE if self.is_open else 1)
+        seq_len = self.seq_len if self.seq_len and not name and not self.is_open else sizes.get(SEQ_LEN, 256)
+        limits = (sizes.get(key, seq_len) for key in (TOKENS, "nexa.batch.micro_tokens", CONTEXT))
+        return {RATE: float(f"{rate:.2g}"), SEQ_LEN: min(seq_len, self.model._longest_chunk, *limits)}
+
+    def config(self, name: str, overrides: Sequence[str], version: int) -> RunConfig:
+        """Load a config, with this model in place of the shipped config's own."""
+
+        def load(**changes: int) -> RunConfig:
+            model = self.model.model_dump() | changes | {"max_position_embeddings": _UNSET}
+            return load_config(name, overrides, {"nexa": {"model": model, "optimizer": optimizer}}, version)
+
+        may_upcycle = self.model.num_experts == 1 and not self.is_continued
+        optimizer = {} if may_upcycle else {"rates": {"router": self.router_rate}}
+        experts = _EXPERTS if self.is_dense else self.model.num_experts
+        config = load(num_experts=experts)
+        if may_upcycle and config.nexa.model.num_experts >= _EXPERTS_USED:
+            config = load(num_experts=experts, num_experts_per_tok=_EXPERTS_USED)
+        if config.nexa.model.max_position_embeddings == _UNSET:
+            context = max(self.model.max_position_embeddings, config.nexa.batch.seq_len)
+            config = config.updated({CONTEXT: context})
+        return config
+
+
+def _new_config(
+    name: str | None,
+    overrides: Sequence[str],
+    source: _Source | None,
+    version: int | None = None,
+    fitted: Mapping[str, Any] | None = None,
+) -> RunConfig:
+    """The config of a run from `source`, or from nothing. `version` is that of the shipped recipe, if it is fixed.
+
+    From trained weights it is v1 by default: v2's rates suit its own starting sizes, and would erase what those know.
+    A run that has begun passes what was `fitted` to it then, which holds wherever the user says nothing.
+    """
+    if fitted is None:
+        fitted = source.gentle_settings(name, overrides, version or 1) if source else {}
+    left = [key for key in keys_to_fit(name, overrides, source) if key in fitted and key != CONTEXT]
+    overrides = [*(f"{key}={json.dumps(fitted[key])}" for key in left), *overrides]
+    if source:
+        return source.config(_recipe_name(name, source), overrides, version or 1)
+    if name == _OPEN_RECIPE:
+        raise InputError(f"The config {_OPEN_RECIPE} has no model of its own. Pass --init-from MODEL.")
+    return load_config(_recipe_name(name, None), overrides, recipe_version=version)
+
+
+def keys_to_fit(name: str | None, overrides: Sequence[str], source: _Source | None) -> list[str]:
+    """Those of the keys that follow the corpus and the parent which the user has left to the recipe."""
+    own = own_keys(_recipe_name(name, source), overrides)
+    return [key for key in FITTED_KEYS if key not in own]
+
+
+def _recipe_name(name: str | None, source: _Source | None) -> str:
+    return name or (_OPEN_RECIPE if source and source.is_open else "tiny")
+
+
+def _began_open(lineage: list[dict[str, Any]] | None) -> bool:
+    return bool(lineage and lineage[0]["kind"] == "open")

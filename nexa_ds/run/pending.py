@@ -1,0 +1,160 @@
+"""A request that no run has taken up yet. It is written down before any work, so that `--out RUN` alone repeats it.
+
+Once the run has checked it and has its corpus, run.json takes its place.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from nexa_ds.checkpoint.store import checkpoints_of
+from nexa_ds.config import parse_config
+from nexa_ds.dashboard.status import _START_ERROR
+from nexa_ds.errors import InputError, NexaError
+from nexa_ds.ingest.inputs.listing import _named
+from nexa_ds.ingest.inputs.source import _format_of
+from nexa_ds.run.request import Request
+from nexa_ds.run.saved import _RECORD
+from nexa_ds.storage.files import _read_checked, _write_checked
+from nexa_ds.storage.locks import exclusive
+
+_PENDING = "request.json"
+
+
+def continued(request: Request) -> Request:
+    """Complete the short form of the command, which names no config, data or parent, from the pending request."""
+    pending = _pending_in(request.out)
+    if pending and not pending["has_begun"]:
+        _check_drops_nothing(request, pending)
+    if not pending or request.names_a_run or (pending["was_refused"] and not pending["names_a_run"]):
+        return request
+    earlier = [] if pending["was_refused"] and _lasting(request.overrides) else pending["overrides"]
+    return replace(
+        request,
+        config=pending["config"],
+        overrides=(*(one for one in earlier if one not in request.overrides), *request.overrides),
+        data=tuple(pending["data"]),
+        init_from=pending["init_from"] and Path(pending["init_from"]),
+        branch_from=pending["branch_from"],
+        anneal=pending["anneal"],
+        allow_changes=request.allow_changes or pending["has_begun"],
+    )
+
+
+def _check_drops_nothing(request: Request, pending: dict[str, Any]) -> None:
+    """A command with only other data may be meant to correct a path, or to start another model."""
+    if request.config or request.init_from or request.branch_from or request.sources()["data"] in ([], pending["data"]):
+        return
+    lacking = [
+        f"--{key.replace('_', '-')} {pending[key]}" for key in ("config", "init_from", "branch_from") if pending[key]
+    ]
+    if not request.overrides:
+        lacking += [f"--set {one}" for one in pending["overrides"]]
+    if lacking:
+        raise InputError(
+            f"{request.out} was asked for with {' '.join(lacking)}, which this command leaves out. Give the whole "
+            "command again or, for another model, choose another --out."
+        )
+
+
+def _holds_data(request: Request) -> bool:
+    """One file may be a note or the job's own output."""
+    is_named = any(os.path.realpath(_named(one)[1]) == os.path.realpath(request.out) for one in request.data)
+    files = (path for path in request.out.rglob("*") if path.is_file() and _format_of(path, {})[0])
+    return is_named or len(list(islice(files, 2))) == 2
+
+
+def check_run_directory(request: Request) -> None:
+    """Raise if the run would overwrite files that Nexa did not write, or if nothing says what it was to be."""
+    run = request.out
+    was_opened = (run / ".lock").exists()
+    ours = was_opened or any(run.glob("checkpoints/step-*/rank-*.safetensors"))
+    in_the_way = ("*.jsonl", "*config.json", _RECORD, _PENDING, "tokenizer.json", "checkpoints", "trained")
+    if run.is_file() or (not ours and any(path for pattern in in_the_way for path in run.glob(pattern))):
+        raise InputError(f"{run} holds files that a run would overwrite. Choose another --out.")
+    if not ours and _holds_data(request):
+        raise InputError(f"{run} is a folder of data, and a run needs a folder of its own. Choose another --out.")
+    is_known = any(_read_checked(run / name) for name in (_PENDING, _RECORD)) or (run / "checkpoints").exists()
+    if was_opened and not is_known and not request.names_a_run:
+        raise InputError(
+            f"A job stopped in {run} before it could record its settings. Give the whole command again, with its "
+            "--config, --data and --init-from, or choose another --out."
+        )
+
+
+def record(request: Request) -> None:
+    """The caller holds the run's lock. A run that has begun can be changed only with --allow-changes."""
+    has_begun = bool(checkpoints_of(request.out))
+    if request.allow_changes or not has_begun:
+        is_file = request.config and os.path.isfile(os.path.expanduser(request.config)) and Path(request.config).suffix
+        config = os.path.abspath(os.path.expanduser(request.config or "")) if is_file else request.config
+        facts = {"has_begun": has_begun, "names_a_run": request.names_a_run, "was_refused": False}
+        settings = {"config": config, "overrides": _lasting(request.overrides)}
+        _write_checked(request.out / _PENDING, request.sources() | settings | facts)
+    (request.out / _START_ERROR).unlink(missing_ok=True)
+
+
+def settle(run: Path) -> None:
+    (run / _PENDING).unlink(missing_ok=True)
+
+
+def note_failure(run: Path, cause: str, was_refused: bool) -> None:
+    """Leave word for the dashboard that a job could not start. The caller holds the run's lock."""
+    with suppress(OSError):
+        (run / _START_ERROR).parent.mkdir(exist_ok=True)
+        (run / _START_ERROR).write_text(cause, "utf-8", "backslashreplace")
+        if was_refused and (pending := _pending_in(run)):
+            if pending["has_begun"]:  # the run goes on as it was
+                settle(run)
+            else:
+                _write_checked(run / _PENDING, pending | {"was_refused": True})
+
+
+def record_early(request: Request) -> None:
+    """For the command, which takes seconds to import PyTorch and may then download a model."""
+    check_run_directory(request)
+    with _unless_in_use(request.out) as is_free:
+        if is_free:
+            record(request)
+
+
+def note_early_failure(run: Path, error: NexaError) -> None:
+    if (run / ".lock").exists():
+        with suppress(OSError), _unless_in_use(run) as is_free:
+            if is_free:
+                note_failure(run, str(error), isinstance(error, InputError))
+
+
+@contextmanager
+def _unless_in_use(run: Path) -> Iterator[bool]:
+    """Lock the run if no job holds it. If one does, this job is turned away later."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(exclusive(run))
+        except InputError:
+            yield False
+        else:
+            yield True
+
+
+def _pending_in(run: Path) -> dict[str, Any] | None:
+    pending = _read_checked(run / _PENDING) if run.is_dir() else None
+    return pending if pending and pending["has_begun"] == bool(checkpoints_of(run)) else None
+
+
+def _lasting(overrides: tuple[str, ...]) -> list[str]:
+    """The overrides as they would hold for another job, which has its own time limit and working directory."""
+    lasting = []
+    for override in overrides:
+        key = override.partition("=")[0].strip()
+        if key == "nexa.eval.benchmarks":
+            with suppress(InputError):
+                override = f"{key}={json.dumps(parse_config({}, [override]).nexa.eval.benchmarks)}"
+        if key != "nexa.time_limit_minutes":
+            lasting.append(override)
+    return lasting

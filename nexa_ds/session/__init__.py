@@ -1,1 +1,0 @@
-"""Start a run and build its parts, for `trainer.py` to drive."""

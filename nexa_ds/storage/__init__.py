@@ -1,0 +1,1 @@
+"""Atomic writes, locks, permissions and scratch folders."""
