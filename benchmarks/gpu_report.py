@@ -20,7 +20,7 @@ from pathlib import Path
 
 import psutil
 
-from nexa_ds.cluster.environment import _place_compile_caches
+from nexa_ds.cluster.environment import place_compile_caches
 from nexa_ds.errors import NexaError
 from nexa_ds.storage.files import write_text
 
@@ -144,10 +144,10 @@ def main() -> int:
         flags.error(f"there is no part {', '.join(sorted(unknown))}. Choose from {', '.join(_PARTS)}.")
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit(1))  # so that the parts end too
-    _place_compile_caches()
-    from nexa_ds.cluster.devices import _usable_gpus
+    place_compile_caches()
+    from nexa_ds.cluster.devices import usable_gpus
 
-    gpus = _usable_gpus()
+    gpus = usable_gpus()
     heading = _heading(gpus)
     sections = _earlier_sections(options.out, heading) if options.parts else {}
     stages = {tuple(p for p in stage if p in (options.parts or _PARTS)): share for stage, share in _STAGES.items()}

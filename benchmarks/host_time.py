@@ -19,11 +19,11 @@ from nexa_ds.batching.packing import pack
 from nexa_ds.batching.shaper import Shaper
 from nexa_ds.batching.split import chunk_cost, share_out, split_step
 from nexa_ds.config.nexa_section import Batch
-from nexa_ds.corpus.blocks import _Budget
-from nexa_ds.corpus.checksums import _Part, _write_checksums
+from nexa_ds.corpus.blocks import Budget
+from nexa_ds.corpus.checksums import ChecksumPart, write_checksums
 from nexa_ds.corpus.chunks import Chunk
 from nexa_ds.corpus.store import Shard, Split
-from nexa_ds.dispatch.dataloader import Feed
+from nexa_ds.dispatch.dataloader import DataLoader
 from nexa_ds.dispatch.order import Position, Step, shuffled
 from nexa_ds.tokenizer.encoding import PARAGRAPH, SENTENCE, UNTRAINED, WORD
 
@@ -58,7 +58,7 @@ def with_checksums(folder: Path, entries: Sequence[dict[str, object]]) -> dict[s
     domains = {entry["shard"]: {"train": entry, "validation": {"tokens": 0}} for entry in entries}
     manifest = {"checksums": True, "fingerprint": "", "vocab_size": 32_768, "dtype": "<u2", "domains": domains}
     (folder / "manifest.json").write_text(json.dumps(manifest))
-    _write_checksums(folder)
+    write_checksums(folder)
     return manifest
 
 
@@ -90,8 +90,8 @@ def compare(splits: Sequence[Split], ranks: int, steps: int) -> tuple[float, flo
     plan = [1 / DOMAINS] * DOMAINS, lambda number: (STEP_TOKENS, seq_len), [Position()] * DOMAINS, range(1, 10**6)
     # A feed reads slot by slot when it is given a plain function.
     with (
-        closing(Feed(shuffled(splits[0], 0), *plan)) as arrays,
-        closing(Feed(lambda domain, nth: read(domain, nth), *plan)) as plain,
+        closing(DataLoader(shuffled(splits[0], 0), *plan)) as arrays,
+        closing(DataLoader(lambda domain, nth: read(domain, nth), *plan)) as plain,
     ):
         arrays.select(shaper.own_share)
         paths: list[tuple[Iterator[Step], Cutter]] = [
@@ -120,7 +120,7 @@ if __name__ == "__main__":
             for seq_len in options.seq_len:
                 for ranks in (1, 64):
                     # Each path opens the files anew, so each pays for its own reads and checks.
-                    parts = [_Part(Path(scratch), manifest, _Budget()) for _ in range(2)]
+                    parts = [ChecksumPart(Path(scratch), manifest, Budget()) for _ in range(2)]
                     splits = [Split([[Shard(own.path, one, "<u2", own)] for one in entries], seq_len) for own in parts]
                     ours, theirs = compare(splits, ranks, options.steps)
                     print(f"| {name} | {seq_len:,} | {ranks} | {ours:.1f} ms | {theirs:.0f} ms |", flush=True)

@@ -12,20 +12,20 @@ from turns import await_turn
 from nexa_ds.batching.packing import pack
 from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.corpus.chunks import make_chunk
-from nexa_ds.engine.kernel_choice import _KernelSet
+from nexa_ds.engine.kernel_choice import KernelSet
 from nexa_ds.engine.kernel_trial import _model_with_training_layout, _with_kernels
-from nexa_ds.model.blocks import _CompiledBlocks
-from nexa_ds.model.kernels import _compiled_kernels
+from nexa_ds.model.blocks import CompiledBlocks
+from nexa_ds.model.kernels import compiled_kernels
 
 _TOKENS = 16_384 if ON_GPU else 1024
 
 
-def _micro_batch_of(name: str, precision: str, kernels: _KernelSet) -> Callable[[], object]:
+def _micro_batch_of(name: str, precision: str, kernels: KernelSet) -> Callable[[], object]:
     nexa = config_of(name, settings_of(name, {"nexa.model.num_hidden_layers": 1})).nexa
     model = _model_with_training_layout(nexa.model, DEVICE, DTYPES[precision])
     for param in model.parameters():
         param.data.fill_(1) if param.ndim == 1 else param.data.normal_(0, 0.02)
-    blocks, length = _CompiledBlocks() if kernels.fusion == "blocks" else None, nexa.batch.seq_len
+    blocks, length = CompiledBlocks() if kernels.fusion == "blocks" else None, nexa.batch.seq_len
     objective = _with_kernels(model, kernels, length, blocks)
     texts = np.random.default_rng(0).integers(nexa.model.vocab_size or 0, size=(_TOKENS // length, length + 1))
     chunks = [make_chunk(0, text, np.zeros(len(text), np.uint8), length) for text in texts]
@@ -35,9 +35,9 @@ def _micro_batch_of(name: str, precision: str, kernels: _KernelSet) -> Callable[
 
 
 if __name__ == "__main__":
-    chosen = _KernelSet(*sys.argv[2:])
+    chosen = KernelSet(*sys.argv[2:])
     passes = [_micro_batch_of(name, sys.argv[1], chosen) for name in ("mini", "cot")]
-    with _compiled_kernels(chosen.fusion != "off"):
+    with compiled_kernels(chosen.fusion != "off"):
         for run in passes:  # compiled before the race, beside the other contenders
             run()
         started = await_turn()

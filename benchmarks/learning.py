@@ -10,7 +10,7 @@ from common import nexa_contender, parser, race, ratio, workspace
 from experiments import Variant, compare
 
 from nexa_ds.config import load_config
-from nexa_ds.model.roles import _proxy_settings
+from nexa_ds.model.roles import proxy_settings
 
 TINY = load_config("tiny").nexa
 ADAMW = {"optimizer.name": "adamw", "optimizer.lr": 0.003}  # the best of its own search
@@ -20,7 +20,7 @@ DENSE = {"model.num_experts": 1, "model.num_experts_per_tok": 1, "model.moe_inte
 
 def _at_width(width: int, rate: float) -> Variant:
     """A shallow `tiny` on short steps, so that the wide one is affordable on a CPU."""
-    shape: dict[str, Any] = dict(setting.removeprefix("nexa.").split("=") for setting in _proxy_settings(TINY, width))
+    shape: dict[str, Any] = dict(setting.removeprefix("nexa.").split("=") for setting in proxy_settings(TINY, width))
     small = {"model.num_hidden_layers": 2, "model.num_experts": 4, "batch.tokens": 2048, "steps": 120}
     return "tiny", shape | small | {"optimizer.lr": rate, "eval.tokens_per_domain": 4096}
 

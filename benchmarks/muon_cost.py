@@ -6,7 +6,7 @@ import torch
 from common import parser, workspace
 
 from nexa_ds import Trainer
-from nexa_ds.optim.muon import _ShardedMatrices
+from nexa_ds.optim.muon import ShardedMatrices
 
 TOKENS = 65_536
 
@@ -18,15 +18,15 @@ def _now() -> float:
 
 
 def _time_a_step(trainer: Trainer) -> None:
-    orthogonalise, spent = _ShardedMatrices.__call__, []
+    orthogonalise, spent = ShardedMatrices.__call__, []
 
-    def timed(matrices: _ShardedMatrices, direction: torch.Tensor) -> torch.Tensor:
+    def timed(matrices: ShardedMatrices, direction: torch.Tensor) -> torch.Tensor:
         started, result = _now(), orthogonalise(matrices, direction)
         spent.append(_now() - started)
         return result
 
     trainer.train_step()  # a short one, which compiles
-    _ShardedMatrices.__call__ = timed  # type: ignore[method-assign, assignment]
+    ShardedMatrices.__call__ = timed  # type: ignore[method-assign, assignment]
     started, tokens = _now(), trainer.train_step()["tokens"]
     rest = _now() - started - sum(spent)
     print(f"{tokens:,} tokens: orthogonalising adds {sum(spent):.2f} s to {rest:.2f} s, or {sum(spent) / rest:.1%}")

@@ -16,7 +16,7 @@ from statistics import median
 import pypdfium2
 
 from nexa_ds.ingest.documents import Reading
-from nexa_ds.ingest.entries import _EntryReader
+from nexa_ds.ingest.entries import EntryReader
 from nexa_ds.ingest.inputs.listing import find_sources
 
 _CORES = len(os.sched_getaffinity(0))
@@ -26,7 +26,7 @@ _NOT_PROSE = re.compile(r"[$\\\[^_]|^#| \| |(Section|Figure|Table|Theorem|Defini
 
 def _read(paths: Sequence[Path]) -> list[str]:
     sources = [source for path in paths for source in find_sources([str(path)], print)]
-    each = _EntryReader(Reading(), {}).each(sources, _CORES)
+    each = EntryReader(Reading(), {}).each(sources, _CORES)
     return ["\n\n".join(entry.document.text for entry in entries if entry.document) for entries in each]
 
 

@@ -15,7 +15,7 @@ from common import HERE, NEXA, log, nexa, nexa_contender, race, sets
 from report_sizes import DEVICE, ON_GPU, against_plan, config_of, print_table, settings_of
 
 from nexa_ds.cluster.precision import choose_precision, has_fast_bf16
-from nexa_ds.engine.kernel_choice import _check_kernels, _kernel_choices, _KernelSet
+from nexa_ds.engine.kernel_choice import KernelSet, _check_kernels, _kernel_choices
 from nexa_ds.planning.memory import estimate_memory
 from nexa_ds.telemetry.meters import GpuMeter
 
@@ -53,7 +53,7 @@ def kernels(folder: Path, corpus: Path) -> None:
     candidates = [(slot, name) for slot, names in choices.items() for name in names[:-1]]
     print(f"The start-up check of each kernel alone, on one layer of `mini` in {precision}. {obstacle}\n")
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        trials = [pool.submit(_check_kernels, _KernelSet(**{s: n}), config, precision, DEVICE) for s, n in candidates]
+        trials = [pool.submit(_check_kernels, KernelSet(**{s: n}), config, precision, DEVICE) for s, n in candidates]
         rows = ((*candidate, trial.result() or "agrees") for candidate, trial in zip(candidates, trials, strict=True))
         print_table(["Key", "Kernel", "Verdict"], rows)
     assert not any(trial.result() for trial in trials), "a run would pass over these kernels"

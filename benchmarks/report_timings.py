@@ -14,7 +14,7 @@ from common import ADAMW, HERE, Contender, Rows, log, nexa, nexa_contender, race
 from report_sizes import DEVICE, ON_GPU, against_plan, config_of, print_table, settings_of
 
 from nexa_ds.cluster.precision import choose_precision, has_fast_bf16
-from nexa_ds.engine.kernel_choice import _check_kernels, _kernel_choices, _KernelSet
+from nexa_ds.engine.kernel_choice import KernelSet, _check_kernels, _kernel_choices
 
 _TURNS, _PROFILED_STEP = 3, 2
 _RIVALS = ("mini", "cot")
@@ -98,10 +98,10 @@ def _kernel_contenders(checked: bool) -> dict[str, Contender]:
     choices, _ = _kernel_choices(config, precision, DEVICE)
     for slot, names in choices.items() if checked else ():
         choices[slot] = [
-            *(name for name in names[:-1] if not _check_kernels(_KernelSet(**{slot: name}), config, precision, DEVICE)),
+            *(name for name in names[:-1] if not _check_kernels(KernelSet(**{slot: name}), config, precision, DEVICE)),
             names[-1],
         ]
-    base = _KernelSet(choices["attention"][0], choices["experts"][0])
+    base = KernelSet(choices["attention"][0], choices["experts"][0])
     sets = dict.fromkeys(base._replace(**{slot: name}) for slot, names in choices.items() for name in names)
     return {" | ".join(kernels): Contender([HERE / "kernel_turns.py", precision, *kernels]) for kernels in sets}
 
@@ -113,7 +113,7 @@ def choices(folder: Path, corpus: Path) -> None:
         return [f"{1e3 * min(t['seconds'] for t in turns[i :: len(_RIVALS)]):.2f}" for i in range(len(_RIVALS))]
 
     print("Forward and backward of one layer and the head, in ms. Kernels that fail their check are left out.\n")
-    header = [*(f"`nexa.kernels.{slot}`" for slot in _KernelSet._fields), *(f"`{name}`" for name in _RIVALS)]
+    header = [*(f"`nexa.kernels.{slot}`" for slot in KernelSet._fields), *(f"`{name}`" for name in _RIVALS)]
     print_table(header, ([*name.split(" | "), *best_ms(turns)] for name, turns in rows.items()))
 
 

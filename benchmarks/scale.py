@@ -11,9 +11,9 @@ from statistics import median
 from common import NEXA, log, nexa, parser, sets, workspace
 from shapes import wide_corpus
 
-from nexa_ds.corpus.checksums import _Part
+from nexa_ds.corpus.checksums import ChecksumPart
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.dataloader import Feed
+from nexa_ds.dispatch.dataloader import DataLoader
 from nexa_ds.dispatch.order import Position, shuffled
 
 SMALL = {"nexa.model.hidden_size": 32, "nexa.model.num_hidden_layers": 1, "nexa.model.moe_intermediate_size": 32}
@@ -32,16 +32,16 @@ def measured(*arguments: object) -> tuple[float, float]:
 def checking(folder: Path, like: Path) -> None:
     corpus, steps = wide_corpus(folder / "long", like, parts=1, domains=4, tokens=2**25), range(1, 201)
     nexa("pretrain", "--data", corpus, "--out", folder / "tiny", "--stop-after", 20)
-    step, spent, check = median(row["step_seconds"] for row in log(folder / "tiny")), [], _Part._check_sums
+    step, spent, check = median(row["step_seconds"] for row in log(folder / "tiny")), [], ChecksumPart._check_sums
 
     def timed(*arguments: object) -> None:
         started = time.thread_time()
         check(*arguments)  # type: ignore[arg-type]
         spent.append(time.thread_time() - started)
 
-    _Part._check_sums = timed  # type: ignore[assignment, method-assign]
+    ChecksumPart._check_sums = timed  # type: ignore[assignment, method-assign]
     read = shuffled(Corpus([corpus]).split("train", 256), 0)
-    with closing(Feed(read, [0.25] * 4, lambda number: (4096, 256), [Position()] * 4, steps)) as feed:
+    with closing(DataLoader(read, [0.25] * 4, lambda number: (4096, 256), [Position()] * 4, steps)) as feed:
         taken = sum(1 for _ in feed)
     each = sum(spent) / taken
     print(

@@ -12,7 +12,7 @@ import torch
 from nexa_ds.checkpoint.restore import state_readers
 from nexa_ds.checkpoint.store import candidates, read_manifest, write_manifest
 from nexa_ds.checkpoint.tensors import write_tensors
-from nexa_ds.corpus.checksums import _write_checksums
+from nexa_ds.corpus.checksums import write_checksums
 from nexa_ds.corpus.store import Shard
 from nexa_ds.tokenizer.encoding import SENTENCE
 
@@ -27,7 +27,7 @@ def wide_corpus(out: Path, like: Path, parts: int, domains: int, tokens: int, he
         ((rng.integers(0, 20, size, np.uint8) == 0) * np.uint8(SENTENCE)).tofile(folder / f"{stem}.marks")
         ends.tofile(folder / f"{stem}.ends")
         entry = {"shard": stem, "documents": len(ends), "tokens": size}
-        return entry | {"identity": Shard(folder, entry, base["dtype"])._identity}
+        return entry | {"identity": Shard(folder, entry, base["dtype"]).identity}
 
     for part in range(parts):
         (folder := out / f"part-{part:05d}").mkdir(parents=True)
@@ -41,7 +41,7 @@ def wide_corpus(out: Path, like: Path, parts: int, domains: int, tokens: int, he
         own = {"part": part, "parts": parts, "domains": entries, "tokens": domains * (tokens + held_out)}
         own["fingerprint"] = hashlib.sha256(json.dumps(entries).encode()).hexdigest()
         (folder / "manifest.json").write_text(json.dumps(base | own))
-        _write_checksums(folder)
+        write_checksums(folder)
     return out
 
 

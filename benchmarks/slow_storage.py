@@ -22,7 +22,7 @@ def stall(kind: str, shard: Shard, slots: np.ndarray) -> None:
     time.sleep(0.2 * sum(key64(kind, shard.length, slot) % 10 == 0 for slot in set(slots.tolist())))
 
 
-def stalling_locate(shard: Shard, slots: np.ndarray, seq_len: int) -> spans._Spans:
+def stalling_locate(shard: Shard, slots: np.ndarray, seq_len: int) -> spans.Spans:
     slot_tokens[shard] = seq_len
     stall("locate", shard, slots)
     return locate_in_shard(shard, slots, seq_len)

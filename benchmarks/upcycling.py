@@ -10,7 +10,7 @@ from common import log, parser
 
 from nexa_ds import Trainer, evaluate, prepare
 from nexa_ds.corpus.store import is_corpus
-from nexa_ds.hf.stored import _experts_of, open_model
+from nexa_ds.hf.stored import experts_of, open_model
 from nexa_ds.ingest.builtin import builtin_file
 
 _SCORED_TOKENS = 8192  # of each domain
@@ -21,7 +21,7 @@ def _report(name: str, model: Path, corpus: Path, other: Path) -> None:
     unseen = evaluate(model, other, seq_len=1024, tokens_per_domain=2 * _SCORED_TOKENS, dtype="auto")
     losses = own["val_loss_by_domain"] | {"other text": unseen["val_loss"]}
     print(f"{name:<12}" + "  ".join(f"{domain} {loss:.3f}" for domain, loss in losses.items()), flush=True)
-    experts = _experts_of(open_model(model))
+    experts = experts_of(open_model(model))
     for domain in experts:
         counts = np.sum(own["expert_tokens"][domain], 0)
         shares = (f"{owner} {counts[owned].sum() / counts.sum():.0%}" for owner, owned in experts.items())

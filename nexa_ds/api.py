@@ -9,11 +9,11 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.arguments import _check_number, _path, _paths
-from nexa_ds.cluster.environment import _library_call
+from nexa_ds.arguments import as_path, as_paths, check_number
+from nexa_ds.cluster.environment import library_call
 from nexa_ds.cluster.launcher import placement
 from nexa_ds.errors import InputError, did_you_mean
-from nexa_ds.run.registry import _bring_up_to_date
+from nexa_ds.run.registry import bring_up_to_date
 from nexa_ds.storage.files import write_json
 from nexa_ds.storage.locks import exclusive
 from nexa_ds.terminal import ProgressBar, say
@@ -51,13 +51,13 @@ def prepare(
     The options are the flags of `nexa prepare`. `readers` maps a file suffix to a function that yields a file's
     records. With `reuse`, a corpus that the same call made from the same files is kept, so a script can run again.
     """
-    from nexa_ds.config.nexa_section import _MAX_VOCABULARY
+    from nexa_ds.config.nexa_section import MAX_VOCABULARY
     from nexa_ds.corpus.store import is_corpus
     from nexa_ds.ingest import prepare as corpus
     from nexa_ds.ingest.documents import Reading
     from nexa_ds.ingest.fields import Fields
-    from nexa_ds.ingest.inputs.listing import _list_inputs
-    from nexa_ds.ingest.report import _print_domains, _print_inputs, _read_inputs, print_withheld, read_withheld
+    from nexa_ds.ingest.inputs.listing import list_inputs
+    from nexa_ds.ingest.report import print_domains, print_inputs, print_withheld, read_inputs, read_withheld
 
     for pair, both in (
         ("--domain-field and --domain", domain_field and domain),
@@ -71,14 +71,14 @@ def prepare(
         raise InputError(f"--domain {domain} is not UTF-8. Type it again in a UTF-8 terminal.")
     if domain_from not in (None, "file", "folder"):
         raise InputError(f"--domain-from is {domain_from}. {did_you_mean(str(domain_from), ('file', 'folder'))}")
-    _check_number("vocab_size", vocab_size, 257, _MAX_VOCABULARY)
-    _check_number("validation_fraction", validation_fraction, 0.0, 0.5)
-    _check_number("workers", workers, 1, 4096)
+    check_number("vocab_size", vocab_size, 257, MAX_VOCABULARY)
+    check_number("validation_fraction", validation_fraction, 0.0, 0.5)
+    check_number("workers", workers, 1, 4096)
     try:
         "".encode(encoding or "utf-8")
     except LookupError:
         raise InputError(f"--encoding {encoding} is unknown. Use a Python name, such as latin2 or shift_jis.") from None
-    files, whole, (index, parts) = _paths("inputs", inputs or ()), _path("out", out), _parse_part(part)
+    files, whole, (index, parts) = as_paths("inputs", inputs or ()), as_path("out", out), _parse_part(part)
     if part and is_corpus(whole):
         raise InputError(f"{whole} is a whole corpus, which would hide parts inside it. Choose another --out.")
     text = (text_field,) if isinstance(text_field, str) else tuple(text_field or ())
@@ -86,7 +86,7 @@ def prepare(
     fields = Fields(text, domain_field, domain, prompt, response_field, reasoning_field)
     given = os.fspath(tokenizer) if tokenizer else None
     reading = Reading(fields, encoding, skip_broken)
-    filters = bool(drop_near_duplicates), _paths("decontaminate", decontaminate or None)
+    filters = bool(drop_near_duplicates), as_paths("decontaminate", decontaminate or None)
     options = corpus.Options(
         reading, given, vocab_size or 32_768, validation_fraction, index, parts, domain_from, *filters
     )
@@ -104,16 +104,16 @@ def prepare(
                 progress=lambda done, total: bar.update(done, total, f"{done / 1e6:,.1f} of {total / 1e6:,.1f} MB"),
                 readers=readers,
             )
-        _print_inputs(_read_inputs([target]), manifest["unused_fields"], target)
-        _print_domains(manifest)
+        print_inputs(read_inputs([target]), manifest["unused_fields"], target)
+        print_domains(manifest)
         print_withheld(read_withheld([target]), target, 0)
         print(f"Wrote {target}, with a vocabulary of {manifest['vocab_size']:,}. Next: nexa pretrain --data {whole}")
 
-    with _library_call():
+    with library_call():
         if not reuse:
             write()
             return whole
-        job = corpus.describe_job(_list_inputs(files, readers, domain_from).sources, options)
+        job = corpus.describe_job(list_inputs(files, readers, domain_from).sources, options)
         stamps = _stamps(*(Path(given).expanduser() / name for name in ("", "tokenizer.json"))) if given else []
         if not _write_once(target, target / "tokenizer.json", [job, stamps], write, overwrite):
             doubt = " If code or files that a reader uses have changed, pass overwrite=True." * bool(readers)
@@ -136,17 +136,17 @@ def evaluate(
     `data` is a corpus or raw files, and by default the corpus that the run trained on. `split` is validation,
     test or all. `benchmarks` are files of multiple-choice questions.
     """
-    source, paths, files = _path("model", model), _paths("data", data), _paths("benchmarks", benchmarks or None)
-    _check_number("seq_len", seq_len, 2)
-    _check_number("tokens_per_domain", tokens_per_domain, 1)
-    with _library_call():
-        from nexa_ds.cluster.process import _torch_defaults
-        from nexa_ds.inference.evaluation import _evaluations
+    source, paths, files = as_path("model", model), as_paths("data", data), as_paths("benchmarks", benchmarks or None)
+    check_number("seq_len", seq_len, 2)
+    check_number("tokens_per_domain", tokens_per_domain, 1)
+    with library_call():
+        from nexa_ds.cluster.process import torch_defaults
+        from nexa_ds.inference.evaluation import evaluate_models
 
-        _bring_up_to_date(source)
-        with _torch_defaults():
+        bring_up_to_date(source)
+        with torch_defaults():
             name = str(dtype).removeprefix("torch.")
-            (result,) = _evaluations([source], paths, name, seq_len, tokens_per_domain, split, files)
+            (result,) = evaluate_models([source], paths, name, seq_len, tokens_per_domain, split, files)
     return result
 
 
@@ -165,31 +165,31 @@ def export(
     gguf also float16 (its default) or q8_0. An unedited export of the same run is replaced, and any other export only
     with `overwrite`.
     """
-    source, target = _path("run", run), _path("out", out)
+    source, target = as_path("run", run), as_path("out", out)
     kind = format or ("gguf" if target.suffix == ".gguf" else "hf")
     if kind not in _DTYPES:
         raise InputError(f"An export cannot have the format {kind}. {did_you_mean(kind, _DTYPES)}")
     if (name := str(dtype or _DTYPES[kind][0]).removeprefix("torch.").lower()) not in _DTYPES[kind]:
         remedy = did_you_mean(name, _DTYPES[kind]) + " It is for --format gguf." * (name in _DTYPES["gguf"])
         raise InputError(f"An export cannot have the dtype {name}. {remedy}")
-    with _library_call():
+    with library_call():
         import torch
 
         from nexa_ds.checkpoint.store import candidates
-        from nexa_ds.cluster.process import _torch_defaults
+        from nexa_ds.cluster.process import torch_defaults
         from nexa_ds.hf import export as checkpoint
-        from nexa_ds.hf.gguf import _export_gguf
+        from nexa_ds.hf.gguf import export_gguf
 
         def write() -> None:
-            with _torch_defaults():
+            with torch_defaults():
                 if kind == "gguf":
-                    _export_gguf(source, target, name, inexact_tokenizer, say, overwrite)
+                    export_gguf(source, target, name, inexact_tokenizer, say, overwrite)
                     print(f"Wrote {target}, in {name}. Next: llama-cli --model {target}")
                     return
                 difference = checkpoint.export(source, target, getattr(torch, name), say, overwrite)
             print(f"Wrote {target}. In stock transformers its logits are within {difference:.1g} of the checkpoint's.")
 
-        _bring_up_to_date(source)
+        bring_up_to_date(source)
         if _has_other_ranks():
             job = [name, source.name, _stamps(*(directory / "manifest.json" for directory in candidates(source)))]
             _write_once(target, target if kind == "gguf" else target / "model.safetensors", job, write, again=True)
@@ -224,11 +224,11 @@ def _has_other_ranks() -> bool:
 
 
 def _parse_part(part: str | None) -> tuple[int, int]:
-    from nexa_ds.corpus.manifest import _MAX_PARTS
+    from nexa_ds.corpus.manifest import MAX_PARTS
 
     index, _, parts = str(part or "0/1").partition("/")
-    if not (re.fullmatch(r"[0-9]{1,9}/[0-9]{1,9}", f"{index}/{parts}") and int(index) < int(parts) <= _MAX_PARTS):
+    if not (re.fullmatch(r"[0-9]{1,9}/[0-9]{1,9}", f"{index}/{parts}") and int(index) < int(parts) <= MAX_PARTS):
         raise InputError(
-            f"--part {part}: write I/N with I from 0 to N-1 and N up to {_MAX_PARTS:,}, such as --part 0/8."
+            f"--part {part}: write I/N with I from 0 to N-1 and N up to {MAX_PARTS:,}, such as --part 0/8."
         )
     return int(index), int(parts)

@@ -11,7 +11,7 @@ from typing import cast
 from nexa_ds.errors import InputError
 
 
-def _path(name: str, given: object) -> Path:
+def as_path(name: str, given: object) -> Path:
     if not isinstance(given, str | os.PathLike) or given == "":
         raise InputError(f"{name} is {given!r:.80}. Pass a path, as a string or a pathlib.Path.")
     if name == "out" and re.search("[\ud800-\udfff]", os.path.abspath(given)):  # the tokenizer's library cannot open it
@@ -19,19 +19,19 @@ def _path(name: str, given: object) -> Path:
     return Path(os.path.expanduser(given))
 
 
-def _paths(name: str, given: object) -> tuple[str, ...]:
+def as_paths(name: str, given: object) -> tuple[str, ...]:
     """Accept one path, several or None. A set has no order, and is sorted."""
     if given is None:
         return ()
     if not isinstance(given, Iterable) or isinstance(given, str | bytes | Mapping):
-        return (str(_path(name, given)),)
-    paths = [str(_path(f"An item of {name}", one)) for one in given]
+        return (str(as_path(name, given)),)
+    paths = [str(as_path(f"An item of {name}", one)) for one in given]
     if not paths:  # such as a glob that matched nothing
         raise InputError(f"{name} is empty. Name at least one path.")
     return tuple(sorted(paths) if isinstance(given, set | frozenset) else paths)
 
 
-def _check_number(name: str, given: object, least: float, most: float = math.inf) -> None:
+def check_number(name: str, given: object, least: float, most: float = math.inf) -> None:
     """Accept None, or a number in the range. If `least` is an int, it must be whole."""
     whole = isinstance(least, int)
     kind = numbers.Integral if whole else numbers.Real

@@ -18,7 +18,7 @@ _LINE_SECONDS = 10.0
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-class _Console(Console):
+class PipeSafeConsole(Console):
     def on_broken_pipe(self) -> None:
         """After an interrupt over pdsh nobody reads, and the save must still finish."""
         self.quiet = True
@@ -37,20 +37,20 @@ def quiet_libraries() -> None:
         warnings.simplefilter("ignore")
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Spell out control characters, which a terminal would obey."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def _show(text: str, end: str = "\n") -> None:
+def show_line(text: str, end: str = "\n") -> None:
     """Print a model's text: exactly into a pipe, and with control characters spelled out in a terminal."""
-    print(_printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
+    print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
 def say(message: str) -> None:
     """Print a notice to standard error, so that results on standard output can be piped."""
     with contextlib.suppress(OSError):
-        print(_printable(message), file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -59,8 +59,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for index, name in enumerate(header):
         table.add_column(name, justify="right" if index else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else _printable(str(cell))) for cell in row))
-    _Console(width=None if sys.stdout.isatty() else 200).print(table)
+        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row))
+    PipeSafeConsole(width=None if sys.stdout.isatty() else 200).print(table)
 
 
 def duration(seconds: float) -> str:
@@ -73,7 +73,7 @@ class ProgressBar:
     """A live bar in a terminal, and elsewhere a plain line every ten seconds."""
 
     def __init__(self) -> None:
-        self._console = _Console(markup=False, highlight=False, soft_wrap=True)
+        self._console = PipeSafeConsole(markup=False, highlight=False, soft_wrap=True)
         self._bar = Progress(
             BarColumn(16),
             TaskProgressColumn(),
@@ -86,7 +86,7 @@ class ProgressBar:
 
     def print(self, message: str) -> None:
         with contextlib.suppress(OSError):
-            self._console.print(_printable(message))
+            self._console.print(printable(message))
 
     def update(self, done: float, total: float, text: str) -> None:
         if self._console.is_terminal:

@@ -9,26 +9,26 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 
-from nexa_ds.cluster.process import _place, _Process
+from nexa_ds.cluster.process import Process, place_on_cores
 from nexa_ds.cluster.stopping import Stop
 from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.dispatch.order import Step
 from nexa_ds.errors import InputError, Interrupted
 from nexa_ds.model.objective import TokenOutputs, TokenSums
 from nexa_ds.model.routing import TERMS
-from nexa_ds.optim.guard import History, _guard_at, reason_to_skip, remember
-from nexa_ds.run.extensions import Scorer, _Extensions
+from nexa_ds.optim.guard import History, guard_at, reason_to_skip, remember
+from nexa_ds.run.extensions import Extensions, Scorer
 from nexa_ds.run.pending import continued
 from nexa_ds.run.progress import Progress
-from nexa_ds.run.registry import _bring_up_to_date, _open_trainers
-from nexa_ds.run.request import _request
-from nexa_ds.run.saved import _parse_branch
+from nexa_ds.run.registry import bring_up_to_date, open_trainers
+from nexa_ds.run.request import checked_request
+from nexa_ds.run.saved import parse_branch
 from nexa_ds.run.starting_point import StartingPoint
-from nexa_ds.run.startup import _announce_end, _latest_metrics, _log_failure, _open_run, _OpenRun
+from nexa_ds.run.startup import OpenRun, announce_end, latest_metrics, log_failure, open_run
 
 if TYPE_CHECKING:
     from nexa_ds.engine.engine import Engine
-    from nexa_ds.run.run import _Run
+    from nexa_ds.run.run import Run
 
 
 class Trainer:
@@ -56,37 +56,37 @@ class Trainer:
         optimizer: Callable[..., torch.optim.Optimizer] | None = None,
         extra_losses: Mapping[str, Callable[[TokenOutputs], torch.Tensor]] | None = None,
         evaluations: Mapping[str, Callable[[Scorer], float]] | None = None,
-        _process: _Process | None = None,
+        _process: Process | None = None,
     ) -> None:
-        request = _request(
+        request = checked_request(
             config, data, out, steps, overrides, stop_after, init_from, allow_changes, time_limit, branch_from, anneal
         )
         request = continued(request)
-        self._process = _process or _Process.of_caller()  # the command passes its own, which Nexa may end or restart
+        self._process = _process or Process.of_caller()  # the command passes its own, which Nexa may end or restart
         if not self._process.is_ours:  # the caller may change its directory between steps
             request = replace(request, out=request.out.absolute())
-        self.out, self._key, self._in_call = request.out, request.out.resolve(), False
+        self.out, self._key, self.in_call = request.out, request.out.resolve(), False
         self._stopped_at: int | None = None
         with self._process.borrowed(), torch.random.fork_rng(devices=[]), ExitStack() as resources:
             if request.branch_from:
-                _bring_up_to_date(_parse_branch(request.branch_from)[0])
-            extensions = _Extensions(optimizer, extra_losses or {}, evaluations or {})
-            settings = extensions.recorded_in(request.load_config(_place().size))
-            if earlier := _open_trainers.get(self._key):  # as when a notebook's cell runs again
+                bring_up_to_date(parse_branch(request.branch_from)[0])
+            extensions = Extensions(optimizer, extra_losses or {}, evaluations or {})
+            settings = extensions.recorded_in(request.load_config(place_on_cores().size))
+            if earlier := open_trainers.get(self._key):  # as when a notebook's cell runs again
                 earlier.close()
             world = self._process.join(settings, resources)
-            opened = _open_run(request, settings, world, self._process, resources)
+            opened = open_run(request, settings, world, self._process, resources)
             self.config, self.step, self.last_step = opened.start.config, opened.start.progress.step, opened.last_step
             self.domains, self._latest = list(opened.start.corpus.domains), {"step": self.step}
-            self._run: _Run | None = None  # while closed
+            self._run: Run | None = None  # while closed
             if self.done:
-                self._latest = _latest_metrics(opened)
-                _announce_end(opened, opened.start.progress)
+                self._latest = latest_metrics(opened)
+                announce_end(opened, opened.start.progress)
                 return
             from nexa_ds.run import run
 
-            self._run = run._Run(opened, extensions, resources)
-            self._resources, _open_trainers[self._key] = resources.pop_all(), self
+            self._run = run.Run(opened, extensions, resources)
+            self._resources, open_trainers[self._key] = resources.pop_all(), self
 
     def train(self) -> dict[str, Any]:
         """Take the remaining steps, and return the last one's metrics."""
@@ -115,7 +115,7 @@ class Trainer:
                     sums = run.engine.accumulate(run.packed(micro_batches), expert_load, loss_weights)
                 # 3. The update: reduce, clip, step the optimizer, and advance the state that checkpoints hold.
                 run.saver.hold()  # a background save may still be reading the weights
-                lr = run.state._rate(self.config.nexa, batch.number)
+                lr = run.state.rate(self.config.nexa, batch.number)
                 update = _update_unless_spike(run.engine, self.config.nexa, run.state, sums, lr)
             run.state = _state_after(run.state, run.start, batch, sums, update)
             # 4. Log the step and tune the micro-batches. The ranks agree on whether to stop, save or roll back.
@@ -145,7 +145,7 @@ class Trainer:
 
     def request_stop(self) -> None:
         """Have all ranks save and raise `Interrupted` after a step. Safe in a signal handler, and on one rank alone."""
-        self._process.stop._note_signal()
+        self._process.stop.note_signal()
 
     def save(self) -> None:
         """Write a checkpoint of the current step, and wait until it is on disk."""
@@ -170,34 +170,34 @@ class Trainer:
         self.close()
 
     @contextmanager
-    def _running(self) -> Iterator["_Run"]:
+    def _running(self) -> Iterator["Run"]:
         """Give the parts of an open run. An error closes it without a save, since a step may be half done."""
         if self._run is None:
             cause = "is done" if self.done else "is closed"
             remedy = "Check `done` before a step" if self.done else "A new Trainer resumes from its last checkpoint"
             raise InputError(f"The Trainer of {self.out} {cause}, at step {self.step}. {remedy}.")
-        if self._in_call:
+        if self.in_call:
             raise InputError(
                 f"The Trainer of {self.out} is in the middle of a step or a save, so its state is not whole. From a "
                 "signal handler, an extension or another thread, call request_stop()."
             )
-        self._in_call, opened = True, self._run.opened
+        self.in_call, opened = True, self._run.opened
         try:
             with self._process.borrowed(), self._run.timed():
                 yield self._run
         except BaseException as error:
-            _log_failure(opened, error)
+            log_failure(opened, error)
             self._release()
             raise
         finally:
-            self._in_call = False
+            self.in_call = False
 
-    def _end(self, opened: _OpenRun, state: Progress, stop: Stop) -> None:
+    def _end(self, opened: OpenRun, state: Progress, stop: Stop) -> None:
         """Say why training has ended. A signal that came too late to stop the run must still stop the caller."""
-        message, self._stopped_at = _announce_end(opened, state, stop), state.step
+        message, self._stopped_at = announce_end(opened, state, stop), state.step
         if self.done:
             self.close()
-        was_signalled = self._process.stop._take_signal()
+        was_signalled = self._process.stop.take_signal()
         if not self.done:
             raise Interrupted(message)
         if was_signalled and not self._process.is_ours:
@@ -205,7 +205,7 @@ class Trainer:
 
     def _release(self) -> None:
         self._run = None
-        _open_trainers.pop(self._key, None)
+        open_trainers.pop(self._key, None)
         with self._process.borrowed():
             self._resources.close()
 
@@ -231,7 +231,7 @@ def _update_unless_spike(engine: "Engine", nexa: Nexa, state: Progress, sums: To
     """Step the optimizer, unless the loss or the gradient norm spikes or is not finite."""
 
     def skip_because(grad_norm: float) -> str:
-        return reason_to_skip(state.history, _guard_at(nexa, state.step + 1), sums.mean_loss, grad_norm)
+        return reason_to_skip(state.history, guard_at(nexa, state.step + 1), sums.mean_loss, grad_norm)
 
     grad_norm = engine.update(state.updates + 1, lr, approve=lambda norm: not skip_because(norm))
     skipped = skip_because(grad_norm)
@@ -242,7 +242,7 @@ def _update_unless_spike(engine: "Engine", nexa: Nexa, state: Progress, sums: To
 
 def _entering(state: Progress, start: StartingPoint, step: int) -> Progress:
     """Where a phase brings another mixture, earlier losses are no measure of the next."""
-    if not start._mixtures.changes_at(step):
+    if not start.mixtures.changes_at(step):
         return state
     return replace(state, history=History(), health=state.health.on_new_data())
 
@@ -271,5 +271,5 @@ def _metrics(start: StartingPoint, batch: Step, sums: TokenSums, update: _Update
     terms = (*TERMS, *start.config.nexa.extra_losses)
     metrics |= dict(zip(terms, (sums.router / batch.tokens).tolist(), strict=True))
     if start.reading.phases:
-        metrics["phase"] = start._mixtures.phase_at(batch.number)
+        metrics["phase"] = start.mixtures.phase_at(batch.number)
     return metrics | ({"skipped": update.skipped} if update.skipped else {})

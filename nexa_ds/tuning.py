@@ -20,7 +20,7 @@ from optuna.trial import TrialState
 from nexa_ds.cluster.launcher import child_environment
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.errors import EXIT_INTERRUPTED, InputError, Interrupted, NexaError
-from nexa_ds.model.roles import _proxy_settings
+from nexa_ds.model.roles import proxy_settings
 from nexa_ds.storage.files import write_json
 from nexa_ds.storage.locks import exclusive
 from nexa_ds.telemetry.logs import read_log
@@ -126,7 +126,7 @@ def _ranges(config: RunConfig) -> dict[str, tuple[float, float]]:
     }
     if optimizer.rates.embedding not in (0, 1):
         ranges["rates.embedding"] = (optimizer.rates.embedding / 3, optimizer.rates.embedding * 3)
-    if optimizer._uses_muon:
+    if optimizer.uses_muon:
         ranges["muon_scale"] = (optimizer.muon_scale / 2, optimizer.muon_scale * 2)
     return ranges | (
         {"temperature": (0.03, 3.0), "explore_fraction": (0.05, 0.8)} if optimizer.name == "azure_sky" else {}
@@ -168,7 +168,7 @@ def _run(trial: optuna.Trial, search: Search, stopping: Callable[[], bool]) -> t
     settings = [*scaled_settings(trial.params, search.steps), f"nexa.steps={search.steps}", "nexa.checkpoint.keep=1"]
     settings.append(f"nexa.eval.every={math.ceil(search.steps / _EVALUATIONS)}")
     if search.width:
-        settings += _proxy_settings(nexa, search.width)
+        settings += proxy_settings(nexa, search.width)
     if nexa.schedule.warmup_steps != "auto":
         settings.append(f"nexa.schedule.warmup_steps={nexa.schedule.warmup_steps * search.steps // nexa.steps}")
     for name in ("tokens_warmup", "seq_len_warmup"):

@@ -8,27 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from nexa_ds.checkpoint.store import _has_diverged, _lease, candidates, checkpoints_of, find_damage
-from nexa_ds.checkpoint.tensors import _EXPORT_SUMS
-from nexa_ds.corpus.blocks import _Budget
-from nexa_ds.corpus.checksums import _Part, _whole_file, _write_checksums
-from nexa_ds.corpus.manifest import _check_parts, _check_tokenizer_files, _read_manifest
-from nexa_ds.corpus.store import _check_size, corpus_parts
+from nexa_ds.checkpoint.store import candidates, checkpoints_of, find_damage, has_diverged, lease_checkpoint
+from nexa_ds.checkpoint.tensors import EXPORT_SUMS
+from nexa_ds.corpus.blocks import Budget
+from nexa_ds.corpus.checksums import ChecksumPart, whole_file, write_checksums
+from nexa_ds.corpus.manifest import check_parts, check_tokenizer_files, read_corpus_manifest
+from nexa_ds.corpus.store import check_size, corpus_parts
 from nexa_ds.corpus.trained import TRAINED, hash_files_of, read_numbers
 from nexa_ds.errors import InputError, NexaError
-from nexa_ds.hf.checksums import _export_damage
-from nexa_ds.run.saved import _record_of
-from nexa_ds.storage.files import _mend
-from nexa_ds.terminal import ProgressBar, _printable
+from nexa_ds.hf.checksums import export_damage
+from nexa_ds.run.saved import record_of
+from nexa_ds.storage.files import mend_publication
+from nexa_ds.terminal import ProgressBar, printable
 from nexa_ds.tokenizer.tokenizer import load_tokenizer
 
 
-def _verify(path: Path, add_checksums: bool) -> bool:
+def verify_path(path: Path, add_checksums: bool) -> bool:
     """Return whether all is sound."""
     if path.is_file():
         raise InputError(f"{path} is a file, and has no checksums. Give the folder of a run, a corpus or an export.")
-    _mend(path)
-    is_model = (path / _EXPORT_SUMS).exists() or any(path.glob("model*.safetensors"))
+    mend_publication(path)
+    is_model = (path / EXPORT_SUMS).exists() or any(path.glob("model*.safetensors"))
     if not is_model and not candidates(path) and (parts := corpus_parts(path) or [path] * any(path.glob("*.tokens"))):
         return _verify_corpus(path, parts, add_checksums)
     if add_checksums and not _own_corpora(path):
@@ -49,17 +49,17 @@ def _verify_own_corpora(run: Path, add_checksums: bool) -> bool:
     """Check RUN/corpus. A corpus elsewhere may be huge and serve many runs, so it is only named."""
     own, outside = _own_corpora(run), []
     results = [_verify_corpus(corpus, [corpus], add_checksums) for corpus in own]
-    described = _record_of(run).get("corpus", {}) if checkpoints_of(run) else {}
+    described = record_of(run).get("corpus", {}) if checkpoints_of(run) else {}
     for path in map(Path, described.get("paths", ())):
         if path.name in (corpus.name for corpus in own):
             continue
         if path.parent == Path(described.get("run", run.resolve()), "corpus"):
             results.append(False)
-            print(_printable(f"{run / 'corpus' / path.name}  DAMAGED: it is missing. Restore it from a copy."))
+            print(printable(f"{run / 'corpus' / path.name}  DAMAGED: it is missing. Restore it from a copy."))
         else:
             outside.append(path.parent if path.name.startswith("part-") else path)
     for path in dict.fromkeys(outside):
-        print(_printable(f"Its corpus lies outside the run. To check that too: nexa verify {path}"))
+        print(printable(f"Its corpus lies outside the run. To check that too: nexa verify {path}"))
     return all(results)
 
 
@@ -67,13 +67,13 @@ def _verify_checkpoints(run: Path) -> bool:
     states: dict[Path, str] = {}
     while not states and (directories := candidates(run)):
         for directory in reversed(directories):
-            with closing(_lease(directory)):
-                problems, has_diverged = find_damage(directory), _has_diverged(directory)
+            with closing(lease_checkpoint(directory)):
+                problems, is_diverged = find_damage(directory), has_diverged(directory)
                 if os.path.lexists(directory):  # or the run has pruned it since
                     states[directory] = (
-                        "DAMAGED: " + "; ".join(problems) if problems else "DIVERGED" if has_diverged else "ok"
+                        "DAMAGED: " + "; ".join(problems) if problems else "DIVERGED" if is_diverged else "ok"
                     )
-                    print(_printable(f"{directory.name}  {states[directory]}"))
+                    print(printable(f"{directory.name}  {states[directory]}"))
     if not states:
         raise InputError(
             f"{run} holds no checkpoint, corpus or export. Give the --out of `nexa pretrain`, `prepare` or `export`."
@@ -86,19 +86,19 @@ def _verify_checkpoints(run: Path) -> bool:
 
 
 def _verify_export(folder: Path) -> bool:
-    if not (folder / _EXPORT_SUMS).exists():
+    if not (folder / EXPORT_SUMS).exists():
         from nexa_ds.hf.stored import open_model
 
         try:
             open_model(folder)
         except InputError as error:
-            print(_printable(f"DAMAGED, or not a model that Nexa reads: {error}"))
+            print(printable(f"DAMAGED, or not a model that Nexa reads: {error}"))
             return False
         print(f"{folder} has every tensor that it should, but no checksums of their values. Export it again for those.")
         return True
-    problems = _export_damage(folder) + _damaged_hash_files(folder, [path.name for path in folder.glob(TRAINED)])
+    problems = export_damage(folder) + _damaged_hash_files(folder, [path.name for path in folder.glob(TRAINED)])
     state = f"DAMAGED: {'; '.join(problems)}. Copy it again, or export it with --overwrite." if problems else "ok"
-    print(_printable(f"{folder}  {state}"))
+    print(printable(f"{folder}  {state}"))
     return not problems
 
 
@@ -106,9 +106,9 @@ def _verify_corpus(corpus: Path, parts: list[Path], add_checksums: bool) -> bool
     manifests, is_sound = [], True
     for path in parts:
         try:
-            manifests.append((path, _read_manifest(path)))
-            _check_tokenizer_files(path)
-            part = _Part(path, manifests[-1][1], _Budget())
+            manifests.append((path, read_corpus_manifest(path)))
+            check_tokenizer_files(path)
+            part = ChecksumPart(path, manifests[-1][1], Budget())
             problems = _damaged_files(part) + _damaged_hash_files(path, hash_files_of(manifests[-1][1]))
             problems = problems or ([] if part.has_checksums else _inconsistencies(part, manifests[-1][1]))
         except (NexaError, OSError) as error:
@@ -118,29 +118,29 @@ def _verify_corpus(corpus: Path, parts: list[Path], add_checksums: bool) -> bool
         elif part.has_checksums:
             state = "ok"
         elif add_checksums:
-            _write_checksums(path)
+            write_checksums(path)
             state = "looks sound, and now has checksums"
         else:
             state = f"looks sound, but has no checksums. To add them: nexa verify {corpus} --add-checksums"
-        print(_printable(f"{path}  {state}"))
+        print(printable(f"{path}  {state}"))
     if not is_sound:
         print("Restore those files from a copy, or prepare the corpus again from the same input.")
         return False
     try:
-        _check_parts(manifests if parts != [corpus] else [])
+        check_parts(manifests if parts != [corpus] else [])
     except InputError as error:
-        print(_printable(f"INCOMPLETE: {error}"))
+        print(printable(f"INCOMPLETE: {error}"))
         return False
     return True
 
 
-def _damaged_files(part: _Part) -> list[str]:
+def _damaged_files(part: ChecksumPart) -> list[str]:
     problems, done, total = [], 0, sum(length * np.dtype(dtype).itemsize for _, dtype, length in part.files)
     with closing(ProgressBar()) as bar:
         for file in part.files:
             try:
-                _check_size(part.path, *file)
-                for data in _whole_file(part.array(*file)):
+                check_size(part.path, *file)
+                for data in whole_file(part.array(*file)):
                     done += len(data)
                     if total > 2**30:
                         bar.update(done, total, f"{done / 1e9:,.1f} of {total / 1e9:,.1f} GB")
@@ -159,7 +159,7 @@ def _damaged_hash_files(folder: Path, names: list[str]) -> list[str]:
     return problems
 
 
-def _inconsistencies(part: _Part, manifest: dict[str, Any]) -> list[str]:
+def _inconsistencies(part: ChecksumPart, manifest: dict[str, Any]) -> list[str]:
     """What the manifest can tell of a corpus without checksums."""
     if load_tokenizer(part.path).fingerprint != manifest["tokenizer_fingerprint"]:
         return [f"{part.path}/tokenizer.json is not the one that the corpus was made with"]

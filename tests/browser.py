@@ -12,7 +12,7 @@ from playwright.sync_api import sync_playwright
 
 from nexa_ds.config import load_config
 from nexa_ds.dashboard.server import make_server
-from nexa_ds.storage.files import _write_checked
+from nexa_ds.storage.files import write_checked
 from nexa_ds.telemetry.recorder import Report
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -58,7 +58,7 @@ def add_steps(run, steps, ranks=1, spike=0):
 
 def add_record(run, tokenizer="a" * 16, corpus="b" * 16):
     described = {"names": ["papers"], "fingerprint": corpus, "tokenizer_fingerprint": tokenizer}
-    _write_checked(run / "run.json", {"experts": {"subject 0": [0, 1]}, "corpus": described})
+    write_checked(run / "run.json", {"experts": {"subject 0": [0, 1]}, "corpus": described})
 
 
 def made_up(run, steps, domains=2, ranks=1, spike=0, settings=(), evaluations=10):

@@ -13,11 +13,11 @@ from nexa_ds.checkpoint import saver
 from nexa_ds.cli import main
 from nexa_ds.cluster.ranks import ATTEMPT
 from nexa_ds.engine.engine import Engine
-from nexa_ds.run.out_of_memory import _OutOfMemory
+from nexa_ds.run.out_of_memory import OutOfMemory
 
 fault, *words = os.environ["FAULT"].split()
 numbers, is_last = list(map(int, words)), int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
-accumulate, handled, kept, steps = Engine.accumulate, _OutOfMemory.handled, [], []
+accumulate, handled, kept, steps = Engine.accumulate, OutOfMemory.handled, [], []
 
 
 def limit_memory(room_bytes):
@@ -91,6 +91,6 @@ if fault == "fp16":  # stands in for hardware that has it
     from deepspeed.accelerator import get_accelerator
 
     get_accelerator().is_fp16_supported = lambda: True
-Engine.accumulate, _OutOfMemory.handled, saver.write_tensors = faulty, note_step, write_until_full
+Engine.accumulate, OutOfMemory.handled, saver.write_tensors = faulty, note_step, write_until_full
 if __name__ == "__main__":
     main(["pretrain", *sys.argv[1:]])

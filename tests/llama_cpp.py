@@ -77,9 +77,9 @@ def perplexities(file, generator, text, context=64, chunks=12):
     # Its logger is a thread, which on a busy machine may not get to the last line before the exit.
     found = next(filter(None, (re.search(rf"\[{chunks}\]([\d.]+),", run(*command).stdout) for _ in range(9))))
     tokenizer, model = generator.tokenizer, generator.model
-    ids = torch.tensor(tokenizer._prompt_ids(text)[: context * chunks]).view(chunks, context)
-    if tokenizer._start_ids:
-        ids[:, 0] = tokenizer._start_ids[0]
+    ids = torch.tensor(tokenizer.prompt_ids(text)[: context * chunks]).view(chunks, context)
+    if tokenizer.start_ids:
+        ids[:, 0] = tokenizer.start_ids[0]
     model.config._attn_implementation = "sdpa"
     logits = model(ids).logits[:, context // 2 : -1]
     loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, context // 2 + 1 :].flatten())

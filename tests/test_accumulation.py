@@ -10,10 +10,10 @@ import torch
 from helpers import ROOT, finish, start_ranks
 from test_step import OFFLOAD, case
 
-from nexa_ds.cluster.environment import _set_library_defaults
-from nexa_ds.cluster.process import _torch_defaults
+from nexa_ds.cluster.environment import set_library_defaults
+from nexa_ds.cluster.process import torch_defaults
 from nexa_ds.config import load_config
-from nexa_ds.engine.kernel_choice import _KernelSet
+from nexa_ds.engine.kernel_choice import KernelSet
 from nexa_ds.engine.kernel_trial import _random_model, _with_kernels
 from nexa_ds.engine.settings import deepspeed_settings
 from nexa_ds.model import loss
@@ -54,7 +54,7 @@ def relative(ours, exact):
 def test_a_frequent_token_keeps_its_gradient():
     shape = load_config("tiny", ["nexa.model.vocab_size=400", "nexa.model.num_hidden_layers=1"]).nexa.model
     model = _random_model(shape, torch.device("cpu"), torch.bfloat16)
-    embedding = _with_kernels(model, _KernelSet(), 0, None).model.embed_tokens
+    embedding = _with_kernels(model, KernelSet(), 0, None).model.embed_tokens
     tokens = torch.from_numpy(np.random.default_rng(0).zipf(1.3, (1, 16_384)) % 400)
     grad = (torch.randn(*tokens.shape, shape.hidden_size, generator=torch.manual_seed(0)) + 0.1).bfloat16()
     rows = embedding(tokens)
@@ -90,12 +90,12 @@ def test_the_plan_counts_four_bytes_a_gradient(stage, share):
 
 def test_fp32_is_fp32_whatever_the_caller_has_set(monkeypatch):
     monkeypatch.setattr(os, "environ", {"HOME": os.environ["NEXA_CACHE"], "NEXA_CACHE": os.environ["NEXA_CACHE"]})
-    _set_library_defaults()
+    set_library_defaults()
     assert os.environ["TRITON_F32_DEFAULT"] == "ieee"
     cublas = torch.backends.cuda.matmul
     torch.set_float32_matmul_precision("high")
     try:
-        with _torch_defaults():
+        with torch_defaults():
             assert not cublas.allow_tf32 and not cublas.allow_bf16_reduced_precision_reduction
         assert cublas.allow_tf32 and cublas.allow_bf16_reduced_precision_reduction
     finally:

@@ -30,8 +30,8 @@ from nexa_ds import Trainer, evaluate, export, prepare
 from nexa_ds import trainer as trainer_module
 from nexa_ds.config import load_config
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dashboard.charts import _Dashboard
-from nexa_ds.dispatch.shuffle import _DomainHistory, _DomainOrder, permute
+from nexa_ds.dashboard.charts import Dashboard
+from nexa_ds.dispatch.shuffle import DomainHistory, DomainOrder, permute
 from nexa_ds.errors import InputError
 from nexa_ds.ingest import prepare as preparing
 from nexa_ds.keys import key64
@@ -91,8 +91,8 @@ def test_added_text_joins_the_pass_under_way(additions, block):
     shards, history, taken, order = {}, None, 0, []
     for index, (size, reads) in enumerate(additions):
         shards[str(index)] = size
-        history = history.with_shards(shards, taken) if history else _DomainHistory.start(3, shards)
-        reader = _DomainOrder(history, shards, 1, 7)
+        history = history.with_shards(shards, taken) if history else DomainHistory.start(3, shards)
+        reader = DomainOrder(history, shards, 1, 7)
         new = [reader.slot(nth) for nth in range(taken, taken + reads)]
         assert (
             new
@@ -291,7 +291,7 @@ def test_a_phase_changes_the_mixture_and_nothing_before_it(parent, config, corpu
     assert column(tmp_path / "whole")[:10] == column(parent)[:10]
     assert [{name for name, _ in read[step]} == {"physics"} for step in read] == [False] * 10 + [True] * 10
     assert events(tmp_path / "whole", "phase") == ["Phase 1 begins at step 11: physics 100.0%."]
-    assert [mark["x0"] for mark in _Dashboard([tmp_path / "whole"]).content()["charts"][0]["layout"]["shapes"]] == [11]
+    assert [mark["x0"] for mark in Dashboard([tmp_path / "whole"]).content()["charts"][0]["layout"]["shapes"]] == [11]
     Trainer(out=tmp_path / "parts", branch_from=f"{parent}@10", overrides=PHASE, stop_after=13).train()
     Trainer(out=tmp_path / "parts").train()
     assert column(tmp_path / "parts") == column(tmp_path / "whole")

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nexa_ds import Generator, Sampling
 from nexa_ds.errors import InputError
-from nexa_ds.inference.generator import _Conversation
+from nexa_ds.inference.generator import Conversation
 
 
 def stock_reply(folder, turns, tokens):
@@ -33,7 +33,7 @@ def test_a_pipe_is_one_conversation(upcycled):
 
 def test_old_turns_make_room_and_a_long_message_loses_nothing(lively):
     notices = []
-    conversation = _Conversation(Generator(lively), Sampling(8), "Be brief.", notices.append)
+    conversation = Conversation(Generator(lively), Sampling(8), "Be brief.", notices.append)
     for number in range(6):
         reply = "".join(conversation.reply(f"The cell {number}?"))
     assert any("forgets the oldest" in notice for notice in notices) and 2 < len(conversation.turns) < 12

@@ -19,14 +19,14 @@ from nexa_ds.batching.packing import MicroBatch, pack
 from nexa_ds.config import load_config
 from nexa_ds.corpus.chunks import make_chunk
 from nexa_ds.engine.clock import Clock
-from nexa_ds.engine.kernel_choice import _KernelSet
+from nexa_ds.engine.kernel_choice import KernelSet
 from nexa_ds.engine.kernel_trial import _measure_errors, _model_with_training_layout, _random_model, _with_kernels
 from nexa_ds.inference import kv_cache
 from nexa_ds.model import attention, loss
-from nexa_ds.model.blocks import _CompiledBlocks
+from nexa_ds.model.blocks import CompiledBlocks
 from nexa_ds.model.build import empty_model, stock_config
-from nexa_ds.model.experts import _grouped_experts, routed_experts
-from nexa_ds.model.kernels import _compiled_kernels
+from nexa_ds.model.experts import grouped_experts, routed_experts
+from nexa_ds.model.kernels import compiled_kernels
 from nexa_ds.model.routing import router_losses
 from nexa_ds.planning.memory import estimate_memory
 
@@ -54,7 +54,7 @@ def test_a_micro_batch_makes_no_host_read(monkeypatch, name):
 
     def step(experts):
         model = _model_with_training_layout(nexa.model, META, torch.bfloat16)
-        objective = _with_kernels(model, _KernelSet("varlen", experts), nexa.batch.seq_len, None)
+        objective = _with_kernels(model, KernelSet("varlen", experts), nexa.batch.seq_len, None)
         backward(objective, batch_of([2048, 1, 700, 33], META))
         return [param.grad.shape == param.shape for param in objective.parameters()]
 
@@ -71,7 +71,7 @@ def test_the_plan_covers_what_a_layer_keeps_for_its_backward_pass(monkeypatch, n
         changes = ["nexa.model.vocab_size=512", "nexa.activation_checkpointing=false"]
         config = load_config(name, [*changes, f"nexa.model.num_hidden_layers={layers}"])
         model, saved = _model_with_training_layout(config.nexa.model, META, torch.bfloat16), set()
-        objective = _with_kernels(model, _KernelSet("varlen", "grouped_mm"), 2048, None)
+        objective = _with_kernels(model, KernelSet("varlen", "grouped_mm"), 2048, None)
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(x.untyped_storage()) or x, lambda x: x):
             objective.hidden_states(batch_of([2048] * 8, META))
         saved -= {param.untyped_storage() for param in model.parameters()}
@@ -84,7 +84,7 @@ def test_the_plan_covers_what_a_layer_keeps_for_its_backward_pass(monkeypatch, n
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.04)])
 def test_the_route_matches_stock_transformers(monkeypatch, precision, tolerance):
     monkeypatch.setitem(loss._VOCABULARY_MULTIPLE, "cpu", loss._VOCABULARY_MULTIPLE["cuda"])
-    kernels = _KernelSet("varlen", "grouped_mm")._asdict()
+    kernels = KernelSet("varlen", "grouped_mm")._asdict()
     errors = _measure_errors({"kernels": kernels, "model": SMALL, "precision": precision, "device": "cpu"})
     assert errors.pop("the choice of experts") < 0.05 and len(errors) == 15 and max(errors.values()) < tolerance
 
@@ -94,7 +94,7 @@ def check_grouped(kernel, tokens, experts, seed, dtype=torch.float32, tolerance=
     chosen = torch.rand(tokens, experts).add(torch.randn(experts)).topk(min(2, experts)).indices  # some get none
     shapes = [(tokens, 16), chosen.shape, (experts, 24, 16), (experts, 16, 24), (experts, 24, 16)]
     x, *rest = inputs = [(torch.randn(shape) / 3).to(dtype).requires_grad_() for shape in shapes]
-    ours = _grouped_experts(kernel, x, chosen, *rest)
+    ours = grouped_experts(kernel, x, chosen, *rest)
     plain = routed_experts(x.float(), chosen, *(tensor.float() for tensor in rest))
     grad = torch.randn_like(plain)
     for a, b in zip(*((out, *torch.autograd.grad(out, inputs, grad)) for out in (ours, plain)), strict=True):
@@ -128,17 +128,17 @@ def test_a_block_is_one_graph_that_all_layers_and_nearby_lengths_share(monkeypat
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend="eager", **options))
     shape, blocks = (
         load_config("tiny").nexa.model.model_copy(update=SMALL | {"num_hidden_layers": 3}),
-        _CompiledBlocks(),
+        CompiledBlocks(),
     )
     monkeypatch.undo()
     model = _model_with_training_layout(shape, CPU, torch.bfloat16)
     for param in model.parameters():
         param.data.normal_(0, 0.1)
-    objective, graphs = _with_kernels(model, _KernelSet("varlen", "grouped_mm"), 256, blocks), []
+    objective, graphs = _with_kernels(model, KernelSet("varlen", "grouped_mm"), 256, blocks), []
     objective.lm_head.forward = lambda hidden, labels: (hidden.sum(), labels * 0.0)
     torch._dynamo.reset()
     counters.clear()
-    with _compiled_kernels(True, strict=True):
+    with compiled_kernels(True, strict=True):
         for lengths in ([256, 200, 40], [100] * 5, [7] * 70, [200, 50], [30] * 8):
             backward(objective, batch_of(lengths, CPU, blocks.padded_length))
             graphs.append(counters["stats"]["unique_graphs"])
@@ -154,7 +154,7 @@ def blocks_without_code_generation(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager_decomp_partition"))
         torch._dynamo.reset()
-        return _CompiledBlocks()
+        return CompiledBlocks()
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_moe", "mixtral"])
@@ -165,12 +165,12 @@ def test_selective_recomputation_frees_the_experts_of_a_compiled_block(monkeypat
     def kept_and_gradients(recompute):
         blocks, saved = blocks_without_code_generation(monkeypatch), set()
         model = _random_model(shape, CPU, torch.float32)
-        objective = _with_kernels(model, _KernelSet("varlen", "grouped_mm"), 256, blocks, recompute)
+        objective = _with_kernels(model, KernelSet("varlen", "grouped_mm"), 256, blocks, recompute)
         objective.lm_head.forward = lambda hidden, labels: (hidden[:, 0].sum(), labels * 0.0)
         objective.router_losses = router_losses
         batch = batch_of([256, 200, 40], CPU, blocks.padded_length)
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(x.untyped_storage()) or x, lambda x: x)
-        with _compiled_kernels(True, strict=True), hooks:
+        with compiled_kernels(True, strict=True), hooks:
             backward(objective, batch)
         saved -= {param.untyped_storage() for param in model.parameters()}
         return sum(x.nbytes() for x in saved) / len(batch.tokens), [param.grad for param in model.parameters()]
@@ -209,7 +209,7 @@ def test_cached_attention_on_a_gpu_equals_grouped_heads(new):
 
 @given(st.lists(st.integers(1, 300_000), max_size=60), st.sampled_from([1, 3, 8]))
 def test_buckets_are_few_and_waste_little(sizes, parts):
-    blocks = _CompiledBlocks(parts)
+    blocks = CompiledBlocks(parts)
     padded = [blocks.padded_length(size) for size in sizes]
     assert all(size <= length <= 1.08 * size + 128 * parts for size, length in zip(sizes, padded, strict=True))
     assert len({length for size, length in zip(sizes, padded, strict=True) if length != size}) <= 6

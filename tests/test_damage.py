@@ -33,19 +33,19 @@ from hypothesis import strategies as st
 from shapes import as_by_many_ranks, wide_corpus
 
 from nexa_ds import InputError, NexaError, Trainer, export, prepare
-from nexa_ds.checkpoint.restore import _resumed_state, newest_usable
+from nexa_ds.checkpoint.restore import newest_usable, resumed_state
 from nexa_ds.checkpoint.store import find_damage, prune, read_manifest, write_manifest
-from nexa_ds.checkpoint.tensors import _RankFiles
+from nexa_ds.checkpoint.tensors import RankFiles
 from nexa_ds.cli import main
 from nexa_ds.cluster.out_of_memory import Rescue
 from nexa_ds.config.nexa_section import Checkpoint
 from nexa_ds.corpus import blocks
 from nexa_ds.corpus import trained as hash_files
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dashboard.runs import _Followed
+from nexa_ds.dashboard.runs import FollowedRun
 from nexa_ds.hf import export as exporting
 from nexa_ds.hf.stored import open_model
-from nexa_ds.run.saved import _record_of
+from nexa_ds.run.saved import record_of
 from nexa_ds.storage import files
 
 
@@ -84,10 +84,10 @@ def copy(corpus, tmp_path):
 
 @given(st.integers(1, 5000), st.integers(0, 2**32))
 def test_an_array_read_by_blocks_is_the_array(tmp_path_factory, length, seed):
-    rng, file, budget = np.random.default_rng(seed), tmp_path_factory.mktemp("array") / "ends", blocks._Budget()
+    rng, file, budget = np.random.default_rng(seed), tmp_path_factory.mktemp("array") / "ends", blocks.Budget()
     (values := rng.integers(1, 9, length).cumsum()).tofile(file)
     budget.spare_bytes = 0
-    stored, wanted = blocks._StoredArray(file, "<i8", length, budget), rng.integers(0, values[-1], rng.integers(1, 9))
+    stored, wanted = blocks.StoredArray(file, "<i8", length, budget), rng.integers(0, values[-1], rng.integers(1, 9))
     assert stored.count_up_to(wanted).tolist() == values.searchsorted(wanted, "right").tolist()
     starts, stops = np.sort(rng.integers(0, length, (2, 5)), 0)
     places, held = stored.covering(starts, stops + 1 - starts)
@@ -110,12 +110,12 @@ def test_any_flipped_bit_in_a_corpus_is_caught(copy):
 def test_any_flipped_bit_in_a_checkpoint_is_caught(reference, tmp_path):
     rng, out = random.Random(0), shutil.copytree(reference, tmp_path / "run")
     folder = out / "checkpoints/step-00000020"
-    sound, record = read_manifest(folder), _record_of(out)
+    sound, record = read_manifest(folder), record_of(out)
     for file in [*sorted(folder.iterdir()), out / "run.json"]:
         for bit in rng.sample(range(8 * file.stat().st_size), 60):
             flip(file, bit)
             if file.name == "run.json":
-                assert _record_of(out) in (record, sound)
+                assert record_of(out) in (record, sound)
             else:  # a manifest may spell the same number in another way
                 assert find_damage(folder) or (file.name == "manifest.json" and read_manifest(folder) == sound)
             flip(file, bit)
@@ -125,12 +125,12 @@ def test_any_flipped_bit_in_a_checkpoint_is_caught(reference, tmp_path):
 
 def test_the_dashboard_does_not_believe_a_changed_record(reference, tmp_path):
     def corpus_shown():
-        followed = _Followed(out, "run")
+        followed = FollowedRun(out, "run")
         followed.update()
         return followed.settings.get("corpus")
 
     out = shutil.copytree(reference, tmp_path / "run")
-    fingerprint = _record_of(out)["corpus"]["fingerprint"]
+    fingerprint = record_of(out)["corpus"]["fingerprint"]
     sound = corpus_shown()
     assert fingerprint[:8] in sound
     for file, shown in ((out / "run.json", sound), (out / "checkpoints/step-00000020/manifest.json", None)):
@@ -177,9 +177,9 @@ def test_damage_that_one_rank_finds_stops_all_with_a_save(config, corpus, tmp_pa
 
 
 def test_a_released_corpus_gets_checksums_in_place(copy, capsys):
-    identities, sound = Corpus([copy]).split("train", 1)._identities, read_all(copy)
+    identities, sound = Corpus([copy]).split("train", 1).identities, read_all(copy)
     file = as_released(copy) / "0000-train.tokens"
-    assert read_all(copy) == sound and Corpus([copy]).split("train", 1)._identities == identities
+    assert read_all(copy) == sound and Corpus([copy]).split("train", 1).identities == identities
     assert verify(capsys, copy)[0] == 0 and not (copy / "checksums.bin").exists()
     content = file.read_bytes()
     file.write_bytes(bytes(len(content)))
@@ -324,10 +324,10 @@ def test_bad_log_lines_and_a_disk_that_reports_no_room_stop_nothing(reference, c
 def test_a_store_that_never_answers_does_not_hold_up_the_watchdog(tmp_path):
     rescue, answer, asked = Rescue(tmp_path, print, print), threading.Event(), []
     rescue.step_in_progress = 1
-    rescue._listen(SimpleNamespace(check=lambda keys: asked.append(keys) or answer.wait()))
+    rescue.listen(SimpleNamespace(check=lambda keys: asked.append(keys) or answer.wait()))
     wait_until(lambda: asked)
     for _ in range(3):
-        rescue._poll()
+        rescue.poll()
     answer.set()
     wait_until(lambda: rescue._is_announced)
     assert len(asked) == 1
@@ -336,14 +336,14 @@ def test_a_store_that_never_answers_does_not_hold_up_the_watchdog(tmp_path):
 def test_a_checkpoint_of_512_ranks_opens_each_file_once(reference, tmp_path, monkeypatch):
     folder, whole, opened = as_by_many_ranks(reference, tmp_path, 512), state(reference, 20), Counter()
     manifest, name = read_manifest(folder), "model.embed_tokens.weight"
-    headers = {path: _RankFiles().tensors(path) for path in folder.glob("*.safetensors")}
+    headers = {path: RankFiles().tensors(path) for path in folder.glob("*.safetensors")}
     monkeypatch.setattr(os, "open", lambda path, *rest, call=os.open: opened.update([path]) or call(path, *rest))
     for size, most in ((1, 512), (8, 140)):
         team = SimpleNamespace(rank=0, size=size, is_first=True, from_first=lambda work: work())
         team.gather = lambda own: [own, headers] if isinstance(own, dict) and size > 1 else [own]  # noqa: B023
         opened.clear()
-        assert newest_usable(tmp_path, team, True, print, kept := _RankFiles()) == folder
-        for kind, reader in _resumed_state(folder, manifest, team, kept).items():
+        assert newest_usable(tmp_path, team, True, print, kept := RankFiles()) == folder
+        for kind, reader in resumed_state(folder, manifest, team, kept).items():
             expected = torch.tensor(whole[f"{kind}/{name}"]).flatten().chunk(size)[0]
             assert torch.equal(reader.read(name, expected.shape), expected)
         assert set(opened.values()) == {1} and sum(path.suffix == ".safetensors" for path in opened) <= most

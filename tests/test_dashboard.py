@@ -23,11 +23,11 @@ from nexa_ds import InputError, Interrupted, Trainer
 from nexa_ds.cli import main
 from nexa_ds.dashboard import server as dashboard
 from nexa_ds.dashboard import tail
-from nexa_ds.dashboard.charts import _Dashboard
-from nexa_ds.dashboard.expert_view import _routing_page
+from nexa_ds.dashboard.charts import Dashboard
+from nexa_ds.dashboard.expert_view import routing_page
 from nexa_ds.dashboard.labels import run_names, shortened
-from nexa_ds.dashboard.status import _START_ERROR
-from nexa_ds.inference.expert_trace import _Routing, _Trace
+from nexa_ds.dashboard.status import START_ERROR
+from nexa_ds.inference.expert_trace import RoutingTrace, _Trace
 from nexa_ds.storage.locks import exclusive
 from nexa_ds.telemetry.logs import rewind
 
@@ -204,7 +204,7 @@ def test_the_command_serves_a_real_run(page, expert_parallel, tmp_path):
 
 def test_a_poll_reads_only_new_lines_and_follows_a_resume(tmp_path, monkeypatch):
     out, parsed = made_up(tmp_path / "run", 5000, ranks=16, spike=777), []
-    follower = _Dashboard([out])
+    follower = Dashboard([out])
     follower.content()
     monkeypatch.setattr(tail, "_parsed", lambda *line, parse=tail._parsed: parsed.append(line) or parse(*line))
     for last in range(5003, 5030, 3):
@@ -214,7 +214,7 @@ def test_a_poll_reads_only_new_lines_and_follows_a_resume(tmp_path, monkeypatch)
     assert len(parsed) < 80
     rewind(out, 700)
     add_steps(out, range(701, 6001), 2)
-    after, fresh = follower.content(), _Dashboard([out]).content()
+    after, fresh = follower.content(), Dashboard([out]).content()
     assert after["charts"] == fresh["charts"] and after["runs"][0]["charts"] == fresh["runs"][0]["charts"]
     assert max(after["charts"][0]["data"][0]["y"]) < 20
 
@@ -235,7 +235,7 @@ def test_bits_per_byte_leads_where_tokenizers_differ(page, tmp_path):
     runs = [made_up(tmp_path / name, 20) for name in "abc"]
     for run, tokenizer in zip(runs, "xxy", strict=True):
         add_record(run, tokenizer * 16)
-    assert _Dashboard(runs[:2]).content()["charts"][0]["title"] == "Loss"
+    assert Dashboard(runs[:2]).content()["charts"][0]["title"] == "Loss"
     saved(page, tmp_path / "page.html", *runs)
     assert page.locator("#overlays h2").all_inner_texts()[:3] == ["Bits per byte", "Loss", "Validation loss"]
     why, *warnings = page.locator("#overlays .note").all_inner_texts()
@@ -247,10 +247,10 @@ def test_a_setting_that_changed_on_a_resume_shows_each_value(config, corpus, ref
     Trainer(config, corpus, tmp_path, overrides={"nexa.optimizer.lr": 0.0005}, stop_after=2).train()
     Trainer(config, corpus, tmp_path, allow_changes=True, stop_after=3).train()
     expected = [["nexa.optimizer.lr", "0.0005, then 0.003 from step 3", "0.003"]]
-    assert _Dashboard([tmp_path, reference]).content()["differences"] == expected
+    assert Dashboard([tmp_path, reference]).content()["differences"] == expected
     old, other = (made_up(tmp_path / name, 300) for name in ("without-a-lineage", "other"))
     add_event(old, "change", "Going on with changes: nexa.optimizer.lr: was 0.0005, is 0.004", 248)
-    assert _Dashboard([old, other]).content()["differences"][0][1:] == ["0.0005, then 0.004 from step 249", "0.004"]
+    assert Dashboard([old, other]).content()["differences"][0][1:] == ["0.0005, then 0.004 from step 249", "0.004"]
 
 
 def test_a_folder_with_only_a_start_error_has_failed(page, tmp_path):
@@ -258,8 +258,8 @@ def test_a_folder_with_only_a_start_error_has_failed(page, tmp_path):
     with serving(out) as address:
         page.goto(address)
         shows(page, "queued")
-        (out / _START_ERROR).parent.mkdir(parents=True)
-        (out / _START_ERROR).write_text(message)
+        (out / START_ERROR).parent.mkdir(parents=True)
+        (out / START_ERROR).write_text(message)
         shows(page, "failed", message)
         with exclusive(out):  # the mended command
             shows(page, "starting")
@@ -279,7 +279,7 @@ def test_step_0_shows_before_any_step_and_stays_at_the_origin(page, tmp_path):
     assert not page.locator(".run .bad").count() and first_plot(page, "plot.data[1].x") == [0]
     add_steps(out, range(1, 21))
     add(out, "evals", later)
-    content = _Dashboard([out]).content()
+    content = Dashboard([out]).content()
     assert content["charts"][0]["data"][1]["axes"]["tokens"][:2] == [0, 4 * 4096]
     assert ("validation loss, step 0", "4.500") in content["runs"][0]["headline"]
 
@@ -287,7 +287,7 @@ def test_step_0_shows_before_any_step_and_stays_at_the_origin(page, tmp_path):
 @pytest.mark.parametrize("peak", [40, 1e12])
 def test_long_names_are_told_apart_and_a_diverged_run_flattens_no_other(page, tmp_path, peak):
     runs = [made_up(tmp_path / f"science-mini-upcycled-lr{lr}-warmup200-seed1-final", 50) for lr in (0.001, 0.003, 0.1)]
-    assert "type" not in _Dashboard(runs).content()["charts"][0]["layout"]["yaxis"]
+    assert "type" not in Dashboard(runs).content()["charts"][0]["layout"]["yaxis"]
     add(
         runs[2], "metrics", [log(runs[2])[-1] | {"step": 51 + at, "loss": loss} for at, loss in enumerate((peak, None))]
     )
@@ -325,7 +325,7 @@ def test_the_experts_of_14_domains_on_a_phone(page, tmp_path):
     domains = [[f"subject {number}"] for number in range(14)] + [[], []]
     trace = _Trace("".join(words), words, [[rng.sample(range(16), 2) for _ in words] for _ in range(2)])
     page.set_viewport_size({"width": 390, "height": 800})
-    page.set_content(_routing_page(routing := _Routing("run", domains, [trace]), [0, 1]))
+    page.set_content(routing_page(routing := RoutingTrace("run", domains, [trace]), [0, 1]))
     for shares in page.locator("p:has-text('%')").all_inner_texts():
         assert sum(map(int, re.findall(r"(\d+)%", shares))) == 100 and "others" in shares
     named = page.locator(".text").first.locator("small").all_inner_texts()

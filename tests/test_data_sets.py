@@ -15,10 +15,10 @@ from transformers import AutoTokenizer
 
 from nexa_ds import InputError, Trainer
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.spans import _locate
+from nexa_ds.dispatch.spans import locate_chunks
 from nexa_ds.tasks.files import make_task, read_examples
 from nexa_ds.tokenizer import encoding, tokenizer
-from nexa_ds.tokenizer.chat import _FIRST_TEMPLATE, Span
+from nexa_ds.tokenizer.chat import FIRST_TEMPLATE, Span
 from nexa_ds.tokenizer.encoding import Document
 
 END = "<|endoftext|>"
@@ -30,9 +30,9 @@ def turns(*texts):
 
 def shown(made):
     """Each document, with what is trained on in brackets."""
-    from nexa_ds.ingest.inspection import _inspect
+    from nexa_ds.ingest.inspection import inspect_corpus
 
-    samples = _inspect(made.path, 99)["samples"]
+    samples = inspect_corpus(made.path, 99)["samples"]
     return [
         "".join(f"[{one['text']}]" if one["trained"] else one["text"] for one in sample["spans"]) for sample in samples
     ]
@@ -109,11 +109,11 @@ def test_training_servers_and_chat_agree_on_each_replys_end(make):
     stock, ((_, tokens),) = AutoTokenizer.from_pretrained(made.path), made.corpus.documents("train")
     assert stock.apply_chat_template(messages)["input_ids"] == tokens.tolist()
     asked = stock.apply_chat_template(messages[:3], add_generation_prompt=True)["input_ids"]
-    assert made.corpus.tokenizer._chat_ids(messages[:3]) == asked == tokens[: len(asked)].tolist()
+    assert made.corpus.tokenizer.chat_ids(messages[:3]) == asked == tokens[: len(asked)].tolist()
 
 
 def test_a_released_template_is_kept_and_still_ends_each_reply(make, corpus, tmp_path):
-    settings = json.loads((corpus / "tokenizer_config.json").read_text()) | {"chat_template": _FIRST_TEMPLATE}
+    settings = json.loads((corpus / "tokenizer_config.json").read_text()) | {"chat_template": FIRST_TEMPLATE}
     old = write(
         tmp_path / "old",
         {"tokenizer.json": (corpus / "tokenizer.json").read_text(), "tokenizer_config.json": json.dumps(settings)},
@@ -275,7 +275,7 @@ def test_no_response_is_trained_without_its_prompt(make, config, tmp_path):
     replies = [chunk for chunk in chunks if made.corpus.tokenizer.decode(chunk.tokens).startswith("User:")]
     assert all((chunk.labels >= 0).any() for chunk in replies)
     assert sum(len(chunk.tokens) for chunk in chunks) - sum(len(chunk.tokens) for chunk in replies) in range(300, 400)
-    spans = _locate(split, 0, np.arange(split.slots[0]), 0)
+    spans = locate_chunks(split, 0, np.arange(split.slots[0]), 0)
     assert spans.length.tolist() == [len(chunk.tokens) for chunk in chunks]
     assert spans.offset.tolist() == [
         sum(len(one.tokens) for one in own[:index])

@@ -31,23 +31,23 @@ def old_driver(monkeypatch, tmp_path):
 def test_a_grant_that_torch_cannot_use_is_refused_unless_the_cpu_is_asked_for(old_driver, monkeypatch, grant):
     monkeypatch.setenv(*grant.split("="))
     with pytest.raises(InputError, match=r"grants GPUs .* too old\. .*install a"):
-        devices._usable_gpus()
+        devices.usable_gpus()
     for nothing in ("", "-1", "NoDevFiles"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", nothing)
-        assert devices._choose_device(0).type == "cpu" and not devices._unused_gpus_notice()
+        assert devices.choose_device(0).type == "cpu" and not devices.unused_gpus_notice()
 
 
 def test_gpus_without_a_grant_are_never_passed_over_in_silence(old_driver, monkeypatch, tmp_path):
-    assert devices._usable_gpus() == 0 and not devices._unused_gpus_notice()
+    assert devices.usable_gpus() == 0 and not devices.unused_gpus_notice()
     (tmp_path / "pci/0").mkdir(parents=True)
     (tmp_path / "pci/0/vendor").write_text("0x10de\n")
     (tmp_path / "pci/0/class").write_text("0x030200\n")
-    assert "Training on the CPU" in devices._unused_gpus_notice()  # a card without a driver
+    assert "Training on the CPU" in devices.unused_gpus_notice()  # a card without a driver
     (tmp_path / "nvidia0").touch()
     with pytest.raises(InputError, match="NVIDIA devices .* too old"):
-        devices._usable_gpus()
+        devices.usable_gpus()
     monkeypatch.setenv("SLURM_JOB_ID", "1")  # a CPU job beside other jobs' GPUs
-    assert "Ask SLURM" in devices._unused_gpus_notice()
+    assert "Ask SLURM" in devices.unused_gpus_notice()
 
 
 @pytest.mark.parametrize(("cause", "status"), [("no kernel image is available", 2), ("out of memory", 1)])
@@ -60,8 +60,8 @@ def test_a_gpu_that_is_counted_but_runs_nothing(monkeypatch, cause, status):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "set_device", set_device)
     with pytest.raises(NexaError, match=cause) as caught:
-        devices._choose_device(0)
-    assert caught.value.exit_status == status and "only 1 of" in devices._unused_gpus_notice()
+        devices.choose_device(0)
+    assert caught.value.exit_status == status and "only 1 of" in devices.unused_gpus_notice()
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.dataloader import MAX_DEPTH, MAX_WORKERS, Feed, IoLoad, IoPlan, tune_io
+from nexa_ds.dispatch.dataloader import MAX_DEPTH, MAX_WORKERS, DataLoader, IoLoad, IoPlan, tune_io
 from nexa_ds.dispatch.order import Position, mixture_shares, plan_step, shuffled, validation_chunks
 from nexa_ds.dispatch.shuffle import permute
 from nexa_ds.keys import key64
@@ -70,7 +70,7 @@ def test_every_domain_is_validated_however_small_the_budget(corpus):
 
 def test_the_feed_delivers_the_plan_from_any_cursor_under_any_tuning(split):
     expected = list(planned(shuffled(split, 0), EVEN, 30))
-    feed, got = Feed(shuffled(split, 0), EVEN, lambda number: (256, 64), expected[9].cursor, range(11, 31)), []
+    feed, got = DataLoader(shuffled(split, 0), EVEN, lambda number: (256, 64), expected[9].cursor, range(11, 31)), []
     for step in feed:
         got.append(content(step))
         feed.plan = IoPlan(1 + step.number % 5, step.number % 9, 1 + step.number % 3)
@@ -86,7 +86,7 @@ def test_a_reader_s_error_comes_before_the_steps_already_queued(split):
             raise OSError("stale file handle")
         return shuffled(split, 0)(domain, nth)
 
-    feed = Feed(read, EVEN, lambda number: (1024, 64), START, range(1, 100))
+    feed = DataLoader(read, EVEN, lambda number: (1024, 64), START, range(1, 100))
     steps = iter(feed)
     wait_until(lambda: len(feed._ready) == feed.plan.depth)
     broken.set()

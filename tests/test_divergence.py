@@ -11,7 +11,7 @@ from helpers import assert_same_run, column, events, kept_steps, layout, log, ma
 from nexa_ds import Trainer, export
 from nexa_ds.config.nexa_section import Guard
 from nexa_ds.errors import NexaError
-from nexa_ds.optim.guard import _Health
+from nexa_ds.optim.guard import Health
 
 OFTEN = {"nexa.checkpoint.every": 1, "nexa.checkpoint.keep": 1, "nexa.checkpoint.keep_best": False}
 WILD = {"nexa.optimizer.lr": 30, "nexa.guard.max_skips": 5}
@@ -89,7 +89,7 @@ def test_a_rollback_to_the_start_and_the_last_one(config, corpus, tmp_path):
 
 
 def test_noise_is_no_divergence_and_a_slow_rise_is():
-    rng, health = random.Random(0), _Health()
+    rng, health = random.Random(0), Health()
     for step in range(1, 20_000):
         health = health.after(step, rng.gauss(2.5 + 5 / step**0.5, 0.3), Guard(), 32_768)
         assert not health.has_diverged

@@ -11,8 +11,8 @@ import pytest
 from papers import LATEX, Made, packed, write
 
 from nexa_ds.ingest.documents import Reading
-from nexa_ds.ingest.entries import _EntryReader
-from nexa_ds.ingest.inputs.listing import _list_inputs
+from nexa_ds.ingest.entries import EntryReader
+from nexa_ds.ingest.inputs.listing import list_inputs
 from nexa_ds.ingest.locate import locate_corpus
 from nexa_ds.ingest.prepare import Options
 
@@ -40,7 +40,7 @@ def put(files):
 
 
 def domains(*inputs, **options):
-    return {str(one.path): one.domain for one in _list_inputs(inputs, **options).sources}
+    return {str(one.path): one.domain for one in list_inputs(inputs, **options).sources}
 
 
 def counts(*inputs, **options):
@@ -52,7 +52,7 @@ def shell(pattern):
 
 
 def entries(*inputs):
-    each = _EntryReader(Reading(), {}).each(_list_inputs(inputs).sources, 1)
+    each = EntryReader(Reading(), {}).each(list_inputs(inputs).sources, 1)
     return [entry for own in each for entry in own]
 
 
@@ -145,7 +145,7 @@ def test_no_account_and_no_folder_above_the_input_names_a_domain(tmp_path, monke
 )
 def test_words_in_a_name_make_no_split(names):
     write(Path("in"), dict.fromkeys(names.split(), ""))
-    listing = _list_inputs(["in"])
+    listing = list_inputs(["in"])
     assert [one.split for one in listing.sources] == [""] * len(names.split()) and not listing.tests
 
 
@@ -167,7 +167,7 @@ def test_words_in_a_name_make_no_split(names):
 def test_the_test_split_is_listed_with_its_training_files_domain(train, test):
     write(Path("set"), {train: "", test: "", "other/notes.txt": ""})
     for inputs in (["set"], [f"set/{train}", f"set/{test}"], [f"own=set/{train}", f"set/{test}"]):
-        listing = _list_inputs(inputs)
+        listing = list_inputs(inputs)
         ((source,), (held_out,)) = [one for one in listing.sources if one.path == Path("set", train)], listing.tests
         assert (held_out.path, held_out.split, held_out.domain) == (Path("set", test), "test", source.domain)
         assert "test split" in dict(listing.left_out)[held_out.path]
@@ -176,7 +176,7 @@ def test_the_test_split_is_listed_with_its_training_files_domain(train, test):
 def test_each_subjects_test_split_has_its_domain_also_in_an_archive():
     files = {f"{name}_{split}.csv": f"text\n{name} {split}" for name in ("art", "law") for split in ("train", "test")}
     write(Path("set"), files)
-    assert [one.domain for one in _list_inputs(["set"]).tests] == ["art", "law"]
+    assert [one.domain for one in list_inputs(["set"]).tests] == ["art", "law"]
     put({"set.zip": packed("zip", files)})
     found = [(one.document.text, one.domain, one.document.split) for one in entries("set.zip") if one.document]
     assert found[:2] == [("art test", "art", "test"), ("law test", "law", "test")]
@@ -185,10 +185,10 @@ def test_each_subjects_test_split_has_its_domain_also_in_an_archive():
 def test_splits_with_subfolders_and_a_test_file_without_its_training_file():
     put({f"set/{split}/{name}/a.txt": "" for name in ("art", "law") for split in ("train", "test")})
     for inputs in (["set"], ["set/train", "set/test"]):
-        listing = _list_inputs(inputs)
+        listing = list_inputs(inputs)
         assert [one.domain for one in listing.tests] == [one.domain for one in listing.sources] == ["art", "law"]
     put({"in/qa.jsonl": RECORD, "in/test.jsonl": RECORD})
-    assert [(one.path.name, one.domain) for one in _list_inputs(["in"]).tests] == [("test.jsonl", "qa")]
+    assert [(one.path.name, one.domain) for one in list_inputs(["in"]).tests] == [("test.jsonl", "qa")]
     assert len(domains("in/qa.jsonl", "in/test.jsonl")) == 2
 
 
@@ -196,7 +196,7 @@ def test_a_test_file_that_is_named_unlike_the_training_file_is_announced():
     put({f"in/{name}.csv": "text\na" for name in ("train_easy", "test_hard", "blood_test_notes")})
     assert [entry.file for entry in entries("in") if entry.kind == "notice"] == ["in/test_hard.csv"]
     put({"in/dev_easy.csv": ""})
-    assert [one.path.name for one in _list_inputs(["in"]).tests] == ["test_hard.csv"]
+    assert [one.path.name for one in list_inputs(["in"]).tests] == ["test_hard.csv"]
 
 
 def test_a_split_column_counts_in_a_file_that_only_mentions_a_test():
@@ -228,7 +228,7 @@ def test_questions_are_read_if_named_alone_or_for_training():
     put({"in/exam.jsonl": QUESTIONS, "in/a.jsonl": RECORD, "only/a.jsonl": QUESTIONS, "only/b.jsonl": QUESTIONS})
     assert domains("in") == {"in/a.jsonl": "a"}
     assert domains("in", "in/exam.jsonl") == {"in/a.jsonl": "a", "in/exam.jsonl": "exam"}
-    assert not _list_inputs(["in", "in/exam.jsonl"]).left_out
+    assert not list_inputs(["in", "in/exam.jsonl"]).left_out
     assert len(domains("only", "in")) == 3 and len(domains("in", every_split=True)) == 2
     put({"in/quiz_train.jsonl": QUESTIONS, "in/quiz_dev.jsonl": QUESTIONS, "in/train/b.jsonl": QUESTIONS})
     put(
@@ -237,4 +237,4 @@ def test_questions_are_read_if_named_alone_or_for_training():
             "in/qa.jsonl": [{"question": "q", "answer": "a"}],
         }
     )
-    assert [path.name for path, _ in _list_inputs(["in"]).left_out] == ["exam.jsonl"]
+    assert [path.name for path, _ in list_inputs(["in"]).left_out] == ["exam.jsonl"]

@@ -11,7 +11,7 @@ from nexa_ds import evaluate
 from nexa_ds.errors import InputError, NexaError
 from nexa_ds.hf import export as exporting
 from nexa_ds.hf.stored import open_model
-from nexa_ds.model.spec import _ARCHITECTURES
+from nexa_ds.model.spec import ARCHITECTURES
 
 
 def test_it_loads_and_generates_without_nexa(exported):
@@ -45,7 +45,7 @@ def test_every_element_is_exported_once_and_reads_back(exported, expert_parallel
     "names", [{"w1": "up_proj", "w2": "down_proj", "w3": "gate_proj"}, {"w1": "gate_proj", "w3": "up_proj"}]
 )
 def test_a_wrong_mapping_is_caught_before_success(reference, tmp_path, monkeypatch, names):
-    monkeypatch.setitem(_ARCHITECTURES, "qwen3_moe", _ARCHITECTURES["qwen3_moe"]._replace(experts=names))
+    monkeypatch.setitem(ARCHITECTURES, "qwen3_moe", ARCHITECTURES["qwen3_moe"]._replace(experts=names))
     with pytest.raises(NexaError, match="failed its check"):
         exporting.export(reference, tmp_path / "model")
     assert not any(tmp_path.iterdir())

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nexa_ds import InputError, Trainer, export, prepare
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.optim.external import _ExternalOptimizer
+from nexa_ds.optim.external import ExternalOptimizer
 
 EXAMPLES = ROOT / "examples"
 PAIRS = [("The cell", " divides"), ("", "A force"), ("A polar molecule reacts. " * 4, "The ion burns."), ("Mass", "")]
@@ -54,7 +54,7 @@ def test_pytorchs_adamw_from_outside_is_nexas_own(config, corpus, tmp_path):
 
 @pytest.mark.parametrize("name", ["SGD", "RMSprop", "Adagrad", "Adamax", "RAdam"])
 def test_element_wise_optimizers_are_accepted(name):
-    assert _ExternalOptimizer(getattr(torch.optim, name)).description.startswith(f"{name}(")
+    assert ExternalOptimizer(getattr(torch.optim, name)).description.startswith(f"{name}(")
 
 
 class Counting(torch.optim.SGD):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from helpers import NEXA, log, needs_testbed, run
 
-from nexa_ds.cluster.environment import _place_compile_caches
+from nexa_ds.cluster.environment import place_compile_caches
 from nexa_ds.errors import InputError
 from nexa_ds.storage.locks import exclusive
 from nexa_ds.storage.scratch import cache_directory
@@ -73,7 +73,7 @@ def test_a_restart_in_place_drops_the_lock(tmp_path):
 def test_each_node_has_its_own_compile_caches(tmp_path, monkeypatch):
     def folders_on(host):
         monkeypatch.setattr(socket, "gethostname", lambda: host)
-        _place_compile_caches()
+        place_compile_caches()
         return [Path(os.environ[name]) for name in CACHES]
 
     for name in CACHES:

@@ -13,7 +13,7 @@ from prose import TWINS, paper, sequences, trained_share, with_header
 
 from nexa_ds import InputError, Trainer, evaluate, export, prepare
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.inference.models import _Judged
+from nexa_ds.inference.models import EvaluatedModel
 from nexa_ds.run import validation
 
 QUIZ = [{"question": f"Which gene is number {n}?", "choices": ["this", "that"], "answer": n % 2} for n in range(9)]
@@ -35,7 +35,7 @@ def with_twins(seeds, paragraphs):
 @pytest.fixture
 def scored(monkeypatch):
     """Collects the chunks that runs and `evaluate` score."""
-    chunks, sample, forward = [], validation.validation_chunks, _Judged._forward
+    chunks, sample, forward = [], validation.validation_chunks, EvaluatedModel._forward
 
     def noting_sample(*arguments):
         chunks.extend(found := sample(*arguments))
@@ -46,7 +46,7 @@ def scored(monkeypatch):
         return forward(self, own)
 
     monkeypatch.setattr(validation, "validation_chunks", noting_sample)
-    monkeypatch.setattr(_Judged, "_forward", noting_forward)
+    monkeypatch.setattr(EvaluatedModel, "_forward", noting_forward)
     return chunks
 
 

@@ -17,7 +17,7 @@ from papers import Made, packed, write
 
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.documents import Reading
-from nexa_ds.ingest.entries import _EntryReader
+from nexa_ds.ingest.entries import EntryReader
 from nexa_ds.ingest.inputs.listing import find_sources
 
 TEXTS = [f"Dose {number}: {random.Random(number).randbytes(100).hex()}" for number in range(3000)]
@@ -26,7 +26,7 @@ LINES = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
 
 def read(folder, files, skip_broken=False):
     sources = find_sources([str(write(folder, files) / name) for name in files], print)
-    return [entry for own in _EntryReader(Reading(skip_broken=skip_broken), {}).each(sources, 1) for entry in own]
+    return [entry for own in EntryReader(Reading(skip_broken=skip_broken), {}).each(sources, 1) for entry in own]
 
 
 def texts(entries):

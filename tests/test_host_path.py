@@ -16,7 +16,7 @@ from nexa_ds.batching.tuning import Pace
 from nexa_ds.config.nexa_section import Batch
 from nexa_ds.corpus.chunks import IGNORED, Chunk
 from nexa_ds.corpus.store import Shard, Split
-from nexa_ds.dispatch.dataloader import Feed
+from nexa_ds.dispatch.dataloader import DataLoader
 from nexa_ds.dispatch.order import Position, plan_step, shuffled
 from nexa_ds.dispatch.shuffle import _Permutation, permute
 from nexa_ds.tokenizer.encoding import UNTRAINED
@@ -34,7 +34,7 @@ def write_shard(folder, name, lengths, rng):
     lengths.cumsum().astype("<i8").tofile(folder / f"{name}.ends")
     entry = {"shard": name, "tokens": int(total), "documents": len(lengths), "masked": marks.max() >= UNTRAINED}
     shard = Shard(folder, entry, dtype)
-    shard._stored[0]._budget.spare_bytes *= int(total % 2)  # half are read by blocks, as large files are
+    shard.arrays[0]._budget.spare_bytes *= int(total % 2)  # half are read by blocks, as large files are
     return shard
 
 
@@ -104,7 +104,7 @@ def test_the_feed_gives_the_steps_and_cursors_of_plan_step(tmp_path_factory, see
     sizes = [(slots * seq_len, seq_len)] * 4
     if ramps:
         sizes = [(int(rng.integers(seq_len, slots * seq_len + 1)), int(rng.integers(2, seq_len + 1))) for _ in sizes]
-    with closing(Feed(shuffled(split, seed), shares, sizes.__getitem__, cursor, range(4))) as feed:
+    with closing(DataLoader(shuffled(split, seed), shares, sizes.__getitem__, cursor, range(4))) as feed:
         feed.select(lambda lengths: np.arange(0, len(lengths), 1 + seed % 2))
         for step in feed:
             expected = plan_step(step.number, cursor, shares, *sizes[step.number], shuffled(split, seed))
@@ -128,7 +128,7 @@ def test_the_feed_gives_the_steps_and_cursors_of_plan_step(tmp_path_factory, see
 def split(tmp_path):
     rng = np.random.default_rng(0)
     shard = write_shard(tmp_path, "only", rng.integers(1, 40, 3000), rng)
-    shard._may_be_masked = True
+    shard.may_be_masked = True
     return Split([[shard]], 32)
 
 
@@ -139,7 +139,7 @@ def test_short_unmasked_documents_are_packed_without_reading_their_marks(tmp_pat
     shard = Shard(tmp_path, {"shard": "a", "tokens": 800, "documents": 100, "masked": False}, "<u2")
     read = shuffled(Split([[shard]], 32), 0)
     (tmp_path / "a.marks").rename(tmp_path / "away")
-    with closing(Feed(read, [1.0], lambda number: (256, 32), [Position()], range(1))) as feed:
+    with closing(DataLoader(read, [1.0], lambda number: (256, 32), [Position()], range(1))) as feed:
         packed = rows(pack(next(iter(feed)).chunks, CPU))
     (tmp_path / "away").rename(tmp_path / "a.marks")
     assert packed == rows(pack(plan_step(0, [Position()], [1.0], 256, 32, read).chunks, CPU))
@@ -157,7 +157,7 @@ def test_a_rank_reads_its_own_share_alone_and_ahead_even_when_shares_change(spli
         return 1024, 32
 
     monkeypatch.setattr(Shard, "read_text", spy)
-    with closing(Feed(shuffled(split, 0), [1.0], sizes, [Position()], range(12))) as feed:
+    with closing(DataLoader(shuffled(split, 0), [1.0], sizes, [Position()], range(12))) as feed:
         shaper = shaper_of(1, [1, 1, 1, 1], 128, 32)
         feed.select(shaper.own_share)
         selected.set()
@@ -180,7 +180,7 @@ def test_a_failed_read_is_raised_on_the_training_thread(split, monkeypatch, meth
         raise OSError("stale file handle")
 
     monkeypatch.setattr(Shard, method, fail)
-    feed = Feed(shuffled(split, 0), [1.0], lambda number: (256, 32), [Position()], range(9))
+    feed = DataLoader(shuffled(split, 0), [1.0], lambda number: (256, 32), [Position()], range(9))
     with closing(feed), pytest.raises(OSError, match="stale"):
         next(iter(feed))
 

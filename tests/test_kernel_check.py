@@ -8,8 +8,8 @@ from helpers import ROOT, assert_same_run, events, layout, nexa
 
 from nexa_ds.config import load_config
 from nexa_ds.engine import kernel_choice
-from nexa_ds.engine.kernel_choice import _check_kernels, _choose_kernels, _kernel_choices, _KernelSet
-from nexa_ds.engine.kernel_trial import _run_trial
+from nexa_ds.engine.kernel_choice import KernelSet, _check_kernels, _kernel_choices, choose_kernels
+from nexa_ds.engine.kernel_trial import run_trial
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 FLASH = """\
@@ -56,14 +56,14 @@ def test_a_run_goes_on_correctly_without_a_wrong_kernel(flash_attn, reference, j
 def test_a_trial_of_a_kernel_that(flash_attn, config, precision, result, verdict):
     flash_attn(result)
     model = small(config, "nexa.model.num_hidden_layers=1").nexa.model.model_dump()
-    found = _run_trial({"kernels": {"attention": "flash2"}, "model": model, "precision": precision, "device": "cpu"})
+    found = run_trial({"kernels": {"attention": "flash2"}, "model": model, "precision": precision, "device": "cpu"})
     assert verdict in found and bool(found) == bool(verdict)
 
 
 @pytest.mark.slow
 def test_a_crash_or_hang_is_survived_and_only_a_pass_is_remembered(flash_attn, config, monkeypatch):
     def check(*settings):
-        return _check_kernels(_KernelSet("flash2"), small(config, *settings), "fp32", CPU)
+        return _check_kernels(KernelSet("flash2"), small(config, *settings), "fp32", CPU)
 
     flash_attn("os.abort()")
     assert "crashed" in check()
@@ -138,5 +138,5 @@ def test_each_failed_kernel_gives_way_to_the_next_best(gpu, monkeypatch):
     monkeypatch.setattr(
         kernel_choice, "_check_kernels", lambda kernels, *_: "bad" * bool({"flash3", "blocks"} & {*kernels})
     )
-    choice = _choose_kernels(load_config("mini"), "bf16", CUDA)
+    choice = choose_kernels(load_config("mini"), "bf16", CUDA)
     assert choice.kernels == ("flash4", "grouped_mm", "elementwise") and len(choice.notices) == 2

@@ -19,9 +19,9 @@ from nexa_ds.config.run import flatten
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.doctor.checks import read_hostfile
 from nexa_ds.ingest.documents import Reading
-from nexa_ds.ingest.entries import _EntryReader
+from nexa_ds.ingest.entries import EntryReader
 from nexa_ds.ingest.inputs.listing import find_sources
-from nexa_ds.ingest.questions import _read_benchmarks
+from nexa_ds.ingest.questions import read_benchmarks
 from nexa_ds.telemetry import logs
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8) | st.just(10**400)
@@ -65,7 +65,7 @@ def edited(text, edits):
 
 def texts_in(file):
     with suppress(InputError):
-        each = _EntryReader(Reading(), {}).each(find_sources([str(file)], print), 1)
+        each = EntryReader(Reading(), {}).each(find_sources([str(file)], print), 1)
         return [entry.document.text.encode() for entries in each for entry in entries if entry.document]
 
 
@@ -150,7 +150,7 @@ def test_an_edited_input_gives_text_or_a_refusal(scratch, name, edits):
     (scratch / f"{name}.gz").write_bytes(gzip.compress(file.read_bytes()))
     assert texts_in(file) == texts_in(scratch / f"{name}.gz")
     with suppress(InputError):
-        assert all(one.choices[one.answer] for one in _read_benchmarks([str(file)], print)["a"])
+        assert all(one.choices[one.answer] for one in read_benchmarks([str(file)], print)["a"])
 
 
 def test_names_stay_text(config, tmp_path, capsys):

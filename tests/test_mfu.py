@@ -9,7 +9,7 @@ from transformers import Qwen3MoeForCausalLM
 from nexa_ds.config import load_config
 from nexa_ds.model.build import stock_config
 from nexa_ds.model.spec import model_sizes
-from nexa_ds.telemetry.probes import _peak_flops
+from nexa_ds.telemetry.probes import peak_flops
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -40,7 +40,7 @@ def test_model_flops_are_those_that_pytorch_counts(tied):
 def test_a_gpu_is_measured_against_its_datasheet_or_else_a_matmul(monkeypatch, name, teraflops):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
     monkeypatch.setattr("nexa_ds.telemetry.probes.matmul_rate", lambda *_: 7.0)
-    assert _peak_flops(torch.device("cuda", 0), torch.bfloat16) == (teraflops * 1e12 if teraflops else 7.0)
+    assert peak_flops(torch.device("cuda", 0), torch.bfloat16) == (teraflops * 1e12 if teraflops else 7.0)
 
 
 def test_each_step_logs_it(reference):

@@ -108,7 +108,7 @@ def test_the_compiled_cpu_head_is_within_a_rounding_of_the_plain_one(monkeypatch
 
     def results(dtype, compiled):
         leaves = [x.to(dtype).detach().requires_grad_() for x in inputs]
-        with kernels._compiled_kernels(compiled, strict=True):
+        with kernels.compiled_kernels(compiled, strict=True):
             loss, losses = head_loss(*leaves, labels)
         return [x.float() for x in (losses, *torch.autograd.grad(3 * loss, leaves))]
 

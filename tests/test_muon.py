@@ -16,7 +16,7 @@ from nexa_ds import AzureSky, Trainer
 from nexa_ds.config import parse_config
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.order import Position, plan_step, shuffled
-from nexa_ds.optim.muon import _orthogonalised, _share_out
+from nexa_ds.optim.muon import _share_out, orthogonalised
 from nexa_ds.optim.schedule import learning_rate
 
 OPTIMIZERS = {
@@ -37,10 +37,10 @@ def test_each_matrix_keeps_its_singular_vectors_and_gets_unit_size(shape):
     torch.manual_seed(0)
     matrices = torch.randn(shape) * torch.logspace(-6, 2, math.prod(shape[:-2])).view(*shape[:-2], 1, 1)
     left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    core = left.mT @ _orthogonalised(matrices) @ right.mT / max(shape[-2:]) ** 0.5
+    core = left.mT @ orthogonalised(matrices) @ right.mT / max(shape[-2:]) ** 0.5
     values = core.diagonal(dim1=-2, dim2=-1)
     assert 0.65 < values.min() < values.max() < 1.25 and (core - values.diag_embed()).abs().max() < 1e-4
-    assert not _orthogonalised(torch.zeros(shape)).any()
+    assert not orthogonalised(torch.zeros(shape)).any()
 
 
 def test_in_plain_pytorch_it_is_torch_s_muon_on_each_expert_and_adamw_on_vectors():

@@ -54,7 +54,7 @@ def test_a_base_model_gets_nexas_template_and_no_stray_space(tmp_path, kind):
     saved = AutoTokenizer.from_pretrained(tmp_path / "corpus")
     turns = [{"role": "user", "content": "Why?"}, TURNS[-1]]
     assert ids == saved.apply_chat_template(turns).input_ids and trained == "energy" + saved.eos_token
-    asked = load_tokenizer(tmp_path / "corpus")._chat_ids(turns[:1])
+    asked = load_tokenizer(tmp_path / "corpus").chat_ids(turns[:1])
     assert asked == saved.apply_chat_template(turns[:1], add_generation_prompt=True).input_ids == ids[: len(asked)]
     assert (ids[0] == saved.bos_token_id) == (kind != "qwen")
 

@@ -128,8 +128,8 @@ def test_a_parser_that_crashes_or_hangs_costs_one_file(read, monkeypatch):
             pass
         return os.kill(os.getpid(), signal.SIGKILL) if path.stem == "crashes" else path.stem
 
-    monkeypatch.setattr(pdf_reader, "_read_pdf", parse)
-    monkeypatch.setattr(workers, "_SECONDS_A_FILE", 0.3)
+    monkeypatch.setattr(pdf_reader, "read_pdf", parse)
+    monkeypatch.setattr(workers, "SECONDS_A_FILE", 0.3)
     with pytest.raises(InputError, match="crashes.pdf crashed its parser"):
         read(dict.fromkeys(("a.pdf", "crashes.pdf", "d.pdf", "hangs.pdf", "z.pdf"), b""))
     assert read({}, skip_broken=True, workers=2).texts == ["a", "d", "z"]
@@ -333,10 +333,10 @@ BAD = {
 def test_a_damaged_or_oversized_file_is_named_and_can_be_skipped(tmp_path, corpus, monkeypatch, name):
     from nexa_ds.ingest.papers import jats, notebook, text
 
-    for module, limit in ((archives, "_FREE_BYTES"), (jats, "MAX_RECORD_CHARS"), (notebook, "_MAX_CHARS")):
+    for module, limit in ((archives, "_FREE_BYTES"), (jats, "MAX_RECORD_CHARS"), (notebook, "MAX_CHARS")):
         monkeypatch.setattr(module, limit, 2**20)
-    assert text._whole_text.__defaults__ == (streams.MAX_RECORD_CHARS,)
-    monkeypatch.setattr(text._whole_text, "__defaults__", (2**20,))
+    assert text.whole_text.__defaults__ == (streams.MAX_RECORD_CHARS,)
+    monkeypatch.setattr(text.whole_text, "__defaults__", (2**20,))
     folder = write(tmp_path / "in", {name: BAD[name][0](), "z.txt": "Sound."})
     with pytest.raises(InputError, match=f"{re.escape(name)}.*({BAD[name][1]}).*--skip-broken"):
         Made(folder, tmp_path / "out", tokenizer=corpus)

@@ -7,12 +7,12 @@ from helpers import events, log, manifest, nexa, sets
 
 from nexa_ds import InputError, Trainer
 from nexa_ds.cli import main
-from nexa_ds.cluster.datasheets import _TERAFLOPS, _gpu_named
+from nexa_ds.cluster.datasheets import _TERAFLOPS, gpu_named
 from nexa_ds.config import load_config
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.schedule import _Mixtures
+from nexa_ds.dispatch.schedule import Mixtures
 from nexa_ds.planning.layout import Cluster, assess, recommend
-from nexa_ds.planning.length import _epochs, _suggestion
+from nexa_ds.planning.length import count_epochs, suggest_recipe
 
 
 @pytest.mark.parametrize("name", ["mini", "cot", "ultramax"])
@@ -51,7 +51,7 @@ def test_hours_follow_from_the_datasheet_and_the_stated_mfu(capsys):
     flops = plan["tokens"] * (6 * plan["active_parameters"] + 6 * 18 * 1024 * 4096)
     assert plan["hours"] == pytest.approx(flops / (0.4 * 312e12 * 8) / 3600, rel=0.01)
     assert plan["gpu_hours"] == 8 * plan["hours"] and "40% MFU" in plan["basis"]
-    cards = [_gpu_named(name) for name in ("H100", "a100", "NVIDIA A100-SXM4-80GB", "L40S", "RTX4090", "H100 PCIe")]
+    cards = [gpu_named(name) for name in ("H100", "a100", "NVIDIA A100-SXM4-80GB", "L40S", "RTX4090", "H100 PCIe")]
     assert [(card.flops / 1e12, card.gib) for card in cards] == [
         (989, 80),
         (312, 40),
@@ -60,9 +60,9 @@ def test_hours_follow_from_the_datasheet_and_the_stated_mfu(capsys):
         (165, 24),
         (756, 80),
     ]
-    assert all(_gpu_named(name).gib for name in _TERAFLOPS)
+    assert all(gpu_named(name).gib for name in _TERAFLOPS)
     with pytest.raises(InputError, match="not listed.*--from-run"):
-        _gpu_named("RTX 3090 Ti")
+        gpu_named("RTX 3090 Ti")
 
 
 def test_a_measured_run_gives_its_own_time_and_disk_space(reference, capsys):
@@ -99,7 +99,7 @@ def test_epochs_are_those_that_a_run_reads(config, corpus, tmp_path, capsys):
 )
 def test_the_suggested_run_fits_the_corpus(tokens, size):
     nexa = load_config("mini").nexa
-    suggestion = _suggestion(nexa, _epochs(nexa, _Mixtures([1.0], {}), ["all"], [tokens]), "mini", False, 32_768)
+    suggestion = suggest_recipe(nexa, count_epochs(nexa, Mixtures([1.0], {}), ["all"], [tokens]), "mini", False, 32_768)
     recipe = load_config(suggestion.config).nexa
     assert suggestion.config == size and suggestion.open_model == (size == "tiny")
     assert suggestion.steps == recipe.steps or 3.99 < suggestion.steps * recipe.batch.tokens / tokens <= 4

@@ -11,8 +11,8 @@ from nexa_ds import Trainer
 from nexa_ds.config import load_config, parse_config
 from nexa_ds.errors import InputError
 from nexa_ds.model.build import InitialWeights
-from nexa_ds.model.roles import _initial_scales, _muon_scale, _proxy_settings, _rate_multiples
-from nexa_ds.optim.guard import _guard_at, reason_to_skip
+from nexa_ds.model.roles import initial_scales, muon_scale, proxy_settings, rate_multiples
+from nexa_ds.optim.guard import guard_at, reason_to_skip
 from nexa_ds.optim.schedule import learning_rate
 from nexa_ds.run.request import Request
 
@@ -22,11 +22,11 @@ SHORT = {"nexa.batch.tokens": 256, "nexa.model.num_hidden_layers": 1, "bf16.enab
 
 def absolute(settings):
     """The starting sizes and rates that a config comes to."""
-    lr, sizes = settings.optimizer.lr, _initial_scales(settings)
-    found = {f"{role} rate": lr * rate for role, rate in _rate_multiples(settings).items()}
+    lr, sizes = settings.optimizer.lr, initial_scales(settings)
+    found = {f"{role} rate": lr * rate for role, rate in rate_multiples(settings).items()}
     for role in ("embedding", "hidden", "output", "router"):
         sizes[role] *= settings.model.initializer_range
-    return found | sizes | {"muon": _muon_scale(settings)}
+    return found | sizes | {"muon": muon_scale(settings)}
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -54,7 +54,7 @@ def test_each_role_starts_at_its_own_size(tied):
 def test_the_large_recipes_are_tiny_s_by_the_width_rule_and_so_is_their_proxy(name):
     config, tiny = load_config(name), load_config("tiny").nexa
     assert config.nexa.reference_width == config.nexa.model.hidden_size  # so `lr` is the hidden matrices' own rate
-    proxy = parse_config(config.model_dump(), _proxy_settings(config.nexa, 128)).nexa
+    proxy = parse_config(config.model_dump(), proxy_settings(config.nexa, 128)).nexa
     assert absolute(proxy) == pytest.approx(absolute(tiny), rel=0.02) and proxy.routing == tiny.routing
     assert proxy.model.head_size == config.nexa.model.head_size and proxy.model.num_attention_heads <= 2
 
@@ -107,7 +107,7 @@ def test_a_gradient_that_grows_in_the_warm_up_is_not_a_spike(corpus, tmp_path, m
     Trainer("tiny", corpus, tmp_path, 11, SHORT | {"nexa.guard.grad_spike_after": 10}).train()
     assert [row["step"] for row in log(tmp_path) if "skipped" in row] == [11]
     for settings in (load_config(name, ["nexa.steps=5000"]).nexa for name in NAMES):
-        assert [_guard_at(settings, step).grad_spike for step in (564, 565)] == [0, 10]
+        assert [guard_at(settings, step).grad_spike for step in (564, 565)] == [0, 10]
 
 
 @pytest.mark.parametrize("name", ["muon", "adamw"])

@@ -11,18 +11,18 @@ import pytest
 from papers import packed, write
 
 from nexa_ds.ingest.documents import Reading
-from nexa_ds.ingest.entries import _EntryReader
+from nexa_ds.ingest.entries import EntryReader
 from nexa_ds.ingest.inputs.listing import find_sources
 from nexa_ds.storage.scratch import scratch_folder
 
 KILLED_WHILE_READING = """
 import os, signal, sys
 from nexa_ds.corpus.documents import Reading
-from nexa_ds.corpus.entries import _EntryReader
+from nexa_ds.corpus.entries import EntryReader
 from nexa_ds.corpus.sources import find_sources
 
 readers = {".own": lambda path: os.kill(os.getpid(), signal.SIGKILL)}
-for entries in _EntryReader(Reading(), readers).each(find_sources(sys.argv[1:], print, readers), 1):
+for entries in EntryReader(Reading(), readers).each(find_sources(sys.argv[1:], print, readers), 1):
     list(entries)
 """
 
@@ -41,7 +41,7 @@ def test_the_next_run_removes_what_a_killed_one_unpacked(tmp_path, temporary, na
     assert subprocess.run([sys.executable, "-c", KILLED_WHILE_READING, tmp_path / name]).returncode == -signal.SIGKILL
     assert [path.read_text() for path in temporary.rglob("a.own")] == ["Private."]
     sources = find_sources([str(write(tmp_path / "next", {"b.txt": "B"}))], print)
-    assert sum(len(list(entries)) for entries in _EntryReader(Reading(), {}).each(sources, 1)) == 1
+    assert sum(len(list(entries)) for entries in EntryReader(Reading(), {}).each(sources, 1)) == 1
     assert not list(temporary.iterdir())
 
 

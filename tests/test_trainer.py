@@ -84,7 +84,7 @@ def test_closing_frees_the_model_and_ends_its_threads(config, corpus, tmp_path):
 
 @pytest.mark.parametrize(
     ("owner", "method"),
-    [(Rescue, "_poll"), (Rescue, "_ask"), (Probes, "_sample")],
+    [(Rescue, "poll"), (Rescue, "_ask"), (Probes, "_sample")],
     ids=["watchdog", "rescue", "probes"],
 )
 def test_closing_waits_for_a_thread_that_is_at_work(config, corpus, tmp_path, monkeypatch, owner, method):

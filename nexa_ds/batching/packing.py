@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from nexa_ds.corpus.chunks import IGNORED, Chunk
-from nexa_ds.dispatch.stored import _chunk_lengths, _StoredChunks
+from nexa_ds.dispatch.stored import StoredChunks, chunk_lengths
 
 NO_DOMAIN = -1
 ALIGNMENT = 32  # keeps the number of matmul shapes small
@@ -36,7 +36,7 @@ def pack(
     Unlabelled padding chunks extend the sequence to `round_up(tokens)`, then to a multiple of ALIGNMENT * parts. None
     is longer than that unit or the longest real chunk, so padding does not raise the cost of attention.
     """
-    real = _chunk_lengths(chunks)
+    real = chunk_lengths(chunks)
     count, unit = int(real.sum()), ALIGNMENT * parts
     padded = -(-max(1, count, round_up(count) if round_up else 0) // unit) * unit
     longest = int(real.max(initial=unit))
@@ -44,7 +44,7 @@ def pack(
     lengths = np.array([*real.tolist(), *filler])
     rows = np.empty((4, padded), np.int64)
     tokens, labels, positions, domains = rows
-    if isinstance(chunks, _StoredChunks):
+    if isinstance(chunks, StoredChunks):
         chunks.write_to(tokens[:count], labels[:count])
         domains[:count] = chunks.spans.domain.repeat(real)
     elif chunks:

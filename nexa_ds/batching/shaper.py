@@ -7,7 +7,7 @@ from statistics import mean
 
 import numpy as np
 
-from nexa_ds.batching.split import _assign_micro_batches, _assign_workers, chunk_cost
+from nexa_ds.batching.split import assign_micro_batches, assign_workers, chunk_cost
 from nexa_ds.batching.tuning import (
     STRAGGLER_STEPS,
     Pace,
@@ -20,7 +20,7 @@ from nexa_ds.batching.tuning import (
 from nexa_ds.config.nexa_section import Batch
 from nexa_ds.corpus.chunks import Chunk
 from nexa_ds.dispatch.dataloader import MAX_DEPTH
-from nexa_ds.dispatch.stored import _chunk_lengths, _StoredChunks
+from nexa_ds.dispatch.stored import StoredChunks, chunk_lengths
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class _OwnShare:
 
 @lru_cache(MAX_DEPTH + 2)  # a batch is balanced once for prefetching, and again for training
 def _shares(lengths: bytes, speeds: tuple[float, ...], attention_tokens: float) -> tuple[np.ndarray, np.ndarray]:
-    return _assign_workers(np.frombuffer(lengths, np.int64), speeds, attention_tokens)
+    return assign_workers(np.frombuffer(lengths, np.int64), speeds, attention_tokens)
 
 
 class Shaper:
@@ -80,13 +80,13 @@ class Shaper:
 
     def micro_batches(self, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
         """Split a global batch, and return this worker's micro-batches for gradient accumulation."""
-        lengths, workers = _chunk_lengths(chunks), len(self._names)
+        lengths, workers = chunk_lengths(chunks), len(self._names)
         order, counts = _shares(lengths.tobytes(), self.own_share.speeds, self._attention_tokens)
         lengths, owners = lengths[order], np.arange(workers).repeat(counts)
         self._costs = np.bincount(owners, chunk_cost(lengths, self._attention_tokens), workers).tolist()
         self.share_tokens = np.bincount(owners, lengths, workers).astype(int).tolist()
-        micros, self.largest_tokens = _assign_micro_batches(lengths, counts, self.micro_tokens, self._worker)
-        if isinstance(chunks, _StoredChunks):
+        micros, self.largest_tokens = assign_micro_batches(lengths, counts, self.micro_tokens, self._worker)
+        if isinstance(chunks, StoredChunks):
             return [chunks.take(order[micro]) for micro in micros]
         return [[chunks[index] for index in order[micro]] for micro in micros]
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from nexa_ds.corpus.blocks import _ranges
-from nexa_ds.dispatch.spans import _stable_order
+from nexa_ds.corpus.blocks import concatenated_ranges
+from nexa_ds.dispatch.spans import stable_order
 
 _BULK_CHUNKS = 1024
 _TIER_SHRINKS = 0.6  # each tier of bundles leaves this much of the cost for the finer ones after it
 
 
-def _assign_workers(
+def assign_workers(
     lengths: np.ndarray, speeds: tuple[float, ...], attention_tokens: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Balance chunks over workers. Returns their indices, by worker and costliest first, and each worker's count.
@@ -27,7 +27,7 @@ def _assign_workers(
     even out what the large bundles left uneven.
     """
     longest, workers = lengths.max(initial=0), len(speeds)
-    order = _stable_order(longest - lengths)  # cost rises with length
+    order = stable_order(longest - lengths)  # cost rises with length
     if workers == 1:
         return order, np.array([len(order)])
     costs, bundles, balance = chunk_cost(lengths[order], attention_tokens), np.arange(len(order)), share_out
@@ -44,15 +44,15 @@ def _assign_workers(
     for worker, share in enumerate(balance(costs.tolist(), speeds)):
         owners[share] = worker
     owners = owners[bundles]
-    return order[_stable_order(owners)], np.bincount(owners, minlength=workers)
+    return order[stable_order(owners)], np.bincount(owners, minlength=workers)
 
 
-def _assign_micro_batches(
+def assign_micro_batches(
     lengths: np.ndarray, counts: np.ndarray, micro_tokens: int, worker: int
 ) -> tuple[list[np.ndarray], int]:
     """Return one worker's micro-batches as indices into `lengths`, and the tokens in any worker's largest one.
 
-    `lengths` is in the order of `_assign_workers`, which also gives `counts`. A large batch is spread round-robin over
+    `lengths` is in the order of `assign_workers`, which also gives `counts`. A large batch is spread round-robin over
     the fewest micro-batches that could hold it, or a few more. If that overflows, as when a micro-batch holds only a
     few chunks, `split_step` packs them one by one.
     """
@@ -65,7 +65,7 @@ def _assign_micro_batches(
             if (largest := int(np.bincount(owners * count + micros, lengths).max())) <= micro_tokens:
                 own = micros[firsts[worker] : firsts[worker] + counts[worker]]
                 edges = np.bincount(own, minlength=count).cumsum()[:-1]
-                return np.split(firsts[worker] + _stable_order(own), edges), largest
+                return np.split(firsts[worker] + stable_order(own), edges), largest
     sizes = lengths.tolist()
     shares = [list(range(first, first + count)) for first, count in zip(firsts, counts, strict=True)]
     cuts = split_step(sizes, shares, micro_tokens)
@@ -86,7 +86,7 @@ def _share_evenly(costs: Sequence[float], speeds: Sequence[float]) -> list[list[
 
 def _count_within(sizes: np.ndarray) -> np.ndarray:
     """0, 1, 2 and so on, starting again for each size."""
-    return _ranges(np.zeros_like(sizes), sizes)
+    return concatenated_ranges(np.zeros_like(sizes), sizes)
 
 
 def _snake(turns: np.ndarray, places: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nexa_ds.arguments import split_step
 from nexa_ds.checkpoint.retention import comparable_losses
-from nexa_ds.checkpoint.store import Damaged, _has_diverged, candidates, checkpoints_of, is_export, read_manifest
+from nexa_ds.checkpoint.store import Damaged, candidates, checkpoints_of, has_diverged, is_export, read_manifest
 from nexa_ds.errors import InputError
 from nexa_ds.telemetry.logs import read_log
 
@@ -37,7 +37,7 @@ def choose(given: Path, unusable: Collection[Path] = ()) -> Choice | None:
         return None if kept[step] in unusable else Choice(kept[step])
     if step == "last":
         return Choice(found[0])
-    healthy = [directory for directory in found if not _has_diverged(directory)] or found
+    healthy = [directory for directory in found if not has_diverged(directory)] or found
     manifests = intact_manifests(healthy)
     losses = comparable_losses(manifests, manifests[max(manifests)]) if manifests else {}
     best = min(losses, key=lambda own: (losses[own], -own), default=None)

@@ -12,12 +12,12 @@ from typing import Any
 from nexa_ds.corpus.store import corpus_parts
 from nexa_ds.errors import InputError
 
-_Stage = dict[str, Any]
+Stage = dict[str, Any]
 
 
-def _begun(
+def has_begun(
     kind: str, run: Path, description: dict[str, Any], step: int, tokens: int, changes: Sequence[str] = ()
-) -> _Stage:
+) -> Stage:
     """A stage of the run that `description` describes. `kind` is pretrain, init, branch or change."""
     corpus, nexa = description["corpus"], description["config"]["nexa"]
     mixtures = {1: corpus["shares"]} | dict(corpus.get("phases", ()))
@@ -38,11 +38,11 @@ def _begun(
     }
 
 
-def _lineage_in(manifest: dict[str, Any], run: Path) -> list[_Stage]:
+def lineage_in(manifest: dict[str, Any], run: Path) -> list[Stage]:
     """The lineage up to a checkpoint. One that recorded none gives a single stage, named after `run`."""
     *earlier, last = manifest.get("lineage") or [
-        *(_outside(Path(source).name) for source in manifest["init_from"][1:]),
-        _begun("init" if manifest["init_from"] else "pretrain", run, manifest, 0, 0),
+        *(outside_run(Path(source).name) for source in manifest["init_from"][1:]),
+        has_begun("init" if manifest["init_from"] else "pretrain", run, manifest, 0, 0),
     ]
     progress = manifest["progress"]
     reached = {"last_step": manifest["step"], "tokens": progress["tokens"] - last["tokens_before"]}
@@ -50,17 +50,17 @@ def _lineage_in(manifest: dict[str, Any], run: Path) -> list[_Stage]:
     return [*earlier, last | reached]
 
 
-def _run_of(checkpoint: Path) -> Path:
+def run_of(checkpoint: Path) -> Path:
     """The run that holds a checkpoint, or the checkpoint itself if it was copied out."""
     folder = checkpoint.resolve()
     return folder.parent.parent if folder.parent.name == "checkpoints" else folder
 
 
-def _outside(name: str) -> _Stage:
+def outside_run(name: str) -> Stage:
     return {"kind": "unrecorded", "run": name}
 
 
-def _saved_corpus(described: dict[str, Any], run: Path) -> list[Path]:
+def saved_corpus(described: dict[str, Any], run: Path) -> list[Path]:
     """Find the corpus of a manifest. It may have moved with the run: inside it, or in a folder that holds both."""
     found = []
     for path in map(Path, described["paths"]):

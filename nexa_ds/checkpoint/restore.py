@@ -7,18 +7,18 @@ from typing import Any
 import torch
 
 from nexa_ds.checkpoint.store import checkpoints_of, find_damage, set_aside
-from nexa_ds.checkpoint.tensors import Piece, RangeReader, _RankFiles
-from nexa_ds.cluster.ranks import Team
+from nexa_ds.checkpoint.tensors import Piece, RangeReader, RankFiles
+from nexa_ds.cluster.ranks import Ranks
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.config.nexa_section import Model, Nexa
 from nexa_ds.errors import InputError
-from nexa_ds.model.roles import _MATRICES, _role
+from nexa_ds.model.roles import MATRICES, role_of
 
 _ADJUSTABLE = {"max_position_embeddings", "rope_parameters", "initializer_range"}
 
 
 def newest_usable(
-    run: Path, team: Team, was_saved: bool, notify: Callable[[str], None], _files: _RankFiles | None = None
+    run: Path, team: Ranks, was_saved: bool, notify: Callable[[str], None], _files: RankFiles | None = None
 ) -> Path | None:
     """Find the newest intact checkpoint, or None if the run was never saved. All ranks must call it.
 
@@ -47,11 +47,11 @@ def newest_usable(
 
 def check_architecture(stored: Model, wanted: Model, origin: object) -> None:
     """Raise if the two architectures differ in more than context length, RoPE settings or initialisation."""
-    if changes := _architecture_changes(stored, wanted):
+    if changes := architecture_changes(stored, wanted):
         raise InputError(f"{origin} holds another model ({changes}). Use its settings, or another --out.")
 
 
-def _architecture_changes(stored: Model, wanted: Model) -> str:
+def architecture_changes(stored: Model, wanted: Model) -> str:
     old, new = (model.model_dump(exclude=_ADJUSTABLE) | {"head_dim": model.head_size} for model in (stored, wanted))
     return "; ".join(f"nexa.model.{key}: {old[key]} there, {new[key]} here" for key in old if old[key] != new[key])
 
@@ -71,12 +71,12 @@ def check_resume(
         )
     check_architecture(stored.nexa.model, config.nexa.model, run)
     was, now = stored.nexa.optimizer, config.nexa.optimizer
-    if (was.external or now.external) and was._label != now._label:
+    if (was.external or now.external) and was.label != now.label:
         raise InputError(
-            f"{run} holds the state of {was._label}, which {now._label} cannot use. Resume with the same optimizer, "
+            f"{run} holds the state of {was.label}, which {now.label} cannot use. Resume with the same optimizer, "
             f"given to Trainer if it is not Nexa's, or start a new run with --init-from {run}."
         )
-    changes = _recipe_changes(manifest, config, corpus["fingerprint"], corpus["paths"])
+    changes = recipe_changes(manifest, config, corpus["fingerprint"], corpus["paths"])
     if changes and not allow:
         same = "the same settings" if stored.nexa.recipe_version == config.nexa.recipe_version else f"{run}/config.json"
         raise InputError(
@@ -86,7 +86,7 @@ def check_resume(
     return changes
 
 
-def _recipe_changes(
+def recipe_changes(
     manifest: dict[str, Any], config: RunConfig, fingerprint: str, paths: Sequence[object] = ()
 ) -> list[str]:
     """List how a recipe and corpus differ from the checkpoint's. Without `paths`, no place is named."""
@@ -103,12 +103,10 @@ def _recipe_changes(
     return changes
 
 
-def state_readers(
-    directory: Path, manifest: dict[str, Any], _files: _RankFiles | None = None
-) -> dict[str, RangeReader]:
+def state_readers(directory: Path, manifest: dict[str, Any], _files: RankFiles | None = None) -> dict[str, RangeReader]:
     """Open a checkpoint's state, with a reader each for the weights and each of the optimizer's tensors."""
     pieces: dict[str, list[Piece]] = {}
-    files = _files or _RankFiles()
+    files = _files or RankFiles()
     for path in (directory / name for name in manifest["files"] if name.endswith(".safetensors")):
         for key, (_, length) in files.tensors(path).items():
             kind, _, place = key.partition("/")
@@ -127,7 +125,7 @@ class _SecondMoments:
         self._readers, self._saved = readers, saved
 
     def read_into(self, name: str, start: int, out: torch.Tensor) -> None:
-        if _role(name, self._saved.model.tie_word_embeddings) not in _MATRICES:
+        if role_of(name, self._saved.model.tie_word_embeddings) not in MATRICES:
             self._readers["exp_avg_sq"].read_into(name, start, out)
             return
         self._readers["exp_avg"].read_into(name, start, out)
@@ -135,7 +133,7 @@ class _SecondMoments:
         out.square_().mul_((1 + beta) / (1 - beta))  # by how much the average has shrunk a noisy gradient's variance
 
 
-def _resumed_state(directory: Path, manifest: dict[str, Any], team: Team, files: _RankFiles) -> dict[str, Any]:
+def resumed_state(directory: Path, manifest: dict[str, Any], team: Ranks, files: RankFiles) -> dict[str, Any]:
     """Open a checkpoint's state so that any of Nexa's optimizers can go on from it. All ranks must call it.
 
     Each reads the headers of the files whose checksums it took, and later opens only those that hold its own shard.
@@ -144,4 +142,4 @@ def _resumed_state(directory: Path, manifest: dict[str, Any], team: Team, files:
     for places in team.gather({path: files.tensors(path) for path in own if path.suffix == ".safetensors"}):
         files.places |= places
     readers, saved = state_readers(directory, manifest, files), parse_config(manifest["config"]).nexa
-    return readers | ({"exp_avg_sq": _SecondMoments(readers, saved)} if saved.optimizer._uses_muon else {})
+    return readers | ({"exp_avg_sq": _SecondMoments(readers, saved)} if saved.optimizer.uses_muon else {})

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from nexa_ds.checkpoint.store import _mark_diverged, prune, step_directory, write_manifest
+from nexa_ds.checkpoint.store import mark_diverged, prune, step_directory, write_manifest
 from nexa_ds.checkpoint.tensors import write_tensors
-from nexa_ds.cluster.ranks import Team
+from nexa_ds.cluster.ranks import Ranks
 from nexa_ds.config.nexa_section import Checkpoint as Policy
 from nexa_ds.errors import NexaError
-from nexa_ds.optim.guard import _Health
+from nexa_ds.optim.guard import Health
 from nexa_ds.storage.files import file_digest, publish, sync
 from nexa_ds.tokenizer.tokenizer import Tokenizer
 
@@ -33,14 +33,14 @@ class Saver:
         self,
         run: Path,
         policy: Policy,
-        team: Team,
+        team: Ranks,
         tokenizer: Tokenizer,
         description: dict[str, Any],
         saved_step: int,
         on_saved: Callable[[int, float], None],
     ) -> None:
         self._run, self._policy, self._team, self._tokenizer = run, policy, team, tokenizer
-        self._description, self._on_saved = description, on_saved
+        self.description, self._on_saved = description, on_saved
         self._bytes = 12 * sum(map(math.prod, description["shapes"].values()))
         self._writer = ThreadPoolExecutor(1, "nexa-save")
         self._pending: Future[None] | None = None
@@ -133,12 +133,12 @@ class Saver:
         self._tokenizer.save(draft)
         for path in draft.glob("tokenizer*"):
             files[path.name] = {"bytes": path.stat().st_size, "xxh128": file_digest(path)}
-        write_manifest(draft, {"step": step, **self._description, "progress": progress, "files": files})
+        write_manifest(draft, {"step": step, **self.description, "progress": progress, "files": files})
         for log in self._run.glob("*.jsonl"):  # a resume must find every step that the checkpoint has
             sync(log)
         publish(draft, target)
-        if (health := _Health(*progress.get("health", ()))).has_diverged:
-            _mark_diverged(self._run, health.healthy_step)
+        if (health := Health(*progress.get("health", ()))).has_diverged:
+            mark_diverged(self._run, health.healthy_step)
         prune(self._run, self._policy)
 
 

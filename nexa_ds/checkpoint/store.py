@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.arguments import split_step
-from nexa_ds.checkpoint.retention import _indispensable, comparable_losses
-from nexa_ds.checkpoint.tensors import _RankFiles
+from nexa_ds.checkpoint.retention import comparable_losses, indispensable
+from nexa_ds.checkpoint.tensors import RankFiles
 from nexa_ds.config.nexa_section import Checkpoint as Policy
 from nexa_ds.errors import InputError
-from nexa_ds.storage.files import _mend, _read_checked, _write_checked, file_digest, write_text
-from nexa_ds.storage.locks import _Lease
+from nexa_ds.storage.files import file_digest, mend_publication, read_checked, write_checked, write_text
+from nexa_ds.storage.locks import Lease
 
 FORMAT_VERSION = 1
 _MARK = "diverged"
@@ -40,12 +40,12 @@ def checkpoints_of(run: Path) -> dict[int, Path]:
 
 def write_manifest(directory: Path, content: dict[str, Any]) -> None:
     """Write manifest.json, adding the format version and a checksum of its content."""
-    _write_checked(directory / "manifest.json", {"format_version": FORMAT_VERSION, **content})
+    write_checked(directory / "manifest.json", {"format_version": FORMAT_VERSION, **content})
 
 
 def read_manifest(directory: Path) -> dict[str, Any]:
     """Read and verify manifest.json. Raises `Damaged` if it is missing or corrupt."""
-    if not (manifest := _read_checked(directory / "manifest.json")):
+    if not (manifest := read_checked(directory / "manifest.json")):
         raise Damaged("manifest.json is missing or corrupt")
     if manifest["format_version"] > FORMAT_VERSION:
         raise InputError(f"{directory} has checkpoint format {manifest['format_version']}. Upgrade Nexa to read it.")
@@ -56,7 +56,7 @@ def read_manifest(directory: Path) -> dict[str, Any]:
 
 def is_export(path: Path) -> bool:
     """Whether `path` holds a model in Hugging Face format."""
-    _mend(path)
+    mend_publication(path)
     return (path / "config.json").is_file() and any(path.glob("model*.safetensors"))
 
 
@@ -69,7 +69,7 @@ def candidates(path: Path) -> list[Path]:
     return [path] if is_one else list(checkpoints_of(path).values())[::-1]
 
 
-def _newest_first(path: Path) -> Iterator[Path]:
+def newest_first(path: Path) -> Iterator[Path]:
     """As `candidates`, listed anew for each, since a run in progress prunes one as it saves the next."""
     tried: set[Path] = set()
     while directory := next((one for one in candidates(path) if one not in tried), None):
@@ -77,14 +77,14 @@ def _newest_first(path: Path) -> Iterator[Path]:
         yield directory
 
 
-def _newest_manifest(path: Path) -> dict[str, Any]:
-    for directory in _newest_first(path):
+def newest_manifest(path: Path) -> dict[str, Any]:
+    for directory in newest_first(path):
         with contextlib.suppress(Damaged):
             return read_manifest(directory)
     return {}
 
 
-def find_damage(directory: Path, part: int = 0, parts: int = 1, _files: _RankFiles | None = None) -> list[str]:
+def find_damage(directory: Path, part: int = 0, parts: int = 1, _files: RankFiles | None = None) -> list[str]:
     """List a checkpoint's missing or corrupt files. To share the work, each rank checks one `part` of `parts`."""
     try:
         manifest = read_manifest(directory)
@@ -105,7 +105,7 @@ def find_damage(directory: Path, part: int = 0, parts: int = 1, _files: _RankFil
     return problems
 
 
-def _has_diverged(directory: Path) -> bool:
+def has_diverged(directory: Path) -> bool:
     """Whether later steps showed these weights to be spoilt, or, in a run that kept no such record, its own did."""
     if (directory / _MARK).exists():
         return True
@@ -116,7 +116,7 @@ def _has_diverged(directory: Path) -> bool:
     return False
 
 
-def _mark_diverged(run: Path, healthy_step: int) -> None:
+def mark_diverged(run: Path, healthy_step: int) -> None:
     for step, directory in checkpoints_of(run).items():
         if step > healthy_step:
             write_text(
@@ -151,20 +151,20 @@ def prune(run: Path, policy: Policy) -> None:
     if not manifests:
         return
     val_losses = dict.fromkeys(manifests) | comparable_losses(manifests, manifests[max(manifests)])
-    for step in manifests.keys() - steps_to_keep(val_losses, policy) - _indispensable(manifests):
-        with contextlib.closing(_Lease(step_directory(run, step) / "manifest.json", is_shared=False)) as lease:
+    for step in manifests.keys() - steps_to_keep(val_losses, policy) - indispensable(manifests):
+        with contextlib.closing(Lease(step_directory(run, step) / "manifest.json", is_shared=False)) as lease:
             if not lease.is_refused:  # one that is being read goes at a later save
-                _delete(step_directory(run, step), lease)
+                delete_checkpoint(step_directory(run, step), lease)
 
 
-def _lease(directory: Path) -> _Lease:
+def lease_checkpoint(directory: Path) -> Lease:
     """Keep a checkpoint from being pruned. If that has begun, wait for it: the directory is then gone."""
-    while (lease := _Lease(directory / "manifest.json")).is_refused:
+    while (lease := Lease(directory / "manifest.json")).is_refused:
         time.sleep(0.01)
     return lease
 
 
-def _delete(directory: Path, lease: _Lease | None = None) -> None:
+def delete_checkpoint(directory: Path, lease: Lease | None = None) -> None:
     hidden = directory.with_name(f".{directory.name}.pruned")
     _remove(hidden)
     directory.rename(hidden)  # atomic, even if killed

@@ -25,31 +25,31 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from nexa_ds.errors import InputError
-from nexa_ds.storage.files import _Descriptor, _digest_of
-from nexa_ds.storage.locks import _Lease
+from nexa_ds.storage.files import Descriptor, digest_of
+from nexa_ds.storage.locks import Lease
 
 _SPARE_DESCRIPTORS = 160  # for sockets, logs and the corpus
 _MAX_HEADER_BYTES = 10**8  # as in the safetensors library
 _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 _READ_ELEMENTS = 2**21
-_EXPORT_SUMS = "checksums.json"
+EXPORT_SUMS = "checksums.json"
 _BUFFER_BYTES = 2**23
 
 
-class _RankFiles:
+class RankFiles:
     """It keeps as many files open as the process may. `places` holds each file's tensors, as (first byte, length)."""
 
     def __init__(self, places: dict[Path, dict[str, tuple[int, int]]] | None = None) -> None:
         self.places = places or {}
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        self._open: Any = lru_cache(max(8, most - _SPARE_DESCRIPTORS))(_Descriptor)
+        self._open: Any = lru_cache(max(8, most - _SPARE_DESCRIPTORS))(Descriptor)
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return _RankFiles, (self.places,)
+        return RankFiles, (self.places,)
 
     def digest(self, path: Path) -> str:
-        return _digest_of(self._open(path))
+        return digest_of(self._open(path))
 
     def tensors(self, path: Path) -> dict[str, tuple[int, int]]:
         """The library would map the file and open it again, and a rank's file is always flat fp32."""
@@ -109,10 +109,10 @@ class RangeReader:
     A checkpoint's pieces are read through `_files`. Any other file must stay as it was when the reader was made.
     """
 
-    _files: _RankFiles | None = None
-    _lease = _Lease()  # on its checkpoint, against pruning
+    _files: RankFiles | None = None
+    lease = Lease()  # on its checkpoint, against pruning
 
-    def __init__(self, pieces: Iterable[Piece], _files: _RankFiles | None = None) -> None:
+    def __init__(self, pieces: Iterable[Piece], _files: RankFiles | None = None) -> None:
         self._pieces, self._files = defaultdict(list), _files
         for piece in sorted(pieces):
             self._pieces[piece.name].append(piece)
@@ -149,15 +149,15 @@ class RangeReader:
             part.copy_(torch.from_numpy(values))
             offset += values.nbytes
 
-    def _close(self) -> None:
-        self._lease.close()
+    def close(self) -> None:
+        self.lease.close()
         if self._files:
             self._files.close()
 
 
 def _version(path: Path) -> tuple[int, bytes]:
     """It tells one export from the next, and is the same for a copy on another node."""
-    sums = path.with_name(_EXPORT_SUMS)
+    sums = path.with_name(EXPORT_SUMS)
     return path.stat().st_size, sums.read_bytes() if sums.exists() else b""
 
 

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.arguments import split_step
-from nexa_ds.checkpoint.lineage import _run_of, _saved_corpus
-from nexa_ds.checkpoint.store import _newest_manifest, candidates, is_export
-from nexa_ds.corpus.manifest import _read_manifest
+from nexa_ds.checkpoint.lineage import run_of, saved_corpus
+from nexa_ds.checkpoint.store import candidates, is_export, newest_manifest
+from nexa_ds.corpus.manifest import read_corpus_manifest
 from nexa_ds.corpus.sketches import ALL, ID_BITS, Hashes, limit_for
 from nexa_ds.corpus.store import Corpus, is_corpus
 from nexa_ds.corpus.trained import TRAINED, read_record, record_of, write_trained
 from nexa_ds.errors import InputError
-from nexa_ds.storage.files import _replacing, link_or_copy
+from nexa_ds.storage.files import link_or_copy, replacing
 
 FOLDER = "trained"
 _EXPORTED_HASHES = 2**20
@@ -29,7 +29,7 @@ def records_of(model: Path, manifest: dict[str, Any]) -> list[Path]:
     """The records of a checkpoint, which has a `manifest`, or of an export. Empty if nothing is known."""
     if not manifest:
         return list(model.glob(TRAINED))
-    run = _run_of(model)
+    run = run_of(model)
     if run.parent.name == "superseded":
         run = run.parent.parent
     return sorted((run / FOLDER).glob("*.grams")) or _from_corpora(run, manifest, set())
@@ -44,7 +44,7 @@ def remember(run: Path, records: Iterable[Path]) -> list[Path]:
             if not target.exists():
                 write_trained(target, read_record(record), ALL)
         elif not target.exists() or _could_be_linked(record, target):  # linking again mends a copy that is damaged
-            with _replacing(target) as draft:
+            with replacing(target) as draft:
                 draft.unlink(missing_ok=True)
                 link_or_copy(record, draft)
     return sorted(folder.glob("*.grams"))
@@ -73,7 +73,7 @@ def _name_of(record: Path) -> str:
         return record.name
     part = record if record.is_dir() else record.parent
     if is_corpus(part):
-        return f"{_read_manifest(part)['fingerprint'][:32]}.grams"
+        return f"{read_corpus_manifest(part)['fingerprint'][:32]}.grams"
     with open(record, "rb") as file:  # an export's, by its checksum
         file.seek(-min(8, record.stat().st_size), os.SEEK_END)
         return f"{file.read().hex()}.grams"
@@ -87,14 +87,14 @@ def _from_corpora(run: Path, manifest: dict[str, Any], seen: set[Path]) -> list[
     """For a run that kept no records: those of its corpora and its ancestors', as far as they are still there."""
     parts = [path for path in (run / "corpus").glob("*") if is_corpus(path) and path.suffix != ".partial"]
     with suppress(InputError):
-        corpus = Corpus(_saved_corpus(manifest["corpus"], run))
+        corpus = Corpus(saved_corpus(manifest["corpus"], run))
         if corpus.fingerprint == manifest["corpus"]["fingerprint"]:
             parts += corpus.paths
     records = [record for part in dict.fromkeys(map(Path.resolve, parts)) if (record := record_of(part))]
     origin = manifest.get("branch_from") or {}
     for given in {*manifest["init_from"][1:], *origin.get("sources", ())[1:]}:
         parent = split_step(Path(given))[0]
-        if parent not in seen and not is_export(parent) and (earlier := _newest_manifest(parent)):
-            home = _run_of(candidates(parent)[0])
+        if parent not in seen and not is_export(parent) and (earlier := newest_manifest(parent)):
+            home = run_of(candidates(parent)[0])
             records += sorted((home / FOLDER).glob("*.grams")) or _from_corpora(home, earlier, seen | {parent})
     return records

@@ -25,14 +25,14 @@ def command(
 
     Example: nexa chat models/papers --temperature 0.6
     """
-    from nexa_ds.terminal import _show, quiet_libraries, say
+    from nexa_ds.terminal import quiet_libraries, say, show_line
 
     quiet_libraries()
     from nexa_ds import Generator, Sampling
-    from nexa_ds.inference.generator import _Conversation
+    from nexa_ds.inference.generator import Conversation
 
     sampling, is_live = Sampling(max_new_tokens, temperature, top_k, top_p, seed), sys.stdin.isatty()
-    conversation = _Conversation(Generator(model, dtype), sampling, system, say)
+    conversation = Conversation(Generator(model, dtype), sampling, system, say)
     if is_live:
         say(_HELP)
     for line in filter(None, map(str.strip, _typed_lines() if is_live else _piped_lines())):
@@ -46,7 +46,7 @@ def command(
             continue
         try:
             for piece in conversation.reply(line):
-                _show(piece, end="")
+                show_line(piece, end="")
         except (InputError, KeyboardInterrupt) as error:
             if not is_live:
                 raise

@@ -19,7 +19,7 @@ def command(
 
     Example: nexa dashboard runs/mini runs/mini-annealed
     """
-    from nexa_ds.dashboard.charts import _Dashboard
+    from nexa_ds.dashboard.charts import Dashboard
     from nexa_ds.dashboard.server import make_server, page
     from nexa_ds.dashboard.status import has_been_opened
     from nexa_ds.storage.pages import write_page
@@ -33,7 +33,7 @@ def command(
         if html or folder.is_file() or any(folder.glob("*.json")):
             raise InputError(f"{folder} holds no run logs. Give the --out of `nexa pretrain`.")
     if html:
-        write_page(html.expanduser(), page(_Dashboard(runs, to_send=True).content()))
+        write_page(html.expanduser(), page(Dashboard(runs, to_send=True).content()))
         print(f"Wrote {html}")
         return
     with make_server(runs, host, port) as server, contextlib.suppress(KeyboardInterrupt):

@@ -37,21 +37,21 @@ def command(
 
     Example: nexa eval runs/mini distilbert/distilgpt2 --benchmark questions.jsonl
     """
-    from nexa_ds.telemetry.logs import _finite
+    from nexa_ds.telemetry.logs import finite_only
     from nexa_ds.terminal import quiet_libraries
 
     models = [Path(path).expanduser() for path in model]
     if file := next(filter(Path.is_file, models), None):
         raise InputError(f"{file} is a file, not a model's folder. Give --data and --benchmark once for each file.")
     quiet_libraries()
-    from nexa_ds.inference.evaluation import _evaluations
+    from nexa_ds.inference.evaluation import evaluate_models
 
     texts, files = ([str(Path(one).expanduser()) for one in given or ()] for given in (data, benchmark))
     results = []
-    for result in _evaluations(models, texts, dtype, seq_len, tokens_per_domain, split, files):
+    for result in evaluate_models(models, texts, dtype, seq_len, tokens_per_domain, split, files):
         results.append(result)
         if as_json:
-            print(json.dumps(_finite(result)), flush=True)
+            print(json.dumps(finite_only(result)), flush=True)
     if not as_json:
         _print_one(results[0]) if len(results) == 1 else _print_several(results)
 

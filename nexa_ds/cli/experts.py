@@ -26,19 +26,19 @@ def command(
     from nexa_ds.terminal import quiet_libraries, say
 
     quiet_libraries()
-    from nexa_ds.dashboard.expert_view import _print_routing, _routing_page
-    from nexa_ds.inference.expert_trace import _follow
+    from nexa_ds.dashboard.expert_view import print_routing, routing_page
+    from nexa_ds.inference.expert_trace import trace_routing
     from nexa_ds.storage.pages import check_page_path, write_page
 
     if html:
         check_page_path(html.expanduser())
-    routing = _follow(model.expanduser(), prompt, dtype)
+    routing = trace_routing(model.expanduser(), prompt, dtype)
     count = len(routing.traces[0].experts)
     if not all(-count <= one < count for one in layer or ()):
         raise InputError(f"{model} has the layers 0 to {count - 1}. Give --layer one of those.")
     layers = [one % count for one in layer or range(count)]
     if html:
-        write_page(html.expanduser(), _routing_page(routing, layers))
+        write_page(html.expanduser(), routing_page(routing, layers))
         say(f"Wrote {html}")
     if as_json:
         for trace in routing.traces:
@@ -46,4 +46,4 @@ def command(
             own = {"layers": layers, "experts": shown, "domains": routing.domains, "shares": routing.shares(shown)}
             print(json.dumps(asdict(trace) | own))
     elif not html:
-        _print_routing(routing, layers)
+        print_routing(routing, layers)

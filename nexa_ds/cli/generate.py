@@ -32,14 +32,14 @@ def command(
 
     Example: nexa generate models/mini --prompt "The Hamiltonian of" --temperature 0.7
     """
-    from nexa_ds.terminal import _show, quiet_libraries
-    from nexa_ds.tokenizer.tokenizer import _check_prompt
+    from nexa_ds.terminal import quiet_libraries, show_line
+    from nexa_ds.tokenizer.tokenizer import check_prompt
 
     if (prompt is None) == (prompts is None):
         raise InputError("Pass either --prompt TEXT or --prompts FILE.")
     texts = _read_prompts(prompts) if prompts else [prompt or ""]
     for text in texts:
-        _check_prompt(text)
+        check_prompt(text)
     quiet_libraries()
     from nexa_ds import Generator, Sampling
 
@@ -48,12 +48,12 @@ def command(
     if prompt is not None and not as_json:
         lead = "" if chat else prompt  # held back until the prompt has been accepted
         for piece in generator.stream(prompt, sampling, chat):
-            _show(lead + piece, end="")
+            show_line(lead + piece, end="")
             lead = ""
-        _show(lead)
+        show_line(lead)
         return
     for result in generator.generate(texts, sampling, chat):
-        _show(json.dumps(asdict(result)) if as_json else result.prompt + "\n" * chat + result.completion + "\n")
+        show_line(json.dumps(asdict(result)) if as_json else result.prompt + "\n" * chat + result.completion + "\n")
 
 
 def _read_prompts(path: Path) -> list[str]:

@@ -16,10 +16,10 @@ def command(
 
     Example: nexa inspect corpora/papers --samples 3
     """
-    from nexa_ds.ingest.inspection import _inspect, _print_inspection
+    from nexa_ds.ingest.inspection import inspect_corpus, print_inspection
 
-    report = _inspect(corpus, samples)
+    report = inspect_corpus(corpus, samples)
     if as_json:
         print(json.dumps(report))
     else:
-        _print_inspection(report, corpus)
+        print_inspection(report, corpus)

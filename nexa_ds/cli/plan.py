@@ -54,24 +54,24 @@ def command(
     """
     import psutil
 
-    from nexa_ds.arguments import _check_number
-    from nexa_ds.cluster.datasheets import _gpu_named
+    from nexa_ds.arguments import check_number
+    from nexa_ds.cluster.datasheets import gpu_named
     from nexa_ds.config import parse_config
     from nexa_ds.model.spec import model_sizes
-    from nexa_ds.planning.cost import _ASSUMED_MFU, _cost_report, _data_report, _measured
+    from nexa_ds.planning.cost import ASSUMED_MFU, cost_report, data_report, measure_run
     from nexa_ds.planning.layout import Cluster, assess, recommend
     from nexa_ds.planning.memory import vocabulary
-    from nexa_ds.run.init_source import _new_config, _Source, keys_to_fit
-    from nexa_ds.run.saved import _record_of
+    from nexa_ds.run.init_source import InitSource, keys_to_fit, new_config
+    from nexa_ds.run.saved import record_of
     from nexa_ds.terminal import quiet_libraries
 
     quiet_libraries()
-    _check_number("--gpu-memory", gpu_memory, 0.1)
+    check_number("--gpu-memory", gpu_memory, 0.1)
     if (from_run or cpu) and (gpu or mfu is not None):
         raise InputError("--gpu and --mfu assume a GPU's speed, so they cannot go with --cpu or --from-run.")
-    texts, card, source = all_data(data, more_data), _gpu_named(gpu or "H100"), init_from and init_from.expanduser()
+    texts, card, source = all_data(data, more_data), gpu_named(gpu or "H100"), init_from and init_from.expanduser()
     measured, settings = (
-        _measured(from_run) if from_run else None,
+        measure_run(from_run) if from_run else None,
         [*(overrides or ()), *[f"nexa.steps={steps}"] * bool(steps)],
     )
     open_keys: list[str]
@@ -79,13 +79,13 @@ def command(
         loaded = parse_config(measured.config.model_dump(), settings, f"{from_run}/config.json")
         open_keys = []
     else:
-        parent = _Source.at(source) if source else None
+        parent = InitSource.at(source) if source else None
         open_keys = keys_to_fit(config, settings, parent)
-        loaded = _new_config(config, settings, parent)
+        loaded = new_config(config, settings, parent)
     report: dict[str, Any] = {}
     if texts:
-        loaded, report = _data_report(loaded, config or "upcycle", texts, source, open_keys)
-        if from_run and len(_record_of(from_run).get("lineage", ())) > 1:
+        loaded, report = data_report(loaded, config or "upcycle", texts, source, open_keys)
+        if from_run and len(record_of(from_run).get("lineage", ())) > 1:
             report["warnings"].append(
                 f"These epochs take the present mixture from step 1, whatever {from_run} began with."
             )
@@ -100,8 +100,8 @@ def command(
     if as_is:
         loaded.check_ranks(ranks)
     plan, sizes = (assess if as_is else recommend)(loaded, cluster), model_sizes(loaded.nexa.model, vocabulary(loaded))
-    speed = measured or (None if cpu else (card, _ASSUMED_MFU if mfu is None else mfu))
-    report |= _cost_report(loaded, ranks, speed, len(report.get("epochs_by_domain", ())) or 1)
+    speed = measured or (None if cpu else (card, ASSUMED_MFU if mfu is None else mfu))
+    report |= cost_report(loaded, ranks, speed, len(report.get("epochs_by_domain", ())) or 1)
     if as_json:
         totals = {"parameters": sizes.total, "active_parameters": sizes.active, "fits": plan.fits, "flags": plan.flags}
         estimates = {"peak_bytes": plan.peak_bytes, "host_bytes": plan.memory.offloaded, "sent_bytes": plan.traffic}
@@ -133,12 +133,12 @@ def _print_cost(report: dict[str, Any], device: str) -> None:
 
 
 def _print_data(report: dict[str, Any]) -> None:
-    from nexa_ds.terminal import _printable, print_table
+    from nexa_ds.terminal import print_table, printable
 
     rows = [*report["epochs_by_domain"].items(), (f"all {report['corpus_tokens']:,} tokens", report["epochs"])]
     print_table(["Domain", "Epochs"], [(name, f"{epochs:,.2f}") for name, epochs in rows])
     for warning in report["warnings"]:
-        print(_printable(warning))
+        print(printable(warning))
     suggestion = report["suggestion"]
     print("At this mixture, the text is enough for: --config {config} --steps {steps}".format(**suggestion))
     if suggestion["open_model"]:

@@ -61,12 +61,12 @@ def command(
     restore_granted_devices()  # before any library starts CUDA, which reads the variable once
     from nexa_ds.cluster.supervisor import supervise
     from nexa_ds.run import pending
-    from nexa_ds.run.request import _request
+    from nexa_ds.run.request import checked_request
     from nexa_ds.terminal import quiet_libraries
 
     quiet_libraries()
     paths = all_data(data, more_data) or None
-    request = _request(
+    request = checked_request(
         config, paths, out, steps, overrides, stop_after, init_from, allow_changes, time_limit, branch_from, anneal
     )
     place = placement()
@@ -93,14 +93,14 @@ def command(
 
 
 def _gpus() -> int:
-    from nexa_ds.cluster.devices import _usable_gpus
+    from nexa_ds.cluster.devices import usable_gpus
 
-    return _usable_gpus()
+    return usable_gpus()
 
 
 def _run_rank(request: "Request", rank: int, stop: "StopRequest") -> NoReturn:
     """Train in this process, and end it with the job's exit status."""
-    from nexa_ds.cluster.process import _known_cause, _Process
+    from nexa_ds.cluster.process import Process, known_cause
     from nexa_ds.cluster.supervisor import leave
     from nexa_ds.run.pending import note_early_failure
     from nexa_ds.terminal import say
@@ -113,7 +113,7 @@ def _run_rank(request: "Request", rank: int, stop: "StopRequest") -> NoReturn:
     trainer = None
     try:
         arguments: dict[str, Any] = vars(request) | {"data": request.data or None}
-        trainer = Trainer(**arguments, _process=_Process(stop, fail))
+        trainer = Trainer(**arguments, _process=Process(stop, fail))
         trainer.train()
         leave(0)
     except NexaError as error:
@@ -124,6 +124,6 @@ def _run_rank(request: "Request", rank: int, stop: "StopRequest") -> NoReturn:
             note_early_failure(request.out, error)
         fail(error)
     except Exception as error:  # every rank must end, and a supervisor may restart it
-        cause = from_os_error(error) if isinstance(error, OSError) else _known_cause(error) or traceback.format_exc()
+        cause = from_os_error(error) if isinstance(error, OSError) else known_cause(error) or traceback.format_exc()
         say(f"nexa (rank {rank}): {cause}")
         leave(1, deliberate=False)

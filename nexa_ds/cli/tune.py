@@ -29,7 +29,7 @@ def command(
     """
     from nexa_ds.cluster.stopping import StopRequest
     from nexa_ds.config import load_config
-    from nexa_ds.config.loading import _recipe_version_in
+    from nexa_ds.config.loading import recipe_version_in
     from nexa_ds.corpus.store import Corpus
     from nexa_ds.ingest.locate import locate_corpus
     from nexa_ds.ingest.prepare import Options
@@ -37,7 +37,7 @@ def command(
     from nexa_ds.tuning import Search, scaled_settings, tune
 
     quiet_libraries()
-    version = _recipe_version_in(sorted(out.glob("trial-*/config.json")))  # a study keeps the recipe it began with
+    version = recipe_version_in(sorted(out.glob("trial-*/config.json")))  # a study keeps the recipe it began with
     loaded = load_config(config, overrides or (), recipe_version=version)
     if width and (width % 8 or width > loaded.nexa.model.hidden_size):
         raise InputError(

@@ -15,8 +15,8 @@ def command(
     Example: nexa verify runs/mini
     """
     from nexa_ds.terminal import quiet_libraries
-    from nexa_ds.verification import _verify
+    from nexa_ds.verification import verify_path
 
     quiet_libraries()
-    if not _verify(run.expanduser(), add_checksums):
+    if not verify_path(run.expanduser(), add_checksums):
         raise Exit(1)

@@ -38,13 +38,13 @@ _GIGABYTES |= {"A30": 24, "A10": 24, "L40S": 48, "L40": 48, "L4": 24, "V100": 16
 _GIGABYTES |= {"RTX A6000": 48, "RTX 5090": 32, "RTX 4090": 24, "RTX 3090": 24}
 
 
-class _Gpu(NamedTuple):
+class Gpu(NamedTuple):
     name: str
     flops: float
     gib: float
 
 
-def _datasheet_flops(gpu_name: str) -> float | None:
+def datasheet_flops(gpu_name: str) -> float | None:
     """The peak FLOP/s that MFU is measured against, or None for a GPU that is not listed."""
     name = _listed_name(gpu_name)
     return 1e12 * _TERAFLOPS[name] if name else None
@@ -57,7 +57,7 @@ def _listed_name(gpu_name: str) -> str | None:
     return next((name for name in _TERAFLOPS if words >= set(name.split())), None)
 
 
-def _gpu_named(typed: str) -> _Gpu:
+def gpu_named(typed: str) -> Gpu:
     """Look a GPU up by a name such as H100, A100-80GB or RTX4090. A size in the name is its memory."""
     spaced = re.sub(r"RTX(?=\w)", "RTX ", typed.upper().replace("_", " "))
     name, size = _listed_name(spaced), re.search(r"[\s-](\d{2,3}) ?(GI?B|G)?\b", spaced)
@@ -67,4 +67,4 @@ def _gpu_named(typed: str) -> _Gpu:
             "--stop-after 20, and pass --from-run RUN and --gpu-memory."
         )
     gib = _GIGABYTES.get(name) or _GIGABYTES[name.split()[0]]
-    return _Gpu(name, 1e12 * _TERAFLOPS[name], int(size[1]) if size else gib)
+    return Gpu(name, 1e12 * _TERAFLOPS[name], int(size[1]) if size else gib)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from nexa_ds.cluster.launcher import NO_DEVICE, _granted_devices
+from nexa_ds.cluster.launcher import NO_DEVICE, granted_devices
 from nexa_ds.errors import InputError, NexaError
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -23,7 +23,7 @@ _PCI_DEVICES = "/sys/bus/pci/devices/*"
 _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
-def _usable_gpus() -> int:
+def usable_gpus() -> int:
     """Count the GPUs that torch can use. Raises InputError if there are none but this process should have some."""
     if _wants_cpu():
         return 0
@@ -35,9 +35,9 @@ def _usable_gpus() -> int:
     return 0
 
 
-def _choose_device(local_rank: int) -> torch.device:
+def choose_device(local_rank: int) -> torch.device:
     """Select this rank's device. A GPU is tested with a kernel, since torch also counts GPUs it has no kernels for."""
-    count = _usable_gpus()
+    count = usable_gpus()
     if not count:
         return torch.device("cpu")
     device = torch.device("cuda", local_rank % count)
@@ -55,11 +55,11 @@ def _choose_device(local_rank: int) -> torch.device:
     return device
 
 
-def _unused_gpus_notice() -> str:
+def unused_gpus_notice() -> str:
     """Return a warning if GPUs will stay idle without that being an error, or else ""."""
     if _wants_cpu():
         return ""
-    if count := _usable_gpus():
+    if count := usable_gpus():
         listed = os.environ.get(_VISIBLE, "")
         too_many = listed.rstrip(",").count(",") >= count and "MIG" not in listed
         return f"{_VISIBLE} is {listed}, but PyTorch finds only {count} of those GPUs." if too_many else ""
@@ -76,7 +76,7 @@ def _wants_cpu() -> bool:
 def _grant() -> str:
     if os.environ.get("SLURM_GPUS_ON_NODE", "0") not in ("", "0") or any(map(os.environ.get, _SLURM_GRANTS)):
         return "SLURM grants GPUs"
-    return f"{_VISIBLE}={listed} grants GPUs" if (listed := _granted_devices()) else ""
+    return f"{_VISIBLE}={listed} grants GPUs" if (listed := granted_devices()) else ""
 
 
 def _own_devices() -> str:

@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nexa_ds.errors import from_os_error
-from nexa_ds.storage.scratch import _can_write_in, _temporary_cache_directory, cache_directory
+from nexa_ds.storage.scratch import cache_directory, can_write_in, temporary_cache_directory
 
 _LIBC = ctypes.CDLL(None) if hasattr(ctypes.CDLL(None), "gnu_get_libc_version") else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
@@ -39,14 +39,14 @@ def before_importing_torch() -> None:
 
     glibc reads its tunables only when a process starts, so on a CPU host the command re-executes itself.
     """
-    _set_library_defaults()
+    set_library_defaults()
     only_just_started = Path(sys.argv[0]).name in _OWN_SCRIPTS and "torch" not in sys.modules
     if only_just_started and "GLIBC_TUNABLES" not in os.environ and not Path("/proc/driver/nvidia").exists():
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"GLIBC_TUNABLES": TUNABLES})
 
 
-def _set_library_defaults() -> None:
-    _place_compile_caches()
+def set_library_defaults() -> None:
+    place_compile_caches()
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "2048")
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # Triton's own default is TF32
@@ -66,22 +66,22 @@ def keep_freed_pages() -> None:
         _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def _return_freed_pages() -> None:
+def return_freed_pages() -> None:
     """Undo `keep_freed_pages`. glibc cannot go back to adapting its thresholds, so these are where that would end."""
     if _LIBC:
         for option, value in ((_M_MMAP_MAX, 2**16), (_M_MMAP_THRESHOLD, 2**25), (_M_TRIM_THRESHOLD, 2**26)):
             _LIBC.mallopt(option, value)
 
 
-def _place_compile_caches() -> None:
+def place_compile_caches() -> None:
     """Point the compile caches at this node's folder, unless the user chose one that is writable.
 
     Call before importing torch or DeepSpeed.
     """
     name = _NODE_PREFIX + socket.gethostname()
     node = cache_directory() / name
-    if not (_can_write_in(node) and _has_flock(node)):
-        node = _temporary_cache_directory() / name
+    if not (can_write_in(node) and _has_flock(node)):
+        node = temporary_cache_directory() / name
     for variable, folder in _FOLDERS.items():
         if not _is_users_choice(os.environ.get(variable, "")):
             os.environ[variable] = str(node.absolute() / folder)
@@ -91,7 +91,7 @@ def _is_users_choice(folder: str) -> bool:
     """Whether `folder` is writable, and neither Inductor's self-exported default nor inherited from Nexa."""
     path = Path(folder)
     is_default = path.name.startswith("torchinductor_") and path.parent == Path(tempfile.gettempdir())
-    return bool(folder) and not is_default and not path.parent.name.startswith(_NODE_PREFIX) and _can_write_in(path)
+    return bool(folder) and not is_default and not path.parent.name.startswith(_NODE_PREFIX) and can_write_in(path)
 
 
 def _has_flock(folder: Path) -> bool:
@@ -105,7 +105,7 @@ def _has_flock(folder: Path) -> bool:
 
 
 @contextmanager
-def _library_call(remember: bool = False) -> Iterator[None]:
+def library_call(remember: bool = False) -> Iterator[None]:
     """Quieten the libraries, and raise Nexa's errors. With `remember`, Nexa's environment variables apply inside."""
     environment, disabled, excepthook = dict(os.environ), logging.root.manager.disable, sys.excepthook
     if remember:

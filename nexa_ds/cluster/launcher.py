@@ -36,10 +36,10 @@ def placement(environ: Mapping[str, str] = os.environ) -> Placement | None:
 
 def export_rendezvous(place: Placement) -> None:
     """Set the rendezvous variables that PyTorch and DeepSpeed read. DeepSpeed takes none from SLURM itself."""
-    if _is_on_one_machine(place):
+    if is_on_one_machine(place):
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # both accept any peer that reaches them
             os.environ.setdefault(variable, "lo")
-        if not _launcher_hosts_store():
+        if not launcher_hosts_store():
             os.environ["MASTER_ADDR"] = LOOPBACK
     elif "SLURM_STEP_NODELIST" in os.environ:
         os.environ.setdefault("MASTER_ADDR", _first_host(os.environ["SLURM_STEP_NODELIST"]))
@@ -48,7 +48,7 @@ def export_rendezvous(place: Placement) -> None:
     os.environ.update(RANK=str(place.rank), WORLD_SIZE=str(place.size), LOCAL_RANK=str(place.local_rank))
 
 
-def _is_on_one_machine(place: Placement) -> bool:
+def is_on_one_machine(place: Placement) -> bool:
     environ = os.environ
     if place.size == 1:
         return True
@@ -59,7 +59,7 @@ def _is_on_one_machine(place: Placement) -> bool:
     return environ.get("MASTER_ADDR") in (LOOPBACK, "localhost")
 
 
-def _launcher_hosts_store() -> bool:
+def launcher_hosts_store() -> bool:
     """Whether the launcher hosts the rendezvous store, as `torchrun` does. Otherwise rank 0 hosts it."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
@@ -99,7 +99,7 @@ def honour_grant(assigned: str, granted: str) -> str:
     return ",".join(allowed[int(slot)] for slot in wanted)
 
 
-def _granted_devices() -> str | None:
+def granted_devices() -> str | None:
     """CUDA_VISIBLE_DEVICES as the user or SLURM set it.
 
     `deepspeed`'s helper gives its ranks a value of its own, even on a machine without GPUs, and keeps the original.
@@ -111,5 +111,5 @@ def _granted_devices() -> str | None:
 def restore_granted_devices() -> None:
     """Confine CUDA_VISIBLE_DEVICES to what the user or SLURM set, after `deepspeed` has overwritten it."""
     variable = "CUDA_VISIBLE_DEVICES"
-    if "CROSS_RANK" in os.environ and variable in os.environ and (granted := _granted_devices()) is not None:
+    if "CROSS_RANK" in os.environ and variable in os.environ and (granted := granted_devices()) is not None:
         os.environ[variable] = granted if granted in NO_DEVICE else honour_grant(os.environ[variable], granted)

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 
 from nexa_ds.cluster.ranks import ATTEMPT
-from nexa_ds.cluster.threads import _deadline, _wait_for
+from nexa_ds.cluster.threads import deadline, wait_for
 from nexa_ds.errors import NexaError
 from nexa_ds.storage.files import write_json
 from nexa_ds.terminal import say
@@ -72,7 +72,7 @@ class Rescue:
                 self._store.set(self._note.name, "")
         self._carry_out(remedy, message)
 
-    def _listen(self, store: Any) -> None:
+    def listen(self, store: Any) -> None:
         """Watch `store` for another rank's OOM.
 
         That has a thread of its own: a stopped rank 0 never answers, and the watchdog must go on to report it. The
@@ -81,14 +81,14 @@ class Rescue:
         self._store = store
         self._asking.start()
 
-    def _poll(self) -> None:
+    def poll(self) -> None:
         """Read the note only once the store announces it, so that the ranks do not keep shared storage busy."""
         if self._is_announced:
             self.join_if_started()
 
-    def _close(self) -> None:
+    def close(self) -> None:
         self._closed.set()
-        _wait_for(self._asking)
+        wait_for(self._asking)
 
     def _keep_asking(self) -> None:
         while not self._is_announced and not self._closed.wait(_ASK_SECONDS):
@@ -117,7 +117,7 @@ class Rescue:
 
         seconds = self._patience_seconds
         try:
-            with _deadline(seconds, lambda: go_on_unsaved(f"did not finish in {seconds:g} s")):
+            with deadline(seconds, lambda: go_on_unsaved(f"did not finish in {seconds:g} s")):
                 self._save(message if remedy else "Out of memory: saving the last finished step.")
         except NexaError as error:
             self._fail(error)
@@ -137,7 +137,7 @@ class Rescue:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | changes)
 
 
-class _SaveAndRaise(Rescue):
+class SaveAndRaise(Rescue):
     """A rescue for a caller's process, which must be neither restarted nor ended."""
 
     def __init__(self, notes: Path, save: Callable[[str], None]) -> None:

@@ -10,13 +10,13 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from nexa_ds.cluster.devices import _unused_gpus_notice
+from nexa_ds.cluster.devices import unused_gpus_notice
 from nexa_ds.cluster.environment import (
-    _library_call,
-    _return_freed_pages,
-    _set_library_defaults,
     keep_freed_pages,
+    library_call,
     release_freed_pages,
+    return_freed_pages,
+    set_library_defaults,
 )
 from nexa_ds.cluster.launcher import Placement, placement, restore_granted_devices
 from nexa_ds.cluster.out_of_memory import RETURN_FREED_PAGES, is_out_of_memory
@@ -31,14 +31,14 @@ _MIN_RENDEZVOUS_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class _Process:
+class Process:
     """How a Trainer treats its process. `fail` ends the process from any thread, and is None in a caller's."""
 
     stop: StopRequest
     fail: Callable[[NexaError], NoReturn] | None
 
     @classmethod
-    def of_caller(cls) -> "_Process":
+    def of_caller(cls) -> "Process":
         return cls(StopRequest(take_signals=False), None)
 
     @property
@@ -51,28 +51,28 @@ class _Process:
         if self.is_ours:
             yield
             return
-        with _library_call(remember=True), self.stop._listening(), _torch_defaults():
+        with library_call(remember=True), self.stop.listening(), torch_defaults():
             try:
                 yield
             except (RuntimeError, MemoryError) as error:
-                if cause := _known_cause(error):
+                if cause := known_cause(error):
                     raise NexaError(f"Training stopped: {cause} The checkpoints are intact.") from error
                 raise
 
     def join(self, config: RunConfig, resources: ExitStack) -> World:
         """Choose a device and join the launcher's other ranks. In a caller's process `resources` undoes what it can."""
-        _set_library_defaults()
+        set_library_defaults()
         restore_granted_devices()  # before any library starts CUDA, which reads the variable once
-        place = _place()
+        place = place_on_cores()
         config.check_ranks(place.size)
         if not self.is_ours:
             resources.callback(_free_memory)
             resources.callback(torch.set_num_threads, torch.get_num_threads())
         world = join(place, max(_MIN_RENDEZVOUS_SECONDS, config.nexa.guard.hang_seconds), self.is_ours)
-        if place.rank == 0 and (notice := _unused_gpus_notice()):
+        if place.rank == 0 and (notice := unused_gpus_notice()):
             say(f"nexa: {notice}")
         if not self.is_ours:
-            resources.callback(world.team._close)
+            resources.callback(world.team.close)
             if place.size == 1 and world.device.type == "cuda" and torch.cuda.device_count() > 1:
                 say("nexa: A Trainer uses one GPU. To use them all, start the script with torchrun or deepspeed.")
         return world
@@ -82,12 +82,12 @@ class _Process:
         if device.type != "cpu" or RETURN_FREED_PAGES in os.environ:
             return False
         keep_freed_pages()
-        resources.callback(_return_freed_pages)
+        resources.callback(return_freed_pages)
         return True
 
 
 @contextmanager
-def _torch_defaults() -> Iterator[None]:
+def torch_defaults() -> Iterator[None]:
     """Suspend what changes results: a caller's `no_grad`, `inference_mode`, autocast, TF32, dtype and device."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -102,7 +102,7 @@ def _torch_defaults() -> Iterator[None]:
         yield
 
 
-def _known_cause(error: BaseException) -> str:
+def known_cause(error: BaseException) -> str:
     """Put a library's error into a sentence, if it is one that a healthy job can meet. Otherwise return ""."""
     if is_out_of_memory(error):
         return (
@@ -120,7 +120,7 @@ def _free_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def _place() -> Placement:
+def place_on_cores() -> Placement:
     """This process's place among the ranks, by the caller's process group or the launcher's variables."""
     place = placement() or Placement()
     return Placement(dist.get_rank(), dist.get_world_size(), place.local_rank) if dist.is_initialized() else place

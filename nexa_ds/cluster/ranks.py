@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from nexa_ds.cluster.devices import _choose_device
+from nexa_ds.cluster.devices import choose_device
 from nexa_ds.cluster.launcher import Placement, export_rendezvous
 from nexa_ds.cluster.precision import use_full_precision
-from nexa_ds.cluster.rendezvous import _bounded, _meet
+from nexa_ds.cluster.rendezvous import bounded, meet
 from nexa_ds.errors import InputError, NexaError, from_os_error
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ ATTEMPT = "NEXA_ATTEMPT"
 _NO_TIMEOUT = timedelta(days=7)  # preparing a corpus takes as long as it takes; the watchdog finds hangs
 
 
-class Team:
+class Ranks:
     """A Gloo process group of all ranks, for everything but gradients. One thread may use it at a time."""
 
     def __init__(self, name: str) -> None:
@@ -41,9 +41,9 @@ class Team:
         """A faster `gather`, for a list of one length on every rank."""
         rows = torch.zeros(self.size, len(numbers), dtype=torch.float64)
         rows[self.rank] = torch.tensor(numbers, dtype=torch.float64)
-        return self._sum(rows).tolist()
+        return self.sum(rows).tolist()
 
-    def _sum(self, values: torch.Tensor) -> torch.Tensor:
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
             dist.all_reduce(values, group=self._group)
         return values
@@ -59,17 +59,17 @@ class Team:
             except OSError as error:
                 outcome = from_os_error(error)
         if self.size > 1:
-            self._sum(torch.zeros(1))  # callers count on rank 0 waiting for the others too
+            self.sum(torch.zeros(1))  # callers count on rank 0 waiting for the others too
             dist.broadcast_object_list(sent := [outcome], 0, self._group)
             outcome = sent[0]
         if isinstance(outcome, NexaError):
             raise outcome
         return outcome
 
-    def _time_out_after(self, seconds: float) -> None:
+    def time_out_after(self, seconds: float) -> None:
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), self._group)
 
-    def _close(self) -> None:
+    def close(self) -> None:
         if self._group in dist.distributed_c10d._world.pg_map:  # the caller may have destroyed all groups
             dist.destroy_process_group(self._group)
 
@@ -78,7 +78,7 @@ class Team:
 class World:
     """This rank's device, and where every rank runs."""
 
-    team: Team
+    team: Ranks
     device: torch.device
     hosts: list[str]  # by rank
     pids: list[int]
@@ -104,7 +104,7 @@ def join(place: Placement, timeout_seconds: float, may_exit: bool = True) -> Wor
         os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes it for the device
     os.environ["DS_ACCELERATOR"] = device.type
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "its default interface")
-    with _bounded(
+    with bounded(
         timeout_seconds,
         f"Rank {place.rank} on {socket.gethostname()} could not connect to the others, with Gloo on {interface}",
         "Name an interface that joins all nodes in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME, and check the firewall.",
@@ -119,7 +119,7 @@ def join(place: Placement, timeout_seconds: float, may_exit: bool = True) -> Wor
                 timeout=timedelta(seconds=timeout_seconds),
                 device_id=device if on_gpu else None,
             )
-        team = Team("control")
+        team = Ranks("control")
         team.gather(None)
     gpu = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else None
     hosts, pids, gpus = map(list, zip(*team.gather((socket.gethostname(), os.getpid(), gpu)), strict=True))
@@ -136,12 +136,12 @@ def join(place: Placement, timeout_seconds: float, may_exit: bool = True) -> Wor
 
 def _device_and_store(place: Placement, timeout_seconds: float, may_exit: bool) -> tuple[torch.device, dist.Store]:
     if place.size == 1 or dist.is_initialized():
-        return _choose_device(place.local_rank), dist.HashStore()
+        return choose_device(place.local_rank), dist.HashStore()
     attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{os.environ.get(ATTEMPT)}"
     try:
-        device = _choose_device(place.local_rank)
+        device = choose_device(place.local_rank)
     except NexaError as error:
         with contextlib.suppress(NexaError):  # the others must hear of it, but this rank's own cause comes first
-            _meet(place, error, timeout_seconds, attempt, may_exit)
+            meet(place, error, timeout_seconds, attempt, may_exit)
         raise
-    return device, _meet(place, device.type, timeout_seconds, attempt, may_exit)
+    return device, meet(place, device.type, timeout_seconds, attempt, may_exit)

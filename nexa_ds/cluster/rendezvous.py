@@ -18,8 +18,8 @@ from typing import NamedTuple
 import psutil
 import torch.distributed as dist
 
-from nexa_ds.cluster.launcher import LOOPBACK, Placement, _is_on_one_machine, _launcher_hosts_store
-from nexa_ds.cluster.threads import _deadline
+from nexa_ds.cluster.launcher import LOOPBACK, Placement, is_on_one_machine, launcher_hosts_store
+from nexa_ds.cluster.threads import deadline
 from nexa_ds.errors import InputError, NexaError
 
 _GRACE_SECONDS = 5.0  # for torch's own time-out, whose error says more, to come first
@@ -34,13 +34,13 @@ class _Arrival(NamedTuple):
     master_address: str  # what MASTER_ADDR resolves to there
 
 
-def _meet(place: Placement, device: str | NexaError, seconds: float, attempt: str, may_exit: bool = True) -> dist.Store:
+def meet(place: Placement, device: str | NexaError, seconds: float, attempt: str, may_exit: bool = True) -> dist.Store:
     """Wait for all ranks at the store. `device` is this rank's device type, or an error that every rank then raises."""
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise InputError(f"WORLD_SIZE is {place.size}, but {missing[0]} is not set. Set it alike for every rank.")
     master, port, host = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), socket.gethostname()
     failure = f"Rank {place.rank} on {host} could not meet the others at {master}:{port}"
-    with _bounded(seconds, failure, _STORE_REMEDY, may_exit):
+    with bounded(seconds, failure, _STORE_REMEDY, may_exit):
         # An agent's store outlives a restart, and still holds the dead ranks' addresses.
         store = dist.PrefixStore(attempt, _open_store(place, master, port, seconds))
         own_address, master_address = _route(master, port)
@@ -48,7 +48,7 @@ def _meet(place: Placement, device: str | NexaError, seconds: float, attempt: st
         own = _Arrival(host, "", str(device), device.exit_status, master_address)
     else:
         own = _Arrival(host, device, "", 0, master_address)
-    with _bounded(seconds, failure, _STORE_REMEDY, may_exit):
+    with bounded(seconds, failure, _STORE_REMEDY, may_exit):
         arrivals = _exchange(store, place, own)
     _check_devices(arrivals)
     if interface := _interface(own_address, [arrival.master_address for arrival in arrivals]):
@@ -57,7 +57,7 @@ def _meet(place: Placement, device: str | NexaError, seconds: float, attempt: st
 
 
 @contextlib.contextmanager
-def _bounded(seconds: float, failure: str, remedy: str, may_exit: bool = True) -> Iterator[None]:
+def bounded(seconds: float, failure: str, remedy: str, may_exit: bool = True) -> Iterator[None]:
     """Add the remedy to a network error at start-up. If `may_exit`, also end a rank that ignores its time-out."""
 
     def give_up() -> None:
@@ -66,7 +66,7 @@ def _bounded(seconds: float, failure: str, remedy: str, may_exit: bool = True) -
         os._exit(1)
 
     try:
-        with _deadline(seconds + _GRACE_SECONDS, give_up) if may_exit else contextlib.nullcontext():
+        with deadline(seconds + _GRACE_SECONDS, give_up) if may_exit else contextlib.nullcontext():
             yield
     except (RuntimeError, OSError) as error:
         cause = " ".join(str(error).partition("Exception raised from")[0].split())
@@ -74,8 +74,8 @@ def _bounded(seconds: float, failure: str, remedy: str, may_exit: bool = True) -
 
 
 def _open_store(place: Placement, master: str, port: int, seconds: float) -> dist.Store:
-    hosts_it, listener = place.rank == 0 and not _launcher_hosts_store(), None
-    if hosts_it and _is_on_one_machine(place):  # torch's own socket would listen on every interface
+    hosts_it, listener = place.rank == 0 and not launcher_hosts_store(), None
+    if hosts_it and is_on_one_machine(place):  # torch's own socket would listen on every interface
         listener = socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN).detach()
     timeout = timedelta(seconds=seconds)
     return dist.TCPStore(master, port, place.size, hosts_it, timeout, wait_for_workers=False, master_listen_fd=listener)

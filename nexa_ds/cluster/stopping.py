@@ -51,36 +51,36 @@ class StopRequest:
         self._signalled = False
         self._launchers = launcher_processes()
         self._deadline = math.inf
-        self._started = job_started() if take_signals else time.time()
+        self.started = job_started() if take_signals else time.time()
         for number in handled_signals() if take_signals else ():
-            signal.signal(number, self._note_signal)
+            signal.signal(number, self.note_signal)
 
     @contextmanager
-    def _listening(self) -> Iterator[None]:
+    def listening(self) -> Iterator[None]:
         """Handle signals within this block, except those that the program handles or ignores itself."""
         found = {number: signal.getsignal(number) for number in SIGNALS}
         taken = [number for number in SIGNALS if found[number] in (signal.SIG_DFL, signal.default_int_handler)]
         if threading.current_thread() is not threading.main_thread():  # Python lets no other thread set a handler
             taken = []
         for number in taken:
-            signal.signal(number, self._note_signal)
+            signal.signal(number, self.note_signal)
         try:
             yield
         finally:
             for number in taken:
                 signal.signal(number, found[number])
 
-    def _note_signal(self, *_: object) -> None:
+    def note_signal(self, *_: object) -> None:
         self._signalled = True  # launchers send several signals in a row, so a second one must not mean "abort"
 
-    def _take_signal(self) -> bool:
+    def take_signal(self) -> bool:
         """Return whether a signal has come, and forget it."""
         signalled, self._signalled = self._signalled, False
         return signalled
 
     def set_time_limit(self, minutes: float, ask_slurm: bool) -> None:
         """Stop within `minutes` of the start (0 for no limit), and before SLURM ends the job."""
-        own = self._started + 60 * minutes if minutes else math.inf
+        own = self.started + 60 * minutes if minutes else math.inf
         self._deadline = min(own, _slurm_deadline() if ask_slurm else math.inf)
 
     def reason(self, seconds_needed: float = 0.0) -> Stop:

@@ -9,7 +9,7 @@ _PATIENCE_SECONDS = 5.0
 _LAST_RESORT_SECONDS = 60.0
 
 
-def _wait_for(thread: threading.Thread) -> None:
+def wait_for(thread: threading.Thread) -> None:
     """Join a daemon thread that was told to end. If it is inside PyTorch as Python exits, the process aborts.
 
     The wait has a limit, because the thread may be stuck on storage, a GPU or a stopped rank.
@@ -19,7 +19,7 @@ def _wait_for(thread: threading.Thread) -> None:
 
 
 @contextmanager
-def _deadline(seconds: float, give_up: Callable[[], object]) -> Iterator[None]:
+def deadline(seconds: float, give_up: Callable[[], object]) -> Iterator[None]:
     """Time-limit a block. On expiry another thread calls `give_up`, which must end or replace the process."""
     timer = threading.Timer(seconds, give_up)
     timer.daemon = True

@@ -14,7 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from nexa_ds.cluster.ranks import World
-from nexa_ds.cluster.threads import _wait_for
+from nexa_ds.cluster.threads import wait_for
 from nexa_ds.errors import NexaError
 
 _POLL_SECONDS = 0.5
@@ -56,7 +56,7 @@ class Watchdog:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Suspend hang detection, for work that may take any time."""
-        self._pause()
+        self.pause()
         try:
             yield
         finally:
@@ -64,9 +64,9 @@ class Watchdog:
 
     def close(self) -> None:
         self._closed.set()
-        _wait_for(self._thread)
+        wait_for(self._thread)
 
-    def _pause(self) -> None:
+    def pause(self) -> None:
         self._idle_seconds = -math.inf  # until the next tick
 
     def _watch(self) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-_MAX_BYTES, _MAX_DEPTH = 2**22, 32
+MAX_BYTES, MAX_DEPTH = 2**22, 32
 _MAX_JSON_VALUES, _MAX_YAML_VALUES, _MAX_SCALAR_CHARS = 200_000, 20_000, 2048
-_TOO_DEEP = f"it is nested over the limit of {_MAX_DEPTH} levels"
+_TOO_DEEP = f"it is nested over the limit of {MAX_DEPTH} levels"
 
 
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
@@ -26,14 +26,14 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:map", lambda loader, node: _unique(loader.construct_pairs(node, True)))
 
 
-def _parse_json(content: bytes) -> Any:
+def parse_json(content: bytes) -> Any:
     """Raises ValueError with the cause."""
-    _check_bytes(content, _MAX_BYTES)
+    _check_bytes(content, MAX_BYTES)
     try:
         level, count = [tree := json.loads(content, object_pairs_hook=_unique)], 0
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
-    for _ in range(_MAX_DEPTH + 1):
+    for _ in range(MAX_DEPTH + 1):
         nests = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
         if not (level := [inner for nest in nests for inner in nest]):
             return tree
@@ -42,9 +42,9 @@ def _parse_json(content: bytes) -> Any:
     raise ValueError(_TOO_DEEP)
 
 
-def _parse_yaml(content: bytes | str) -> Any:
+def parse_yaml(content: bytes | str) -> Any:
     """Raises ValueError with the cause. Aliases count as what they stand for."""
-    _check_bytes(content, _MAX_BYTES // 16)
+    _check_bytes(content, MAX_BYTES // 16)
     count = 0
     anchors: dict[Any, tuple[int, int]] = {}  # the values and levels that each stands for
     unfinished: list[list[Any]] = []  # of each open list or mapping: its anchor, the count before it, its levels
@@ -67,7 +67,7 @@ def _parse_yaml(content: bytes | str) -> Any:
                     raise ValueError(f"a value is over the limit of {_MAX_SCALAR_CHARS:,} characters")
             if unfinished:
                 unfinished[-1][2] = max(unfinished[-1][2], depth)
-            if len(unfinished) + depth > _MAX_DEPTH:
+            if len(unfinished) + depth > MAX_DEPTH:
                 raise ValueError(_TOO_DEEP)
             if count > _MAX_YAML_VALUES:
                 raise ValueError(f"with its aliases written out, it is over the limit of {_MAX_YAML_VALUES:,} values")

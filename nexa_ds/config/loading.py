@@ -10,7 +10,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from nexa_ds.config.deepspeed_sections import REFUSED
-from nexa_ds.config.limits import _MAX_BYTES, _MAX_DEPTH, _parse_json, _parse_yaml
+from nexa_ds.config.limits import MAX_BYTES, MAX_DEPTH, parse_json, parse_yaml
 from nexa_ds.config.run import RunConfig, flatten
 from nexa_ds.errors import InputError, did_you_mean
 
@@ -31,7 +31,7 @@ def load_config(
     """
     settings = _read(source, Path(), (), base or {}, recipe_version)
     config = parse_config(settings, overrides, source)
-    _check_same_version(settings, {"nexa": {"recipe_version": config.nexa.recipe_version}})
+    check_same_version(settings, {"nexa": {"recipe_version": config.nexa.recipe_version}})
     return config
 
 
@@ -70,7 +70,7 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _recipe_version_in(files: Iterable[Path]) -> int | None:
+def recipe_version_in(files: Iterable[Path]) -> int | None:
     """Read the recipe's version from the first sound one of these saved configs and manifests, if any."""
     for path in files:
         with suppress(
@@ -94,8 +94,8 @@ def _read(
     path = shipped.get(source) or folder / Path(source).expanduser()
     if not path.is_file():
         raise InputError(f"Config {source} is neither a file nor a built-in name. {did_you_mean(source, shipped)}")
-    if len(seen) > _MAX_DEPTH:
-        raise InputError(f"{seen[0]} extends over the limit of {_MAX_DEPTH} configs in a row. Merge some.")
+    if len(seen) > MAX_DEPTH:
+        raise InputError(f"{seen[0]} extends over the limit of {MAX_DEPTH} configs in a row. Merge some.")
     if path.resolve() in seen:
         raise InputError(f"{path} extends itself. Make `extends` name another config.")
     if skips_shipped and _is_shipped(path):
@@ -110,11 +110,11 @@ def _read(
         return merge(base, settings)
     inherited = _read(str(parent), path.parent, (*seen, path.resolve()), base, version, skips_shipped)
     if not skips_shipped:
-        _check_same_version(inherited, settings)
+        check_same_version(inherited, settings)
     return merge(inherited, settings)
 
 
-def _check_same_version(settings: dict[str, Any], changes: dict[str, Any]) -> None:
+def check_same_version(settings: dict[str, Any], changes: dict[str, Any]) -> None:
     with suppress(KeyError, TypeError, AttributeError):  # not set, or malformed, which the schema reports
         if changes["nexa"]["recipe_version"] != settings.get("nexa", {}).get("recipe_version", 1):
             raise InputError("nexa.recipe_version cannot be set. Name the version in the config, such as tiny-v1.")
@@ -128,9 +128,9 @@ def _is_shipped(path: Path) -> bool:
 
 def _parse_file(path: Path) -> dict[str, Any]:
     with open(path, "rb") as file:
-        content = file.read(_MAX_BYTES + 1)
+        content = file.read(MAX_BYTES + 1)
     try:
-        tree = _parse_json(content) if path.suffix == ".json" else _parse_yaml(content)
+        tree = parse_json(content) if path.suffix == ".json" else parse_yaml(content)
     except ValueError as error:
         raise InputError(f"{path} does not parse: {error}") from None
     if not isinstance(tree, dict):
@@ -148,7 +148,7 @@ def _parse_override(override: str) -> dict[str, Any]:
     if not equals:
         raise InputError(f"--set {override}: write KEY=VALUE, such as --set nexa.optimizer.lr=3e-4")
     try:
-        return _nest(key.strip(), _parse_yaml(text))
+        return _nest(key.strip(), parse_yaml(text))
     except ValueError as error:
         cause = str(error).partition("\n")[0]
         raise InputError(
@@ -159,8 +159,8 @@ def _parse_override(override: str) -> dict[str, Any]:
 def _nest(dotted: str, value: Any) -> dict[str, Any]:
     # Domain names may hold dots, as arXiv's do.
     depth = 3 if dotted.startswith(_BY_DOMAIN) else -1
-    if len(keys := dotted.split(".", depth)) > _MAX_DEPTH:
-        raise InputError(f"The key {dotted:.60} is nested over the limit of {_MAX_DEPTH} levels. Check its dots.")
+    if len(keys := dotted.split(".", depth)) > MAX_DEPTH:
+        raise InputError(f"The key {dotted:.60} is nested over the limit of {MAX_DEPTH} levels. Check its dots.")
     for key in reversed(keys):
         value = {key: value}
     return value

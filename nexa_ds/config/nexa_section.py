@@ -9,10 +9,10 @@ Count = Annotated[int, Field(gt=0, lt=2**63)]
 Whole = Annotated[int, Field(ge=0, lt=2**63)]
 Positive = Annotated[float, Field(gt=0, le=1e12)]
 Weight = Annotated[float, Field(ge=0, le=1e12)]
-_Threshold = Annotated[float, Field(ge=0, le=1e100)]  # only compared or divided, so it may be huge to switch it off
+Threshold = Annotated[float, Field(ge=0, le=1e100)]  # only compared or divided, so it may be huge to switch it off
 _Width = Annotated[int, Field(gt=0, le=2**20)]
 _Few = Annotated[int, Field(gt=0, le=4096)]
-_MAX_BATCH_TOKENS, _MAX_VOCABULARY = 2**30, 2**24
+_MAX_BATCH_TOKENS, MAX_VOCABULARY = 2**30, 2**24
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Auto = Literal["auto"]
@@ -25,7 +25,7 @@ def domain_name(label: str) -> str:
 
 
 _Mixture = Annotated[
-    dict[str, _Threshold],
+    dict[str, Threshold],
     AfterValidator(lambda mixture: {domain_name(name): weight for name, weight in mixture.items()}),
 ]
 
@@ -70,7 +70,7 @@ class Model(Section):
     num_experts_per_tok: Count = 2
     moe_intermediate_size: _Width = 128
     max_position_embeddings: Count = 512
-    vocab_size: Annotated[int, Field(gt=0, le=_MAX_VOCABULARY)] | None = None
+    vocab_size: Annotated[int, Field(gt=0, le=MAX_VOCABULARY)] | None = None
     rope_parameters: Rope = Rope()
     rms_norm_eps: Positive = 1e-6
     initializer_range: Positive = 0.02
@@ -80,7 +80,7 @@ class Model(Section):
     sliding_window: Count | None = None
 
     @property
-    def _longest_chunk(self) -> int:
+    def longest_chunk(self) -> int:
         """Training attends to a whole chunk, which is exact only within the sliding window."""
         return min(self.max_position_embeddings, self.sliding_window or self.max_position_embeddings)
 
@@ -122,7 +122,7 @@ class Phase(Section):
             raise ValueError("a phase needs either from_step or from_fraction")
         return self
 
-    def _first_step(self, steps: int) -> int:
+    def first_step(self, steps: int) -> int:
         return self.from_step or round((self.from_fraction or 0) * steps) + 1
 
 
@@ -132,7 +132,7 @@ class Data(Section):
     mixture: _Mixture = {}
     repeat: _Mixture = {}  # multiplies a domain's weight, in every phase
     phases: list[Phase] = []
-    vocab_size: Annotated[int, Field(ge=257, le=_MAX_VOCABULARY)] = 32_768
+    vocab_size: Annotated[int, Field(ge=257, le=MAX_VOCABULARY)] = 32_768
 
     @field_validator("phases")
     @classmethod
@@ -207,11 +207,11 @@ class Optimizer(Section):
     external: str = ""  # written by Trainer, when it is given an optimizer
 
     @property
-    def _label(self) -> str:
+    def label(self) -> str:
         return self.external.partition("(")[0] or self.name
 
     @property
-    def _uses_muon(self) -> bool:
+    def uses_muon(self) -> bool:
         return not self.external and (self.base if self.name == "azure_sky" else self.name) == "muon"
 
     @property
@@ -259,7 +259,7 @@ class Checkpoint(Section):
     """When to save, and which checkpoints to keep."""
 
     every: Whole = 1000
-    minutes: _Threshold = 30
+    minutes: Threshold = 30
     keep: Count = 3
     milestone_every: Whole = 0
     keep_best: bool = True
@@ -273,7 +273,7 @@ class Evaluation(Section):
     max_tokens: Count = 2**21  # over all domains
     benchmarks: list[str] = []
 
-    def _sample_tokens(self, domains: int) -> int:
+    def sample_tokens(self, domains: int) -> int:
         """The tokens to take of each domain."""
         return max(1, min(self.tokens_per_domain, self.max_tokens // max(1, domains)))
 
@@ -289,15 +289,15 @@ class Evaluation(Section):
 class Guard(Section):
     """When to skip a step, give up on a run, or call it hung."""
 
-    loss_spike: _Threshold = 1.5
-    grad_spike: _Threshold = 10
+    loss_spike: Threshold = 1.5
+    grad_spike: Threshold = 10
     grad_spike_after: Whole | Auto = 0
     max_skips: Count = 20
     max_rollbacks: Whole = 0
     hang_seconds: Annotated[float, Field(gt=0, le=1e9)] = 900
 
     @property
-    def _collective_timeout_seconds(self) -> float:
+    def collective_timeout_seconds(self) -> float:
         """Long enough for the watchdog, which names the hung rank, to come first."""
         return 2 * self.hang_seconds + 60
 
@@ -332,7 +332,7 @@ class Nexa(Section):
     sequence_parallel: Count = 1
     compile: bool | Auto = "auto"
     kernels: Kernels = Kernels()
-    time_limit_minutes: _Threshold = 0
+    time_limit_minutes: Threshold = 0
     profile_steps: list[Count] = []
 
     @field_validator("activation_checkpointing", mode="before")
@@ -348,7 +348,7 @@ class Nexa(Section):
                 f"batch.seq_len ({self.batch.seq_len}) exceeds the model's context; "
                 f"raise nexa.model.max_position_embeddings ({model.max_position_embeddings}) to match"
             )
-        if self.batch.seq_len > model._longest_chunk:
+        if self.batch.seq_len > model.longest_chunk:
             raise ValueError(
                 f"batch.seq_len ({self.batch.seq_len}) exceeds the model's sliding_window; "
                 f"set nexa.batch.seq_len to {model.sliding_window} or less"

@@ -8,7 +8,7 @@ from typing import Any, Self
 from pydantic import ValidationError, model_validator
 
 from nexa_ds.config.deepspeed_sections import DERIVED, Bf16, DataTypes, ExpertParallel, FileMonitor, Fp16, Wandb, Zero
-from nexa_ds.config.nexa_section import Nexa, Section, _Threshold
+from nexa_ds.config.nexa_section import Nexa, Section, Threshold
 from nexa_ds.errors import InputError
 
 # What a run learns depends on these keys alone. All others may change between resumes.
@@ -39,7 +39,7 @@ class RunConfig(Section):
     bf16: Bf16 = Bf16()
     fp16: Fp16 = Fp16()
     data_types: DataTypes = DataTypes()
-    gradient_clipping: _Threshold = 1.0
+    gradient_clipping: Threshold = 1.0
     tensorboard: FileMonitor = FileMonitor()
     csv_monitor: FileMonitor = FileMonitor()
     wandb: Wandb = Wandb()

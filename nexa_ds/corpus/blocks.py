@@ -14,35 +14,35 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from nexa_ds.errors import InputError, NexaError
-from nexa_ds.storage.files import _Descriptor
+from nexa_ds.storage.files import Descriptor
 
-_BLOCK_BYTES = 4096
+BLOCK_BYTES = 4096
 _OPEN_FILES = 32
 _SMALL_FILE_BYTES, _KEPT_BYTES = 2**21, 2**27  # a small file is read once and kept, until this much is held
 
 
-class _DamagedCorpus(InputError):
+class DamagedCorpus(InputError):
     """A corpus's file is missing, or does not hold what it did."""
 
     @classmethod
-    def at(cls, path: Path | str, problem: str) -> "_DamagedCorpus":
+    def at(cls, path: Path | str, problem: str) -> "DamagedCorpus":
         return cls(
             f"{path} {problem}, so the corpus is damaged or has been replaced. Restore it from a copy, or prepare it "
             "again from the same files. `nexa verify CORPUS` checks all of it."
         )
 
 
-class _Budget:
+class Budget:
     """The open files and the memory that the arrays of one corpus share. A copy in another process starts afresh."""
 
     def __init__(self) -> None:
-        self.open, self.spare_bytes = lru_cache(_OPEN_FILES)(_Descriptor), _KEPT_BYTES
+        self.open, self.spare_bytes = lru_cache(_OPEN_FILES)(Descriptor), _KEPT_BYTES
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Budget, ()
+        return Budget, ()
 
 
-class _StoredArray:
+class StoredArray:
     """A file of `length` numbers, with the few methods of an array that the dataloader needs. Thread-safe.
 
     `check` is given the numbers of the blocks that were read, their bytes and the file, and raises if they are wrong.
@@ -53,11 +53,11 @@ class _StoredArray:
         path: Path,
         dtype: str,
         length: int,
-        budget: _Budget,
-        check: Callable[[np.ndarray, memoryview, _Descriptor], None] | None = None,
+        budget: Budget,
+        check: Callable[[np.ndarray, memoryview, Descriptor], None] | None = None,
     ) -> None:
         self.path, self.dtype, self._length, self._budget, self._check = path, np.dtype(dtype), length, budget, check
-        self._bytes, self._width = length * self.dtype.itemsize, _BLOCK_BYTES // self.dtype.itemsize
+        self._bytes, self._width = length * self.dtype.itemsize, BLOCK_BYTES // self.dtype.itemsize
         self.blocks = -(-length // self._width)
         self._whole: np.ndarray | None = None
         self._lasts: np.ndarray | None = None  # each block's last value, or 0 until it has been read
@@ -80,7 +80,7 @@ class _StoredArray:
             return starts, whole
         firsts, within = np.divmod(starts, self._width)
         counts = (within + lengths - 1) // self._width + 1
-        blocks = np.sort(_ranges(firsts, counts) if counts.max(initial=1) > 1 else firsts)
+        blocks = np.sort(concatenated_ranges(firsts, counts) if counts.max(initial=1) > 1 else firsts)
         blocks = blocks[np.diff(blocks, prepend=-1) > 0]
         return blocks.searchsorted(firsts) * self._width + within, self.read(blocks)
 
@@ -110,9 +110,9 @@ class _StoredArray:
             return np.zeros(0, self.dtype)
         values = np.empty(len(blocks) * self._width, self.dtype)
         data, starts = values.data.cast("B"), np.flatnonzero(np.diff(blocks, prepend=-2) > 1)
-        size = len(data) - max(0, (int(blocks[-1]) + 1) * _BLOCK_BYTES - self._bytes)
+        size = len(data) - max(0, (int(blocks[-1]) + 1) * BLOCK_BYTES - self._bytes)
         values[size // self.dtype.itemsize :] = 0
-        edges, offsets = [*(starts * _BLOCK_BYTES).tolist(), size], (blocks[starts] * _BLOCK_BYTES).tolist()
+        edges, offsets = [*(starts * BLOCK_BYTES).tolist(), size], (blocks[starts] * BLOCK_BYTES).tolist()
         try:
             file = self._budget.open(self.path)
             for start, stop, offset in zip(edges, edges[1:], offsets, strict=False):
@@ -120,7 +120,7 @@ class _StoredArray:
             if self._check:
                 self._check(blocks, data[:size], file)
         except (FileNotFoundError, EOFError):
-            raise _DamagedCorpus.at(self.path, "is missing or has the wrong size") from None
+            raise DamagedCorpus.at(self.path, "is missing or has the wrong size") from None
         except OSError as error:
             raise NexaError(f"{self.path} cannot be read: {error.strerror}. Check the storage.") from None
         return values
@@ -132,18 +132,18 @@ class _StoredArray:
         return self._whole
 
 
-def _block_sums(data: memoryview, seed: int) -> np.ndarray:
-    sums = [xxh3_64_intdigest(data[start : start + _BLOCK_BYTES], seed) for start in range(0, len(data), _BLOCK_BYTES)]
+def block_sums(data: memoryview, seed: int) -> np.ndarray:
+    sums = [xxh3_64_intdigest(data[start : start + BLOCK_BYTES], seed) for start in range(0, len(data), BLOCK_BYTES)]
     return np.array(sums, "<u8")
 
 
-def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def concatenated_ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """`np.arange(start, start + length)` for each pair, end to end."""
     values = (starts + lengths - lengths.cumsum()).repeat(lengths)
     values += np.arange(len(values))
     return values
 
 
-def _stamp(file: Path | int) -> tuple[int, int]:
+def file_stamp(file: Path | int) -> tuple[int, int]:
     found = os.stat(file)
     return found.st_size, found.st_mtime_ns

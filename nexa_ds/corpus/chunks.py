@@ -72,7 +72,7 @@ def chunks_starting_in(marks: Any, document: range, window: range, seq_len: int)
     return chunks
 
 
-def _chunks_of(
+def chunks_of(
     domain: int,
     tokens: Any,
     marks: Any,

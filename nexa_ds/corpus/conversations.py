@@ -11,18 +11,18 @@ from nexa_ds.errors import InputError
 from nexa_ds.tokenizer.encoding import UNTRAINED
 
 
-def _check_conversations(domains: Sequence[str], split: Split, used: Sequence[str], batch: Batch) -> list[str]:
+def check_conversations(domains: Sequence[str], split: Split, used: Sequence[str], batch: Batch) -> list[str]:
     """Return a notice for each domain with conversations that are cut. Raise if that leaves nothing to train on."""
     notices = []
-    for name, shards in zip(domains, split._shards, strict=True):
-        if name not in used or not (own := [shard for shard in shards if shard._has_conversations]):
+    for name, shards in zip(domains, split.by_domain, strict=True):
+        if name not in used or not (own := [shard for shard in shards if shard.has_conversations]):
             continue
-        is_released = not all(shard._keeps_prompts for shard in own)
+        is_released = not all(shard.keeps_prompts for shard in own)
         if batch.seq_len_warmup and not is_released:
             raise InputError(
                 f"nexa.batch.seq_len_warmup would cut the responses of {name} from their prompts. Unset it."
             )
-        total, long, lost, longest = np.array([_count(shard, split.seq_len) for shard in own]).T
+        total, long, lost, longest = np.array([count_long_conversations(shard, split.seq_len) for shard in own]).T
         if not long.any():
             continue
         problem = (
@@ -47,23 +47,23 @@ def longest_conversation(corpus: Corpus, domains: Collection[str]) -> int:
     """The tokens of the longest conversation in these domains, in either split, or 0."""
     longest = 0
     for split in ("train", "validation"):
-        for name, shards in zip(corpus.domains, corpus._shards[split], strict=True):
-            for shard in (shard for shard in shards if name in domains and shard._has_conversations):
-                for starts, ends in shard._bounds():
-                    is_conversation = shard._stored[1].take(starts) >= UNTRAINED
+        for name, shards in zip(corpus.domains, corpus.shards[split], strict=True):
+            for shard in (shard for shard in shards if name in domains and shard.has_conversations):
+                for starts, ends in shard.bounds():
+                    is_conversation = shard.arrays[1].take(starts) >= UNTRAINED
                     longest = max(longest, int((ends - starts)[is_conversation].max(initial=0)))
     return longest
 
 
-def _count(shard: Shard, seq_len: int) -> tuple[int, ...]:
+def count_long_conversations(shard: Shard, seq_len: int) -> tuple[int, ...]:
     """Documents, conversations that are too long, those without a reply in their first chunk, and the longest."""
-    if seq_len not in shard._long_conversations:
-        marks, long, lost, longest = shard._stored[1], 0, 0, 0
-        for bounds in shard._bounds():
+    if seq_len not in shard.long_conversations:
+        marks, long, lost, longest = shard.arrays[1], 0, 0, 0
+        for bounds in shard.bounds():
             for start, end in np.stack(bounds, 1)[bounds[1] - bounds[0] > seq_len].tolist():
                 if marks[start] >= UNTRAINED:
                     (first,) = chunks_starting_in(marks, range(start, end), range(start, start + 1), seq_len)
                     lost += bool(marks[start : first.stop + 1].min() >= UNTRAINED)
                     long, longest = long + 1, max(longest, end - start)
-        shard._long_conversations[seq_len] = len(shard._stored[2]), long, lost, longest
-    return shard._long_conversations[seq_len]
+        shard.long_conversations[seq_len] = len(shard.arrays[2]), long, lost, longest
+    return shard.long_conversations[seq_len]

@@ -11,20 +11,20 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from xxhash import xxh3_64_intdigest
 
-from nexa_ds.corpus.blocks import _DamagedCorpus
+from nexa_ds.corpus.blocks import DamagedCorpus
 from nexa_ds.errors import InputError
-from nexa_ds.tokenizer.chat import _FIRST_TEMPLATE, CHAT_TEMPLATE
+from nexa_ds.tokenizer.chat import CHAT_TEMPLATE, FIRST_TEMPLATE
 from nexa_ds.tokenizer.tokenizer import Tokenizer, load_tokenizer
 
 FORMAT_VERSION = 1
-_MAX_PARTS = 100_000
-_CHECKSUMS = "checksums.bin"
-_HEADER = struct.Struct("<8s3Q")  # a mark, and the checksums of the manifest and the tokenizer's two files
-_MARK = b"nexasum1"
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+MAX_PARTS = 100_000
+CHECKSUMS = "checksums.bin"
+CHECKSUM_HEADER = struct.Struct("<8s3Q")  # a mark, and the checksums of the manifest and the tokenizer's two files
+CHECKSUM_MARK = b"nexasum1"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _Size = Annotated[int, Field(ge=0, lt=2**60)]
 _PROBE = " The  DNA of E. coli has 4,641,652 bp;\n\n1. it's\t x² ≤ 10⁻³ Å, CAFE\u0301 ﬁt 酶  42 \\frac{a}{b}!\r\n"
-_RECORD = "encoding_fingerprint"
+ENCODING_KEY = "encoding_fingerprint"
 
 
 class _Fields(BaseModel):
@@ -56,60 +56,60 @@ class _Manifest(_Fields):
     vocab_size: _Size
     dtype: Literal["<u2", "<u4"]
     part: _Size
-    parts: Annotated[int, Field(gt=0, le=_MAX_PARTS)]
+    parts: Annotated[int, Field(gt=0, le=MAX_PARTS)]
     domains: dict[str, _DomainEntry]
     test: dict[str, _ShardEntry] = {}
     dropped: dict[str, dict[str, _Size]]
 
 
-def _read_manifest(path: Path) -> dict[str, Any]:
+def read_corpus_manifest(path: Path) -> dict[str, Any]:
     """Read and check a manifest. Its `checksums` says whether the corpus has any."""
     file, header = path / "manifest.json", _header_of(path)
     try:
         manifest = json.loads(file.read_bytes())
-        if header and header[:2] != (_MARK, _manifest_sum(manifest)):
+        if header and header[:2] != (CHECKSUM_MARK, manifest_sum(manifest)):
             if header != _header_of(path):  # replaced just now
-                return _read_manifest(path)
-            raise _DamagedCorpus.at(file, f"does not match {_CHECKSUMS}")
+                return read_corpus_manifest(path)
+            raise DamagedCorpus.at(file, f"does not match {CHECKSUMS}")
         if manifest["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path} has corpus format {manifest['format_version']}. Upgrade Nexa to read it.")
         _Manifest.model_validate(manifest)
     except ValidationError as error:
         place, value = ".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["input"]
         cause = "names a file outside the corpus" if place.endswith(".shard") else "is missing or wrong"
-        raise _DamagedCorpus.at(file, f"is not a corpus manifest: {place} {cause} ({value!r:.60})") from None
+        raise DamagedCorpus.at(file, f"is not a corpus manifest: {place} {cause} ({value!r:.60})") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise _DamagedCorpus.at(file, f"is not a corpus manifest ({error!r:.200})") from None
+        raise DamagedCorpus.at(file, f"is not a corpus manifest ({error!r:.200})") from None
     if manifest.get("checksums") and not header:
-        raise _DamagedCorpus.at(path / _CHECKSUMS, "is missing")
+        raise DamagedCorpus.at(path / CHECKSUMS, "is missing")
     return manifest | {"checksums": bool(header)}
 
 
 def _header_of(path: Path) -> tuple[Any, ...]:
     try:
-        with open(path / _CHECKSUMS, "rb") as file:
-            return _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
+        with open(path / CHECKSUMS, "rb") as file:
+            return CHECKSUM_HEADER.unpack(file.read(CHECKSUM_HEADER.size).ljust(CHECKSUM_HEADER.size, b"\0"))
     except FileNotFoundError:
         return ()
 
 
-def _manifest_sum(manifest: Any) -> int:
+def manifest_sum(manifest: Any) -> int:
     return xxh3_64_intdigest(json.dumps(manifest, sort_keys=True).encode())
 
 
-def _tokenizer_sums(path: Path) -> list[int]:
+def tokenizer_sums(path: Path) -> list[int]:
     return [
-        xxh3_64_intdigest(file.read_bytes() if file.is_file() else b"") for file in map(path.joinpath, _TOKENIZER_FILES)
+        xxh3_64_intdigest(file.read_bytes() if file.is_file() else b"") for file in map(path.joinpath, TOKENIZER_FILES)
     ]
 
 
-def _check_tokenizer_files(path: Path) -> None:
-    for name, found, recorded in zip(_TOKENIZER_FILES, _tokenizer_sums(path), _header_of(path)[2:], strict=False):
+def check_tokenizer_files(path: Path) -> None:
+    for name, found, recorded in zip(TOKENIZER_FILES, tokenizer_sums(path), _header_of(path)[2:], strict=False):
         if found != recorded:
-            raise _DamagedCorpus.at(path / name, f"does not match {_CHECKSUMS}")
+            raise DamagedCorpus.at(path / name, f"does not match {CHECKSUMS}")
 
 
-def _check_parts(parts: Sequence[tuple[Path, dict[str, Any]]]) -> None:
+def check_parts(parts: Sequence[tuple[Path, dict[str, Any]]]) -> None:
     """Parts belong together by their `job`. Where that is not recorded, each number must come equally often."""
     corpora: dict[tuple[str, int], list[tuple[Path, int]]] = {}
     for path, manifest in parts:
@@ -131,40 +131,41 @@ def _check_parts(parts: Sequence[tuple[Path, dict[str, Any]]]) -> None:
 def _encoding_of(tokenizer: Tokenizer) -> dict[str, Any]:
     """What decides a document's ids besides the vocabulary, which is all that `Tokenizer.fingerprint` covers."""
     return {
-        "start token": tokenizer._start_ids,
-        "chat template": tokenizer._chat.text,
+        "start token": tokenizer.start_ids,
+        "chat template": tokenizer.chat_template.text,
         "way of splitting text": tokenizer.encode(_PROBE),
     }
 
 
-def _encoding_fingerprint(tokenizer: Tokenizer) -> str:
+def encoding_fingerprint(tokenizer: Tokenizer) -> str:
     return hashlib.sha256(json.dumps(_encoding_of(tokenizer)).encode()).hexdigest()
 
 
-def _difference(part: Path, manifest: dict[str, Any], tokenizer: Tokenizer, is_new_model: bool = False) -> str:
+def encoding_difference(part: Path, manifest: dict[str, Any], tokenizer: Tokenizer, is_new_model: bool = False) -> str:
     """Name what a corpus has another of than `tokenizer`, or return "".
 
     A corpus without the record spelled all special tokens out. Only a model that has not trained on one minds that.
     """
     if manifest["tokenizer_fingerprint"] != tokenizer.fingerprint:
         return "tokenizer"
-    if manifest.get(_RECORD) == _encoding_fingerprint(tokenizer):
+    if manifest.get(ENCODING_KEY) == encoding_fingerprint(tokenizer):
         return ""
     own, wanted = _encoding_of(load_tokenizer(part)), _encoding_of(tokenizer)
     if not manifest.get("dialogues"):  # Nexa's two templates agree on a single exchange
         for encoding in (own, wanted):
-            encoding["chat template"] = encoding["chat template"].replace(_FIRST_TEMPLATE, CHAT_TEMPLATE)
+            encoding["chat template"] = encoding["chat template"].replace(FIRST_TEMPLATE, CHAT_TEMPLATE)
     if different := [key for key in wanted if own[key] != wanted[key]]:
         return " and ".join(different)
-    return "encoding of added tokens" * bool(is_new_model and _RECORD not in manifest and tokenizer._content_tokens)
+    return "encoding of added tokens" * bool(is_new_model and ENCODING_KEY not in manifest and tokenizer.content_tokens)
 
 
-def _check_alike(parts: Sequence[tuple[Path, dict[str, Any]]]) -> None:
+def check_alike(parts: Sequence[tuple[Path, dict[str, Any]]]) -> None:
     """Raise unless corpora with one vocabulary were also encoded alike. Those with equal records are not opened."""
     kinds = {
-        (manifest.get(_RECORD), bool(manifest.get("dialogues"))): (path, manifest) for path, manifest in parts[::-1]
+        (manifest.get(ENCODING_KEY), bool(manifest.get("dialogues"))): (path, manifest)
+        for path, manifest in parts[::-1]
     }
     (first, _), *others = sorted(kinds.values(), key=lambda part: not part[1].get("dialogues"))
     for path, manifest in others:
-        if difference := _difference(path, manifest, load_tokenizer(first)):
+        if difference := encoding_difference(path, manifest, load_tokenizer(first)):
             raise InputError(f"{path} has another {difference} than {first}. Prepare it again with --tokenizer {first}")

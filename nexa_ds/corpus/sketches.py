@@ -17,7 +17,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from nexa_ds.tokenizer.encoding import Document
-from nexa_ds.tokenizer.tokenizer import _pieces
+from nexa_ds.tokenizer.tokenizer import text_pieces
 
 GRAM_WORDS = 13
 ALL = 2**64 - 1
@@ -158,7 +158,7 @@ def _winnowed(texts: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 def word_hashes(text: str) -> np.ndarray:
     """A word is a run of letters and digits, or one Chinese or Japanese character. Apostrophes do not part it."""
-    return np.concatenate([word_hashes_of([piece])[0] for piece in _pieces(text)])
+    return np.concatenate([word_hashes_of([piece])[0] for piece in text_pieces(text)])
 
 
 def word_hashes_of(texts: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:

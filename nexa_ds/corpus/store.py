@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from nexa_ds.corpus.blocks import _Budget, _DamagedCorpus, _ranges, _StoredArray
-from nexa_ds.corpus.checksums import _files_of, _Part
-from nexa_ds.corpus.chunks import Chunk, _chunks_of
-from nexa_ds.corpus.manifest import _CHECKSUMS, _check_alike, _check_parts, _check_tokenizer_files, _read_manifest
+from nexa_ds.corpus.blocks import Budget, DamagedCorpus, StoredArray, concatenated_ranges
+from nexa_ds.corpus.checksums import ChecksumPart, files_of
+from nexa_ds.corpus.chunks import Chunk, chunks_of
+from nexa_ds.corpus.manifest import CHECKSUMS, check_alike, check_parts, check_tokenizer_files, read_corpus_manifest
 from nexa_ds.errors import InputError
-from nexa_ds.storage.files import _mend
+from nexa_ds.storage.files import mend_publication
 from nexa_ds.tokenizer.encoding import UNTRAINED
 from nexa_ds.tokenizer.tokenizer import Tokenizer, load_tokenizer
 
@@ -35,79 +35,79 @@ def is_corpus(path: Path) -> bool:
 
 def corpus_parts(path: Path) -> list[Path]:
     """List the prepared corpus at `path`, or the parts within it. Empty for raw input."""
-    _mend(path)
+    mend_publication(path)
     if is_corpus(path):
         return [path]
     for replaced in path.glob(".part-*.replaced"):
-        _mend(path / replaced.stem[1:])
+        mend_publication(path / replaced.stem[1:])
     drafts = [path, path.with_name(path.name + ".partial")] if path.name else [path]
     for draft in (*drafts, *path.glob("part-*.partial")):
         is_replacing = draft != path and is_corpus(draft.with_suffix(""))
         if (draft / "job.json").exists() and draft.name.endswith(".partial") and not is_replacing:
             raise InputError(f"{draft} is only half written. Run the same `nexa prepare` again to finish it.")
-    for name in ("manifest.json", "tokenizer.json") if (path / _CHECKSUMS).exists() else ():
+    for name in ("manifest.json", "tokenizer.json") if (path / CHECKSUMS).exists() else ():
         if not (path / name).exists():
-            raise _DamagedCorpus.at(path / name, "is missing")
+            raise DamagedCorpus.at(path / name, "is missing")
     return sorted(part for part in path.glob("part-*") if is_corpus(part) and part.suffix != ".partial")
 
 
-def _check_size(directory: Path, name: str, dtype: str, length: int) -> None:
+def check_size(directory: Path, name: str, dtype: str, length: int) -> None:
     try:
         size = os.stat(f"{directory}/{name}").st_size
     except FileNotFoundError:
         size = -1
     if size != length * np.dtype(dtype).itemsize or not length:
-        raise _DamagedCorpus.at(directory / name, "is missing or has the wrong size")
+        raise DamagedCorpus.at(directory / name, "is missing or has the wrong size")
 
 
 class Shard:
-    """The concatenated documents of one domain and split. With `_part`, what is read is checked."""
+    """The concatenated documents of one domain and split. With `part`, what is read is checked."""
 
-    def __init__(self, directory: Path, entry: dict[str, Any], dtype: str, _part: _Part | None = None) -> None:
+    def __init__(self, directory: Path, entry: dict[str, Any], dtype: str, part: ChecksumPart | None = None) -> None:
         self.length: int = entry["tokens"]
-        self._keeps_prompts: bool = entry.get("conversations", False)  # a released corpus is cut as it always was
-        self.stem, self.is_sketched = directory / entry["shard"], bool(_part and _part.is_sketched)
+        self.keeps_prompts: bool = entry.get("conversations", False)  # a released corpus is cut as it always was
+        self.stem, self.is_sketched = directory / entry["shard"], bool(part and part.is_sketched)
         self.passages: int = entry.get("passages", 0)  # how many of its documents are cut from those in training
         self.skipped: frozenset[int] = frozenset()  # documents that evaluations pass over, as they were trained on
-        self._directory, self._part, self._files = directory, _part, _files_of(entry, dtype)
-        self._long_conversations: dict[int, tuple[int, ...]] = {}  # counted by `long_prompts.py`, for each seq_len
-        self._may_be_masked: bool = entry.get("masked", "identity" not in entry)  # some token is not trained on
+        self._directory, self._part, self._files = directory, part, files_of(entry, dtype)
+        self.long_conversations: dict[int, tuple[int, ...]] = {}  # counted by `conversations.py`, for each seq_len
+        self.may_be_masked: bool = entry.get("masked", "identity" not in entry)  # some token is not trained on
         if "identity" in entry:
-            vars(self).update(_identity=entry["identity"], _has_conversations=self._keeps_prompts)
+            vars(self).update(identity=entry["identity"], has_conversations=self.keeps_prompts)
         for file in self._files:
-            _check_size(directory, *file)
+            check_size(directory, *file)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_stored"}
+        return {key: value for key, value in vars(self).items() if key != "arrays"}
 
     @cached_property
-    def _stored(self) -> list[_StoredArray]:
+    def arrays(self) -> list[StoredArray]:
         """Tokens, marks, and the offset at which each document ends."""
         if self._part:
             return [self._part.array(*file) for file in self._files]
-        budget = _Budget()
-        return [_StoredArray(self._directory / name, dtype, length, budget) for name, dtype, length in self._files]
+        budget = Budget()
+        return [StoredArray(self._directory / name, dtype, length, budget) for name, dtype, length in self._files]
 
     @cached_property
-    def _identity(self) -> str:
+    def identity(self) -> str:
         """A name for the text, the same in any corpus: a hash of its sizes, and of its first and last tokens."""
         digest = hashlib.sha256(str(self.length).encode())
-        for array in self._stored:
+        for array in self.arrays:
             count = _SAMPLE_BYTES // array.dtype.itemsize
             digest.update(f"{len(array)}".encode() + array[:count].tobytes() + array[-count:].tobytes())
         return digest.hexdigest()[:16]
 
     @cached_property
-    def _has_conversations(self) -> bool:
-        if self._keeps_prompts:
+    def has_conversations(self) -> bool:
+        if self.keeps_prompts:
             return True
-        _, marks, ends = self._stored
+        _, marks, ends = self.arrays
         starts = np.append(0, ends[: min(_PROBES, len(ends) - 1)])
         return bool((marks.take(starts) >= UNTRAINED).any())
 
     def read_slot(self, domain: int, slot: int, seq_len: int) -> list[Chunk]:
         """Read the chunks that start in the `slot`-th window of `seq_len` tokens."""
-        tokens, marks, ends = self._stored
+        tokens, marks, ends = self.arrays
         window = range(slot * seq_len, min((slot + 1) * seq_len, self.length))
         first, last = ends.count_up_to(np.array([window.start, window.stop - 1])).tolist()
         edges = [0] * (not first) + ends[max(0, first - 1) : last + 1].tolist()
@@ -115,27 +115,27 @@ class Shard:
             chunk
             for index, document in enumerate(pairwise(edges), first)
             if index not in self.skipped
-            for chunk in _chunks_of(domain, tokens, marks, seq_len, self._keeps_prompts, range(*document), window)
+            for chunk in chunks_of(domain, tokens, marks, seq_len, self.keeps_prompts, range(*document), window)
         ]
 
     def read_marks(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Read many ranges into one array, with gaps between. Returns where each starts in it, and the marks."""
         places, firsts, counts = _covering_rows(starts, lengths)
-        return places, _read_rows(self._stored[1], firsts, counts)
+        return places, _read_rows(self.arrays[1], firsts, counts)
 
     def read_text(
         self, starts: np.ndarray, lengths: np.ndarray, boundaries: bool = True
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """As `read_marks`, with the tokens before the marks. Without `boundaries`, marks may hold only the mask."""
         places, firsts, counts = _covering_rows(starts, lengths)
-        tokens = _read_rows(self._stored[0], firsts, counts)
-        if boundaries or self._may_be_masked:
-            return places, tokens, _read_rows(self._stored[1], firsts, counts)
+        tokens = _read_rows(self.arrays[0], firsts, counts)
+        if boundaries or self.may_be_masked:
+            return places, tokens, _read_rows(self.arrays[1], firsts, counts)
         return places, tokens, np.zeros(len(tokens), np.uint8)
 
-    def _bounds(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def bounds(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the documents' starts and ends, many at a time."""
-        ends, start = self._stored[2], 0
+        ends, start = self.arrays[2], 0
         for first in range(0, len(ends), _ENDS_AT_ONCE):
             own = ends[first : first + _ENDS_AT_ONCE]
             yield np.append(start, own[:-1]), own
@@ -143,14 +143,14 @@ class Shard:
 
     def document(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """One document's tokens and marks."""
-        tokens, marks, ends = self._stored
+        tokens, marks, ends = self.arrays
         own = slice(int(ends[index - 1]) if index else 0, int(ends[index]))
         return tokens[own], marks[own]
 
-    def _documents(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def documents(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield each document's tokens and marks."""
-        tokens, marks, _ = self._stored
-        bounds = (pair for starts, ends in self._bounds() for pair in zip(starts.tolist(), ends.tolist(), strict=True))
+        tokens, marks, _ = self.arrays
+        bounds = (pair for starts, ends in self.bounds() for pair in zip(starts.tolist(), ends.tolist(), strict=True))
         for start, end in bounds:
             yield tokens[start:end], marks[start:end]
 
@@ -163,7 +163,7 @@ class Split:
     """
 
     def __init__(self, shards: list[list[Shard]], seq_len: int) -> None:
-        self._shards, self.seq_len = shards, seq_len
+        self.by_domain, self.seq_len = shards, seq_len
         self._firsts = [[0, *accumulate(-(-shard.length // seq_len) for shard in own)] for own in shards]
         self.slots = [firsts[-1] for firsts in self._firsts]
         self.tokens = [sum(shard.length for shard in own) for own in shards]
@@ -171,15 +171,15 @@ class Split:
         self._first_shards = [0, *accumulate(map(len, shards))]
 
     @property
-    def _identities(self) -> list[dict[str, int]]:
+    def identities(self) -> list[dict[str, int]]:
         """For each domain, its shards' lengths by their identity. Copies of one shard are numbered."""
         domains: list[dict[str, int]] = []
-        for own in self._shards:
+        for own in self.by_domain:
             copies: Counter[str] = Counter()
             domains.append({})
             for shard in own:
-                domains[-1][shard._identity + "+" * copies[shard._identity]] = shard.length
-                copies[shard._identity] += 1
+                domains[-1][shard.identity + "+" * copies[shard.identity]] = shard.length
+                copies[shard.identity] += 1
         return domains
 
     def find_slots(self, domain: int, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -191,7 +191,7 @@ class Split:
     def read_slot(self, domain: int, slot: int) -> list[Chunk]:
         """Read the chunks that start in one of a domain's slots."""
         index = bisect_right(self._firsts[domain], slot) - 1
-        return self._shards[domain][index].read_slot(domain, slot - self._firsts[domain][index], self.seq_len)
+        return self.by_domain[domain][index].read_slot(domain, slot - self._firsts[domain][index], self.seq_len)
 
 
 class Corpus:
@@ -201,12 +201,12 @@ class Corpus:
         for path in paths:
             if not corpus_parts(path):
                 raise InputError(f"{path} is not a prepared corpus. Make one with `nexa prepare INPUT --out {path}`.")
-        found = {part.resolve(): _read_manifest(part) for path in paths for part in corpus_parts(path)}
+        found = {part.resolve(): read_corpus_manifest(part) for path in paths for part in corpus_parts(path)}
         parts = sorted(found.items(), key=lambda item: (item[1]["part"], item[1]["fingerprint"]))
-        _check_parts(parts)
-        _check_alike(parts)
-        budget = _Budget()
-        self._parts = {path: _Part(path, manifest, budget) for path, manifest in parts}
+        check_parts(parts)
+        check_alike(parts)
+        budget = Budget()
+        self.parts = {path: ChecksumPart(path, manifest, budget) for path, manifest in parts}
         self.paths = [path for path, _ in parts]
         self.domains: list[str] = sorted({name for _, manifest in parts for name in manifest["domains"]})
         self.tokens: int = sum(manifest["tokens"] for _, manifest in parts)
@@ -214,10 +214,10 @@ class Corpus:
         self.fingerprint = hashlib.sha256(
             "".join(manifest["fingerprint"] for _, manifest in parts).encode()
         ).hexdigest()
-        self._shards = {
+        self.shards = {
             split: [
                 [
-                    Shard(path, manifest["domains"][name][split], manifest["dtype"], self._parts[path])
+                    Shard(path, manifest["domains"][name][split], manifest["dtype"], self.parts[path])
                     for path, manifest in parts
                     if name in manifest["domains"] and manifest["domains"][name][split]["tokens"]
                 ]
@@ -228,24 +228,24 @@ class Corpus:
         self.test_shards: dict[str, list[Shard]] = {}  # by domain, which may have no other split
         for path, manifest in parts:
             for name, entry in manifest.get("test", {}).items():
-                self.test_shards.setdefault(name, []).append(Shard(path, entry, manifest["dtype"], self._parts[path]))
+                self.test_shards.setdefault(name, []).append(Shard(path, entry, manifest["dtype"], self.parts[path]))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        _check_tokenizer_files(self.paths[0])
+        check_tokenizer_files(self.paths[0])
         tokenizer = load_tokenizer(self.paths[0])
         if tokenizer.fingerprint != self.tokenizer_fingerprint:
             raise InputError(f"{self.paths[0]}/tokenizer.json is not the one the corpus was made with. Restore it.")
         return tokenizer
 
     def split(self, name: str, seq_len: int) -> Split:
-        return Split(self._shards[name], seq_len)
+        return Split(self.shards[name], seq_len)
 
     def documents(self, split: str) -> Iterator[tuple[str, np.ndarray]]:
         """Yield each document's domain and tokens, including the end token."""
-        for name, shards in zip(self.domains, self._shards[split], strict=True):
+        for name, shards in zip(self.domains, self.shards[split], strict=True):
             for shard in shards:
-                yield from ((name, tokens) for tokens, _ in shard._documents())
+                yield from ((name, tokens) for tokens, _ in shard.documents())
 
 
 def _covering_rows(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -255,6 +255,6 @@ def _covering_rows(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray,
     return (counts.cumsum() - counts) * _ROW_TOKENS + within, firsts, counts
 
 
-def _read_rows(array: _StoredArray, firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _read_rows(array: StoredArray, firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     places, values = array.covering(firsts * _ROW_TOKENS, counts * _ROW_TOKENS)
-    return values.reshape(-1, _ROW_TOKENS).take(_ranges(places // _ROW_TOKENS, counts), axis=0).ravel()
+    return values.reshape(-1, _ROW_TOKENS).take(concatenated_ranges(places // _ROW_TOKENS, counts), axis=0).ravel()

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64
 
-from nexa_ds.corpus.blocks import _DamagedCorpus
-from nexa_ds.corpus.manifest import _read_manifest
+from nexa_ds.corpus.blocks import DamagedCorpus
+from nexa_ds.corpus.manifest import read_corpus_manifest
 from nexa_ds.corpus.sketches import Hashes, Overlap, Sketches, sketch
 from nexa_ds.corpus.store import Shard
-from nexa_ds.storage.files import _replacing
+from nexa_ds.storage.files import replacing
 from nexa_ds.tokenizer.chat import Span
 from nexa_ds.tokenizer.encoding import UNTRAINED, Document
 from nexa_ds.tokenizer.tokenizer import Tokenizer, load_tokenizer
@@ -29,7 +29,7 @@ _DECODED_AT_ONCE = 256
 
 def write_numbers(path: Path, blocks: Iterable[np.ndarray]) -> None:
     checksum = xxh3_64()
-    with _replacing(path) as draft, open(draft, "wb") as file:
+    with replacing(path) as draft, open(draft, "wb") as file:
         for block in blocks:
             data = block.astype("<u8").tobytes()
             checksum.update(data)
@@ -40,7 +40,7 @@ def write_numbers(path: Path, blocks: Iterable[np.ndarray]) -> None:
 def read_numbers(path: Path) -> Iterator[np.ndarray]:
     """Yield a file's numbers in blocks. After the last, it raises if they were not those written."""
     if not path.is_file() or (size := path.stat().st_size) % 8:
-        raise _DamagedCorpus.at(path, "is missing or has the wrong size")
+        raise DamagedCorpus.at(path, "is missing or has the wrong size")
     checksum = xxh3_64()
     with open(path, "rb") as file:
         for start in range(0, size - 8, 8 * _AT_ONCE):
@@ -48,7 +48,7 @@ def read_numbers(path: Path) -> Iterator[np.ndarray]:
             checksum.update(data)
             yield np.frombuffer(data, "<u8")
         if file.read() != checksum.digest():
-            raise _DamagedCorpus.at(path, "fails its checksum")
+            raise DamagedCorpus.at(path, "fails its checksum")
 
 
 def read_all(path: Path) -> np.ndarray:
@@ -90,7 +90,7 @@ def hash_files_of(manifest: dict[str, Any]) -> list[str]:
 
 def record_of(part: Path) -> Path | None:
     """The record of a corpus's training split. One without sketches has none if it is too large to decode."""
-    manifest = _read_manifest(part)
+    manifest = read_corpus_manifest(part)
     if manifest.get("sketches"):
         return part / TRAINED
     return part if manifest["tokens"] <= MOST_DECODED_TOKENS else None
@@ -100,7 +100,7 @@ def read_record(record: Path) -> Iterator[Hashes]:
     if not record.is_dir():
         yield from read_trained(record)
         return
-    manifest, tokenizer = _read_manifest(record), load_tokenizer(record)
+    manifest, tokenizer = read_corpus_manifest(record), load_tokenizer(record)
     for entry in manifest["domains"].values():
         if entry["train"]["tokens"]:
             shard = Shard(record, entry["train"], manifest["dtype"])
@@ -136,6 +136,6 @@ def _decoded_sketches(shard: Shard, tokenizer: Tokenizer) -> Iterator[Sketches]:
         replies = Span(tokenizer.decode(tokens[marks < UNTRAINED].tolist()), True)
         return Document((replies,), "", messages=({"role": "user", "content": text},))
 
-    documents = shard._documents()
+    documents = shard.documents()
     while some := [decoded(*one) for one in islice(documents, _DECODED_AT_ONCE)]:
         yield sketch(some)[0]

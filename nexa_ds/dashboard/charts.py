@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nexa_ds.dashboard.labels import numbered, run_names, shortened
-from nexa_ds.dashboard.runs import _Followed, differ_in, differences
+from nexa_ds.dashboard.runs import FollowedRun, differ_in, differences
 from nexa_ds.errors import InputError
 from nexa_ds.privacy import Redactor
 
@@ -29,7 +29,7 @@ _OTHER_TEXT = "The runs have different corpora, and each is scored on its own. `
 Rows = Sequence[dict[str, Any]]
 
 
-class _Dashboard:
+class Dashboard:
     """Follows runs. Each call of `content` reads only what their logs have gained.
 
     With `to_send`, the content has no path and no account name.
@@ -40,7 +40,9 @@ class _Dashboard:
         self._redactor, names = Redactor(paths) if to_send else None, run_names(paths)
         if self._redactor:
             names = list(map(self._redactor.name, names))
-        self._runs = [_Followed(path, name, self._redactor) for path, name in zip(paths, numbered(names), strict=True)]
+        self._runs = [
+            FollowedRun(path, name, self._redactor) for path, name in zip(paths, numbered(names), strict=True)
+        ]
 
     def content(self) -> dict[str, Any]:
         """`charts` overlays the runs, and each of `runs` has its own charts too."""
@@ -70,7 +72,7 @@ def _style(index: int) -> dict[str, str]:
     return {"color": _COLOURS[index % len(_COLOURS)], "dash": _DASHES[index // len(_COLOURS) % len(_DASHES)]}
 
 
-def _overlays(runs: Sequence[_Followed]) -> list[dict[str, Any]]:
+def _overlays(runs: Sequence[FollowedRun]) -> list[dict[str, Any]]:
     labels = _labels([run.name for run in runs])
 
     def each(draw: Any, key: str) -> list[dict[str, Any]]:
@@ -104,7 +106,7 @@ def _overlays(runs: Sequence[_Followed]) -> list[dict[str, Any]]:
     return _drawn(charts)
 
 
-def _own_charts(run: _Followed) -> list[dict[str, Any]]:
+def _own_charts(run: FollowedRun) -> list[dict[str, Any]]:
     names, timed = [row["name"] for row in run.domains()][:_DOMAINS_DRAWN], run.ranks.sample
     coloured = sorted(names if len(names) <= len(_COLOURS) else names[:4])  # beyond that, colours would repeat
     labels = _labels(names)
@@ -139,7 +141,7 @@ def _drawn(charts: Rows) -> list[dict[str, Any]]:
     return [chart for chart in charts if any(trace.get("y") for trace in chart["data"])]
 
 
-def _marks(run: _Followed, index: int, count: int) -> list[dict[str, Any]]:
+def _marks(run: FollowedRun, index: int, count: int) -> list[dict[str, Any]]:
     """A labelled vertical line where a phase of the mixture, a branch or a change of settings begins."""
     steps, phases = run.columns["step"], np.nan_to_num(run.columns["phase"])
     firsts = [(steps[at], f"phase {phases[at]:.0f}") for at in np.flatnonzero(np.diff(phases, prepend=0) * phases)]
@@ -165,7 +167,7 @@ def _marks(run: _Followed, index: int, count: int) -> list[dict[str, Any]]:
     return marks
 
 
-def _expert_charts(run: _Followed, names: list[str]) -> list[dict[str, Any]]:
+def _expert_charts(run: FollowedRun, names: list[str]) -> list[dict[str, Any]]:
     if not names or not (by_domain := run.evals.rows[-1].get("expert_tokens")):
         return []
     layers, domains = np.sum(list(by_domain.values()), 0), np.array([np.sum(by_domain[name], 0) for name in names])
@@ -218,12 +220,12 @@ def _extremes(values: np.ndarray) -> np.ndarray:
     return np.unique(np.concatenate([firsts + lowest, firsts + highest, [0, len(values) - 1]]))
 
 
-def _column(run: _Followed, name: str, key: str) -> dict[str, Any]:
+def _column(run: FollowedRun, name: str, key: str) -> dict[str, Any]:
     shown = _extremes(run.columns[key])
     return _line(run, name, run.columns["step"][shown], run.columns[key][shown])
 
 
-def _not_finite(run: _Followed, height: float) -> list[dict[str, Any]]:
+def _not_finite(run: FollowedRun, height: float) -> list[dict[str, Any]]:
     """Crosses along the top of the chart, since such a loss has no height."""
     if not (lost := np.isnan(run.columns["loss"])).any():
         return []
@@ -232,7 +234,7 @@ def _not_finite(run: _Followed, height: float) -> list[dict[str, Any]]:
     return [trace | {"mode": "markers", "marker": {"symbol": "x", "color": "#b3261e"}}]
 
 
-def _evaluated(run: _Followed, name: str, *keys: str) -> dict[str, Any]:
+def _evaluated(run: FollowedRun, name: str, *keys: str) -> dict[str, Any]:
     points = []
     for row in run.evals.rows:
         value: Any = row
@@ -244,12 +246,12 @@ def _evaluated(run: _Followed, name: str, *keys: str) -> dict[str, Any]:
     return _line(run, name, steps[shown], values[shown])
 
 
-def _line(run: _Followed, name: str, steps: Any, values: Any) -> dict[str, Any]:
+def _line(run: FollowedRun, name: str, steps: Any, values: Any) -> dict[str, Any]:
     axes, mode = _places(run, steps), "lines" if len(steps) > 30 else "lines+markers"
     return {"name": name, "x": axes.pop("step"), "y": _listed(values), "axes": axes, "mode": mode}
 
 
-def _places(run: _Followed, steps: Any) -> dict[str, list[Any]]:
+def _places(run: FollowedRun, steps: Any) -> dict[str, list[Any]]:
     """Where steps lie on each axis that the page offers."""
     at = np.append(0, run.axes["step"]).searchsorted(steps).clip(max=len(run.axes["step"]))  # step 0 is at 0 on each
     others = {name: _listed(np.append(0, run.axes[name])[at]) for name in ("tokens", "hours")}
@@ -269,7 +271,7 @@ def _labels(names: Sequence[str]) -> dict[str, str]:
     return {name: html.escape(label, quote=False) for name, label in shortened(names, _LABEL_WIDTH).items()}
 
 
-def _losses(title: str, traces: list[dict[str, Any]], unit: str, marked: Sequence[_Followed]) -> dict[str, Any]:
+def _losses(title: str, traces: list[dict[str, Any]], unit: str, marked: Sequence[FollowedRun]) -> dict[str, Any]:
     """Curves that should fall. One that has soared would flatten the others, so the scale then is logarithmic."""
     curves = [own for trace in traces if (own := [value for value in trace["y"] if value and value > 0])]
     chart = _curves(title, traces, unit, marked)
@@ -293,7 +295,7 @@ def _losses(title: str, traces: list[dict[str, Any]], unit: str, marked: Sequenc
     return chart
 
 
-def _curves(title: str, traces: list[dict[str, Any]], unit: str, marked: Sequence[_Followed] = ()) -> dict[str, Any]:
+def _curves(title: str, traces: list[dict[str, Any]], unit: str, marked: Sequence[FollowedRun] = ()) -> dict[str, Any]:
     marks = [mark for index, run in enumerate(marked) for mark in _marks(run, index, len(marked))]
     return _chart(title, traces, "step", unit, shapes=marks) | {"is_curve": True}
 

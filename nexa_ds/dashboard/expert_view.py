@@ -10,10 +10,10 @@ from rich.text import Text
 
 from nexa_ds.dashboard.labels import shortened
 from nexa_ds.privacy import Redactor
-from nexa_ds.terminal import _Console, _printable
+from nexa_ds.terminal import Console, printable
 
 if TYPE_CHECKING:
-    from nexa_ds.inference.expert_trace import _Routing
+    from nexa_ds.inference.expert_trace import RoutingTrace
 
 _SHARES_SHOWN = 6
 _NAMES_UNDER_A_TOKEN = 3
@@ -33,13 +33,13 @@ p { margin: 4px 0; } .quiet { margin-top: 10px; color: #5b6676; font-size: 13px;
 """
 
 
-def _print_routing(routing: "_Routing", layers: Sequence[int]) -> None:
+def print_routing(routing: "RoutingTrace", layers: Sequence[int]) -> None:
     """A token has the colour of its first expert. Where it has none, its experts' numbers follow it."""
-    console, colours = _Console(width=None if sys.stdout.isatty() else 120, highlight=False), _colours(routing)
+    console, colours = Console(width=None if sys.stdout.isatty() else 120, highlight=False), _colours(routing)
     is_coloured = console.color_system in ("256", "truecolor") and not console.no_color
     legend = Text("Experts:")
     for owner, experts in _by_owner(routing).items():
-        legend.append(f"  {_printable(owner)} " if any(routing.domains) else " ")
+        legend.append(f"  {printable(owner)} " if any(routing.domains) else " ")
         legend.append(Text(" ").join(Text(f"[{one}]", f"black on {colours[owner]}") for one in experts))
     console.print(legend)
     for trace in routing.traces:
@@ -49,12 +49,12 @@ def _print_routing(routing: "_Routing", layers: Sequence[int]) -> None:
             for piece, experts in zip(trace.tokens, trace.experts[layer], strict=True):
                 colour = colours[routing.owner(experts[0])]
                 numbers = "" if is_coloured and colour != _OTHERS_COLOUR else f"[{','.join(map(str, experts))}]"
-                line.append(_printable(piece).replace("\n", "↵") + numbers, f"black on {colour}")
+                line.append(printable(piece).replace("\n", "↵") + numbers, f"black on {colour}")
             console.print(line)
             console.print(Text(" " * 9 + _shares_line(routing, [trace.experts[layer]]), "dim"))
 
 
-def _routing_page(routing: "_Routing", layers: Sequence[int]) -> str:
+def routing_page(routing: "RoutingTrace", layers: Sequence[int]) -> str:
     """Each token stands over the names of its experts' domains. The page has no path, since it may be sent."""
     colours, redactor = _colours(routing), Redactor([Path(routing.model)])
     names = {owner: redactor.text(owner) for owner in colours}
@@ -96,14 +96,14 @@ def _routing_page(routing: "_Routing", layers: Sequence[int]) -> str:
     return f'<!doctype html><html lang="en">{head}<title>Experts</title><style>{_STYLE}</style>{"".join(body)}</html>\n'
 
 
-def _by_owner(routing: "_Routing") -> dict[str, list[int]]:
+def _by_owner(routing: "RoutingTrace") -> dict[str, list[int]]:
     owners: dict[str, list[int]] = {}
     for expert in range(len(routing.domains)):
         owners.setdefault(routing.owner(expert), []).append(expert)
     return owners
 
 
-def _colours(routing: "_Routing") -> dict[str, str]:
+def _colours(routing: "RoutingTrace") -> dict[str, str]:
     """A colour for each of the domains that these texts use most. General experts are grey, and the others white."""
     owners = _by_owner(routing)
     colours = dict.fromkeys(owners, _OTHERS_COLOUR)
@@ -114,7 +114,7 @@ def _colours(routing: "_Routing") -> dict[str, str]:
     return colours | dict(zip(in_order, _COLOURS, strict=False)) | dict.fromkeys(general, _GENERAL_COLOUR)
 
 
-def _percentages(routing: "_Routing", layers: Sequence[list[list[int]]]) -> list[tuple[str, int]]:
+def _percentages(routing: "RoutingTrace", layers: Sequence[list[list[int]]]) -> list[tuple[str, int]]:
     """The largest shares and then the rest, as "others", rounded so that they sum to 100."""
     shares = list(routing.shares(layers).items())
     if len(shares) > _SHARES_SHOWN + 1:
@@ -126,5 +126,5 @@ def _percentages(routing: "_Routing", layers: Sequence[list[list[int]]]) -> list
     return [(owner, percent) for (owner, _), percent in zip(shares, percents, strict=True)]
 
 
-def _shares_line(routing: "_Routing", layers: Sequence[list[list[int]]]) -> str:
-    return _printable(" · ".join(f"{owner} {percent}%" for owner, percent in _percentages(routing, layers)))
+def _shares_line(routing: "RoutingTrace", layers: Sequence[list[list[int]]]) -> str:
+    return printable(" · ".join(f"{owner} {percent}%" for owner, percent in _percentages(routing, layers)))

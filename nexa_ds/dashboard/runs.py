@@ -11,24 +11,24 @@ import numpy as np
 
 from nexa_ds.checkpoint.recipe_history import Change, changes_in, last_stages
 from nexa_ds.config.run import flatten
-from nexa_ds.dashboard.status import _modified, _run_state, health
-from nexa_ds.dashboard.tail import _Evaluations, _Metrics, _Ranks, _Tail
+from nexa_ds.dashboard.status import health, modified_at, run_state
+from nexa_ds.dashboard.tail import EvaluationsTail, MetricsTail, RanksTail, Tail
 from nexa_ds.privacy import Redactor
-from nexa_ds.storage.files import _read_checked
+from nexa_ds.storage.files import read_checked
 from nexa_ds.terminal import duration
 
 _EVENTS = 200
 _CHANGED = "Going on with changes: "
 
 
-class _Followed:
+class FollowedRun:
     """`update` reads what is new. Any file may be missing, or half written."""
 
     def __init__(self, run: Path, name: str, redactor: Redactor | None = None) -> None:
         self.name, self._run = name, run
         self._public: Callable[[str], str] = redactor.name if redactor else str  # for names of other runs and of data
-        self.metrics, self.evals = _Metrics(run / "metrics.jsonl"), _Evaluations(run / "evals.jsonl")
-        self.ranks, self.events = _Ranks(run / "ranks.jsonl"), _Tail(run / "events.jsonl")
+        self.metrics, self.evals = MetricsTail(run / "metrics.jsonl"), EvaluationsTail(run / "evals.jsonl")
+        self.ranks, self.events = RanksTail(run / "ranks.jsonl"), Tail(run / "events.jsonl")
         self.settings: dict[str, Any] = {}
         self.experts: dict[str, list[int]] = {}
         self.stages: list[dict[str, Any]] = []
@@ -44,16 +44,16 @@ class _Followed:
             "tokens": np.nancumsum(self.columns["tokens"]),
             "hours": np.nancumsum(self.columns["step_seconds"]) / 3600,
         }
-        if (stamps := tuple(_modified(self._run / name) for name in ("config.json", "run.json"))) != self._read_at:
+        if (stamps := tuple(modified_at(self._run / name) for name in ("config.json", "run.json"))) != self._read_at:
             self._read_at = stamps
             self._read_settings()
         self.changes = self._changes()
 
     def summary(self, bits_first: bool = False) -> dict[str, Any]:
         """With `bits_first`, bits per byte leads the figures of how good the model is."""
-        if (state := _run_state(self._run, self.events.rows, self.metrics.rows)).name == "stopped":
+        if (state := run_state(self._run, self.events.rows, self.metrics.rows)).name == "stopped":
             self.events.update()  # a job that has only just ended may have said why
-            state = _run_state(self._run, self.events.rows, self.metrics.rows)
+            state = run_state(self._run, self.events.rows, self.metrics.rows)
         shown = [event for event in self.events.rows[-2 * _EVENTS :] if event["kind"] != "evaluation"]
         if (
             not self.events.rows
@@ -105,7 +105,7 @@ class _Followed:
             self.settings = flatten(json.loads((self._run / "config.json").read_bytes()))
         for record in (self._run / "run.json", *sorted(self._run.glob("checkpoints/step-*/manifest.json"))[-1:]):
             with suppress(OSError, KeyError):
-                described = _read_checked(record) or {}
+                described = read_checked(record) or {}
                 self.experts, self.stages, corpus = (
                     described["experts"],
                     described.get("lineage", []),
@@ -205,7 +205,7 @@ def _shown(value: float | None, style: str = ".3f") -> str:
     return "not finite" if value is None else format(value, style)
 
 
-def differences(runs: Sequence[_Followed]) -> list[list[str]]:
+def differences(runs: Sequence[FollowedRun]) -> list[list[str]]:
     """A row for each setting in which the runs differ, or have differed: its key, and each run's values."""
     known, rows = [run for run in runs if run.settings], []
     keys = (key for run in known for key in (*run.settings, *(change.key for change in run.changes)))
@@ -215,12 +215,12 @@ def differences(runs: Sequence[_Followed]) -> list[list[str]]:
     return rows
 
 
-def differ_in(runs: Sequence[_Followed], key: str) -> bool:
+def differ_in(runs: Sequence[FollowedRun], key: str) -> bool:
     """Whether the runs that have this setting now have different values for it."""
     return len({run.settings[key] for run in runs if key in run.settings}) > 1
 
 
-def _history(run: _Followed, key: str) -> list[tuple[int, Any]]:
+def _history(run: FollowedRun, key: str) -> list[tuple[int, Any]]:
     """Each value that a setting has had, with its first step."""
     changes = [change for change in run.changes if change.key == key]
     if not changes:

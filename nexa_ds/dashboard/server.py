@@ -14,7 +14,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from plotly.offline import get_plotlyjs
 
-from nexa_ds.dashboard.charts import _Dashboard
+from nexa_ds.dashboard.charts import Dashboard
 from nexa_ds.errors import InputError
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -38,7 +38,7 @@ class DashboardServer(ThreadingHTTPServer):
         if ":" in host:
             self.address_family = socket.AF_INET6
         super().__init__((host, port), _Handler)
-        self.host, self._dashboard, self._turn = host, _Dashboard(runs), threading.Lock()
+        self.host, self._dashboard, self._turn = host, Dashboard(runs), threading.Lock()
         self.token = "" if is_loopback(self.socket.getsockname()[0]) else secrets.token_urlsafe(24)
 
     @property

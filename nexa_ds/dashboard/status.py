@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from nexa_ds.storage.locks import _is_locked
+from nexa_ds.storage.locks import is_locked
 
-_START_ERROR = Path(".notes", "start-error")
+START_ERROR = Path(".notes", "start-error")
 _ENDINGS = {
     "done": "finished",
     "stop": "stopped",
@@ -35,9 +35,9 @@ class _State(NamedTuple):
     last_step_at: float | None  # as time.time() gives it
 
 
-def _run_state(run: Path, events: Sequence[dict[str, Any]], recent: Sequence[dict[str, Any]]) -> _State:
+def run_state(run: Path, events: Sequence[dict[str, Any]], recent: Sequence[dict[str, Any]]) -> _State:
     """`recent` holds the latest rows of metrics.jsonl. A job that was killed has left no word, but its lock is free."""
-    launched, logged, failed = (_modified(run / name) for name in (".lock", "metrics.jsonl", _START_ERROR))
+    launched, logged, failed = (modified_at(run / name) for name in (".lock", "metrics.jsonl", START_ERROR))
     last = _deciding_event(events)
     kind, since, now = last.get("kind"), last.get("time", 0), time.time()
     if last.get("step") == (recent[-1]["step"] if recent else None) and kind in _ENDINGS:
@@ -45,7 +45,7 @@ def _run_state(run: Path, events: Sequence[dict[str, Any]], recent: Sequence[dic
     pace = median([row["step_seconds"] for row in recent] or [0])
     evaluating = next((event.get("seconds", 0) for event in reversed(events) if event["kind"] == "evaluation"), 0)
     is_recent = now - max(launched, logged, since) < max(_QUIET_SECONDS, 10 * pace) + 2 * evaluating
-    is_held = _is_locked(run / ".lock")
+    is_held = is_locked(run / ".lock")
     # Some file systems show a lock on its own node alone. Fresh logs then stand in for it.
     is_alive = is_held or (is_recent and not _has_died_here(run / ".lock"))
 
@@ -57,7 +57,7 @@ def _run_state(run: Path, events: Sequence[dict[str, Any]], recent: Sequence[dic
     # A command that was refused says nothing of a job that holds the run, or has taken steps since.
     if failed > since and failed >= logged and not is_held:
         with contextlib.suppress(OSError):
-            return state("failed", f"It could not start: {(run / _START_ERROR).read_text('utf-8', 'replace')}")
+            return state("failed", f"It could not start: {(run / START_ERROR).read_text('utf-8', 'replace')}")
     is_newer_job = is_held and launched > since and not (kind == "start" and logged > launched)
     if is_newer_job or (kind in (None, "resume") and launched and is_alive):
         return state("starting", "It is preparing the corpus, or loading the model.")
@@ -77,9 +77,7 @@ def _run_state(run: Path, events: Sequence[dict[str, Any]], recent: Sequence[dic
 
 def has_been_opened(run: Path) -> bool:
     """Whether a job has left any trace in the folder, if only why it could not start."""
-    return any(
-        (run / name).exists() for name in ("events.jsonl", "metrics.jsonl", "evals.jsonl", ".lock", _START_ERROR)
-    )
+    return any((run / name).exists() for name in ("events.jsonl", "metrics.jsonl", "evals.jsonl", ".lock", START_ERROR))
 
 
 def _deciding_event(events: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -98,7 +96,7 @@ def _deciding_event(events: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _modified(path: Path) -> float:
+def modified_at(path: Path) -> float:
     try:
         return path.stat().st_mtime
     except OSError:

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from nexa_ds.telemetry.logs import _parsed
+from nexa_ds.telemetry.logs import parsed_line
 
 _RECENT_STEPS, _SAMPLED_STEPS = 20, 400
 _COLUMNS = ("step", "loss", "lr", "tokens", "step_seconds", "tokens_per_second", "data_wait_ms", "phase")
 _Row = dict[str, Any]
 
 
-class _Tail:
+class Tail:
     """The rows of a log. A resume cuts the file back and writes on, and then it is read again from the start."""
 
     def __init__(self, path: Path) -> None:
@@ -49,7 +49,7 @@ class _Tail:
             if not line.endswith(b"\n"):
                 return
             self._end, self._last = self._end + len(line), line
-            if row := _parsed(line, self._path.stem):
+            if row := parsed_line(line, self._path.stem):
                 yield row
             else:
                 self.bad_lines += 1
@@ -58,7 +58,7 @@ class _Tail:
         self.rows.append(row)
 
 
-class _Metrics(_Tail):
+class MetricsTail(Tail):
     """Keeps a few columns of every step, and the latest rows."""
 
     def _start_over(self) -> None:
@@ -94,7 +94,7 @@ class _Evaluation(BaseModel):
     benchmarks: dict[str, _Score] = {}
 
 
-class _Evaluations(_Tail):
+class EvaluationsTail(Tail):
     """Only the latest evaluation keeps its large table of expert use."""
 
     def _add(self, row: _Row) -> None:
@@ -108,7 +108,7 @@ class _Evaluations(_Tail):
         self.rows.append(row)
 
 
-class _Ranks(_Tail):
+class RanksTail(Tail):
     """The largest log by far. It keeps the latest rows, and a sample at evenly spaced places in the file."""
 
     def _start_over(self) -> None:
@@ -127,7 +127,7 @@ class _Ranks(_Tail):
             self._stride *= 2
         known, self._sample = self._sample, {}
         for place in range(0, size, self._stride):
-            self._sample[place] = known.get(place) or _parsed(_line_after(file, place), "ranks")
+            self._sample[place] = known.get(place) or parsed_line(_line_after(file, place), "ranks")
         file.seek(0)
         if (recent := size - 2 * _RECENT_STEPS * max(len(file.readline()), len(self._last), 2**13)) > self._end:
             file.seek(recent)

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nexa_ds.cluster.threads import _wait_for
+from nexa_ds.cluster.threads import wait_for
 from nexa_ds.corpus.chunks import Chunk
-from nexa_ds.dispatch.order import Position, ReadSlot, Step, _plan_from_lengths, _Shuffled, plan_step
-from nexa_ds.dispatch.schedule import _Mixtures, _on_new_shares
-from nexa_ds.dispatch.spans import _Spans, _stable_order
-from nexa_ds.dispatch.stored import _StoredChunks, _Text
+from nexa_ds.dispatch.order import Position, ReadSlot, Shuffled, Step, plan_from_lengths, plan_step
+from nexa_ds.dispatch.schedule import Mixtures, on_new_shares
+from nexa_ds.dispatch.spans import Spans, stable_order
+from nexa_ds.dispatch.stored import ChunkText, StoredChunks
 
 MAX_WORKERS, MAX_DEPTH = 32, 16
 _TUNE_EVERY_STEPS = 4
@@ -75,10 +75,10 @@ class _Queued:
     step: Step
     is_requested: np.ndarray  # [chunks]
     selection: _Selection | None = None  # the last one whose tokens were requested
-    reads: list[Future[list[_Text]]] = field(default_factory=list)
+    reads: list[Future[list[ChunkText]]] = field(default_factory=list)
 
 
-class Feed:
+class DataLoader:
     """The dataloader: prefetches global batches on background threads, and yields them in order from `cursor`.
 
     `shares` is the domain mixture, which `phases` replace from their steps on. `sizes` maps a step to its batch size
@@ -96,14 +96,14 @@ class Feed:
         phases: Mapping[int, Sequence[float]] | None = None,
     ) -> None:
         self._read, self._shares, self._sizes, self._steps = read, shares, sizes, steps
-        self._mixtures = _Mixtures(shares, phases or {})
+        self._mixtures = Mixtures(shares, phases or {})
         self.plan = IoPlan()
         self.wait_seconds = 0.0  # for the latest step
         self._pool, self._pool_size = ThreadPoolExecutor(self.plan.workers, "nexa-read"), self.plan.workers
         self._pool_lock = threading.Lock()
         self._reads: list[dict[int, Future[Any]]] = [{} for _ in shares]  # by domain and group of slots
         self._group_slots = [1] * len(shares)
-        if isinstance(read, _Shuffled) and steps:
+        if isinstance(read, Shuffled) and steps:
             step_slots = sizes(steps[-1])[0] / read.split.seq_len
             every = zip(shares, *self._mixtures.phases.values(), strict=True)
             self._group_slots = [_group_slots(step_slots, max(own)) for own in every]
@@ -130,7 +130,7 @@ class Feed:
             for queued in waiting:
                 self._request_tokens(queued)
             step = waiting[0].step
-            if isinstance(step.chunks, _StoredChunks):
+            if isinstance(step.chunks, StoredChunks):
                 texts = [text for read in waiting[0].reads for text in read.result()]
                 step = replace(step, chunks=step.chunks.holding(texts))
             self.wait_seconds = time.perf_counter() - started
@@ -162,13 +162,13 @@ class Feed:
             self._changed.notify_all()
         with self._pool_lock:
             self._pool.shutdown(wait=False, cancel_futures=True)
-        _wait_for(self._producer)
+        wait_for(self._producer)
 
     def _produce(self, cursor: Sequence[Position]) -> None:
         try:
             for number in self._steps:
                 self._shares = self._mixtures.at(number)
-                step = self._plan(number, _on_new_shares(cursor) if self._mixtures.changes_at(number) else cursor)
+                step = self._plan(number, on_new_shares(cursor) if self._mixtures.changes_at(number) else cursor)
                 cursor, queued = step.cursor, _Queued(step, np.zeros(len(step.chunks), bool))
                 self._request_tokens(queued)
                 self._move_to(cursor)
@@ -182,13 +182,13 @@ class Feed:
             self._fail(error)
 
     def _plan(self, number: int, cursor: Sequence[Position]) -> Step:
-        if isinstance(self._read, _Shuffled):
-            return _plan_from_lengths(
+        if isinstance(self._read, Shuffled):
+            return plan_from_lengths(
                 number, cursor, self._shares, *self._sizes(number), self._read.split, self._upcoming
             )
         return plan_step(number, cursor, self._shares, *self._sizes(number), self._fetch)
 
-    def _upcoming(self, domain: int, slot: int) -> Iterator[_Spans]:
+    def _upcoming(self, domain: int, slot: int) -> Iterator[Spans]:
         return (self._fetch(domain, group) for group in itertools.count(slot // self._group_slots[domain]))
 
     def _fetch(self, domain: int, group: int) -> Any:
@@ -211,19 +211,19 @@ class Feed:
             if ahead not in self._reads[domain]:
                 self._reads[domain][ahead] = self._submit(self._read_group, domain, ahead)
 
-    def _read_group(self, domain: int, group: int) -> _Spans | list[Chunk]:
-        if isinstance(self._read, _Shuffled):
+    def _read_group(self, domain: int, group: int) -> Spans | list[Chunk]:
+        if isinstance(self._read, Shuffled):
             return self._read.locate(domain, group * self._group_slots[domain], self._group_slots[domain])
         return self._read(domain, group)
 
     def _request_tokens(self, queued: _Queued) -> None:
         chunks, selection = queued.step.chunks, self._selection
-        if not isinstance(chunks, _StoredChunks) or queued.selection == selection:
+        if not isinstance(chunks, StoredChunks) or queued.selection == selection:
             return
         wanted = selection(chunks.spans.length)
         missing = wanted[~queued.is_requested[wanted]]
         queued.selection, queued.is_requested[missing] = selection, True
-        missing = missing[_stable_order(chunks.spans.shard[missing])]  # each shard in a read adds overhead
+        missing = missing[stable_order(chunks.spans.shard[missing])]  # each shard in a read adds overhead
         pieces = np.array_split(missing, math.ceil(self.plan.workers / 2))  # the other readers locate chunks
         queued.reads += [self._submit(chunks.read, piece) for piece in pieces if len(piece)]
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from nexa_ds.corpus.chunks import IGNORED, Chunk, next_cut
 from nexa_ds.corpus.store import Split
-from nexa_ds.dispatch.shuffle import _ABSENT, _DomainHistory, _DomainOrder
-from nexa_ds.dispatch.spans import _locate, _shorten, _Spans
-from nexa_ds.dispatch.stored import _chunk_lengths, _StoredChunks
+from nexa_ds.dispatch.shuffle import ABSENT, DomainHistory, DomainOrder
+from nexa_ds.dispatch.spans import Spans, locate_chunks, shorten_spans
+from nexa_ds.dispatch.stored import StoredChunks, chunk_lengths
 from nexa_ds.errors import InputError, did_you_mean
 
 ReadSlot = Callable[[int, int], list[Chunk]]  # (domain, slots read so far) -> the next slot's chunks
-_Upcoming = Callable[[int, int], Iterator[_Spans]]  # (domain, slot) -> endless chunks, from that slot or earlier
+_Upcoming = Callable[[int, int], Iterator[Spans]]  # (domain, slot) -> endless chunks, from that slot or earlier
 
 
 class Position(NamedTuple):
@@ -36,17 +36,17 @@ class Step:
 
     @property
     def tokens(self) -> int:
-        return int(_chunk_lengths(self.chunks).sum())
+        return int(chunk_lengths(self.chunks).sum())
 
     @property
     def squared_lengths(self) -> int:
         """The sum of squared chunk lengths, which sets the cost of attention."""
-        return int(np.square(_chunk_lengths(self.chunks)).sum())
+        return int(np.square(chunk_lengths(self.chunks)).sum())
 
     @property
     def predicted_tokens(self) -> int:
         """The number of tokens with a label."""
-        if isinstance(self.chunks, _StoredChunks):
+        if isinstance(self.chunks, StoredChunks):
             return int(self.chunks.spans.predicted.sum())
         return sum(int((chunk.labels != IGNORED).sum()) for chunk in self.chunks)
 
@@ -64,38 +64,38 @@ def mixture_shares(domains: Sequence[str], tokens: Sequence[int], mixture: Mappi
     return [weight / sum(weights) for weight in weights]
 
 
-class _Shuffled:
+class Shuffled:
     """A split's slots in training order. Called as a `ReadSlot`, it reads one. `locate` finds the chunks of many."""
 
     def __init__(
-        self, split: Split, seed: int, histories: Sequence[_DomainHistory] = (), keys: Sequence[int | str] = ()
+        self, split: Split, seed: int, histories: Sequence[DomainHistory] = (), keys: Sequence[int | str] = ()
     ) -> None:
         """Without `histories`, each domain has one shuffle, which its entry in `keys` or else its index seeds."""
         self.split = split
         if histories:
-            shards = split._identities
+            shards = split.identities
         else:  # one nameless run of slots, so that no file is read
             shards = [{"": slots * split.seq_len} for slots in split.slots]
-            histories = list(map(_DomainHistory.start, keys or range(len(shards)), shards))
-        self._orders = [_DomainOrder(*both, split.seq_len, seed) for both in zip(histories, shards, strict=True)]
+            histories = list(map(DomainHistory.start, keys or range(len(shards)), shards))
+        self._orders = [DomainOrder(*both, split.seq_len, seed) for both in zip(histories, shards, strict=True)]
 
     def __call__(self, domain: int, nth: int) -> list[Chunk]:
         slot = self._orders[domain].slot(nth)
-        return [] if slot == _ABSENT else self.split.read_slot(domain, slot)
+        return [] if slot == ABSENT else self.split.read_slot(domain, slot)
 
-    def locate(self, domain: int, first: int, count: int) -> _Spans:
+    def locate(self, domain: int, first: int, count: int) -> Spans:
         """The chunks of the `count` slots that follow a domain's `first`, over the end of an epoch if need be."""
         slots = self._orders[domain].slots(first, count)
-        if not len(present := np.flatnonzero(slots != _ABSENT)):
-            return _Spans.zeros(0)
-        spans = _locate(self.split, domain, slots[present], 0)
+        if not len(present := np.flatnonzero(slots != ABSENT)):
+            return Spans.zeros(0)
+        spans = locate_chunks(self.split, domain, slots[present], 0)
         spans.slot = first + present[spans.slot]
         return spans
 
 
-def shuffled(split: Split, seed: int) -> _Shuffled:
+def shuffled(split: Split, seed: int) -> Shuffled:
     """Return a reader of `split` in shuffled order. Each epoch of a domain visits every slot once, in a new order."""
-    return _Shuffled(split, seed)
+    return Shuffled(split, seed)
 
 
 def plan_step(
@@ -142,11 +142,11 @@ def validation_chunks(split: Split, tokens_per_domain: int | None, keys: Sequenc
 
     `keys` seed each domain's sample in place of its index, so that a new domain does not change the others'.
     """
-    return list(_sampled_chunks(split, tokens_per_domain, keys))
+    return list(sampled_chunks(split, tokens_per_domain, keys))
 
 
-def _sampled_chunks(split: Split, tokens_per_domain: int | None, keys: Sequence[int | str] = ()) -> Iterator[Chunk]:
-    read = _Shuffled(split, 0, keys=keys)
+def sampled_chunks(split: Split, tokens_per_domain: int | None, keys: Sequence[int | str] = ()) -> Iterator[Chunk]:
+    read = Shuffled(split, 0, keys=keys)
     for domain, slots in enumerate(split.slots):
         taken = 0
         for nth in range(slots):
@@ -156,7 +156,7 @@ def _sampled_chunks(split: Split, tokens_per_domain: int | None, keys: Sequence[
                 break
 
 
-def _plan_from_lengths(
+def plan_from_lengths(
     number: int,
     cursor: Sequence[Position],
     shares: Sequence[float],
@@ -174,10 +174,10 @@ def _plan_from_lengths(
             table = _next_chunks(split, upcoming(domain, position.slot), position, tokens, seq_len)
             # `cumsum` adds in order, so it rounds as a loop does.
             clocks.append(np.concatenate([[position.clock], table.length / shares[domain]]).cumsum())
-            tables += [table, _Spans.zeros(1)]
+            tables += [table, Spans.zeros(1)]
             lengths.append(len(table) + 1)
         # A sentinel row, too long for any batch, follows each domain's chunks and stands for the rest.
-        spans, clock, ends = _Spans.join(tables), np.concatenate(clocks), np.cumsum(lengths)
+        spans, clock, ends = Spans.join(tables), np.concatenate(clocks), np.cumsum(lengths)
         spans.length[ends - 1] = budget_tokens + 1
         order = clock.argsort(kind="stable")
         count = int(spans.length[order].cumsum().searchsorted(budget_tokens, side="right"))
@@ -194,7 +194,7 @@ def _plan_from_lengths(
         elif taken[domain]:
             offset = int(spans.offset[row - 1] + spans.length[row - 1])
             positions[domain] = Position(int(spans.slot[row - 1]), offset, float(clock[row]))
-    return Step(number, _StoredChunks(split, chunks), tuple(positions))
+    return Step(number, StoredChunks(split, chunks), tuple(positions))
 
 
 def _expected_tokens(cursor: Sequence[Position], shares: Sequence[float], budget_tokens: int) -> dict[int, int]:
@@ -210,9 +210,9 @@ def _expected_tokens(cursor: Sequence[Position], shares: Sequence[float], budget
     }
 
 
-def _next_chunks(split: Split, upcoming: Iterator[_Spans], position: Position, tokens: int, seq_len: int) -> _Spans:
+def _next_chunks(split: Split, upcoming: Iterator[Spans], position: Position, tokens: int, seq_len: int) -> Spans:
     """A domain's chunks from `position` on, enough to hold `tokens`."""
-    tables: list[_Spans] = []
+    tables: list[Spans] = []
     skip = 0
     while tokens > 0:
         table = next(upcoming)
@@ -225,4 +225,4 @@ def _next_chunks(split: Split, upcoming: Iterator[_Spans], position: Position, t
             totals = table.length.cumsum()
             tables.append(table[: int(totals.searchsorted(tokens)) + 1])
             tokens -= int(totals[-1])
-    return _shorten(split, _Spans.join(tables), skip, seq_len)
+    return shorten_spans(split, Spans.join(tables), skip, seq_len)

@@ -9,7 +9,7 @@ from nexa_ds.errors import InputError, did_you_mean
 
 
 @dataclass(frozen=True)
-class _Mixtures:
+class Mixtures:
     """Each domain's share of the tokens: `base` at first, then each phase's from its first step on."""
 
     base: Sequence[float]
@@ -26,7 +26,7 @@ class _Mixtures:
         return step in self.phases and list(self.at(step - 1)) != list(self.at(step))
 
 
-def _mixtures(nexa: Nexa, domains: Sequence[str], tokens: Sequence[int], known: Collection[str] = ()) -> _Mixtures:
+def mixtures_of(nexa: Nexa, domains: Sequence[str], tokens: Sequence[int], known: Collection[str] = ()) -> Mixtures:
     """Resolve the config's weights. Those of `known` domains, which the run once had, may outlive their corpus."""
 
     def shares(mixture: Mapping[str, float]) -> list[float]:
@@ -43,18 +43,18 @@ def _mixtures(nexa: Nexa, domains: Sequence[str], tokens: Sequence[int], known: 
     phases = {}
     for index, phase in enumerate(nexa.data.phases):
         try:
-            phases[phase._first_step(nexa.steps)] = shares(phase.mixture)
+            phases[phase.first_step(nexa.steps)] = shares(phase.mixture)
         except InputError as error:
             raise InputError(str(error).replace("nexa.data.", f"nexa.data.phases.{index}.")) from None
-    return _Mixtures(shares(nexa.data.mixture), dict(sorted(phases.items())))
+    return Mixtures(shares(nexa.data.mixture), dict(sorted(phases.items())))
 
 
-def _on_new_shares(cursor: Sequence[Position]) -> tuple[Position, ...]:
+def on_new_shares(cursor: Sequence[Position]) -> tuple[Position, ...]:
     """Keep each domain's place, and forget which was due next: a domain that was left out must not catch up."""
     return tuple(position._replace(clock=0.0) for position in cursor)
 
 
-def _shares_text(domains: Sequence[str], shares: Sequence[float]) -> str:
+def shares_text(domains: Sequence[str], shares: Sequence[float]) -> str:
     return ", ".join(f"{name} {share:.1%}" for name, share in zip(domains, shares, strict=True) if share)
 
 

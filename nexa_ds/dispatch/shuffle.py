@@ -16,7 +16,7 @@ import numpy as np
 
 from nexa_ds.keys import blocks, key64
 
-_ABSENT = -1  # the place of a slot whose shard is no longer in the corpus
+ABSENT = -1  # the place of a slot whose shard is no longer in the corpus
 _ROUNDS = 6
 _BLOCK = 4096  # indices permuted at once, since cycle-walking takes about as many array calls for any number
 _FEW = 16  # up to this size, `permute` is faster than arrays
@@ -26,7 +26,7 @@ class _Group(NamedTuple):
     """Shards that are shuffled together."""
 
     key: int | str  # seeds the shuffle; for the corpus that a run began with, it is the domain's index there
-    shards: dict[str, int]  # tokens by `Shard._identity`
+    shards: dict[str, int]  # tokens by `Shard.identity`
 
 
 class _Stage(NamedTuple):
@@ -37,21 +37,21 @@ class _Stage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _DomainHistory:
+class DomainHistory:
     """Which text a domain has had, and from when. Checkpoints hold it as JSON."""
 
     groups: list[_Group]
     stages: list[_Stage]
 
     @classmethod
-    def start(cls, key: int | str, shards: Mapping[str, int]) -> "_DomainHistory":
+    def start(cls, key: int | str, shards: Mapping[str, int]) -> "DomainHistory":
         return cls([_Group(key, dict(shards))], [_Stage(0, [0])])
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "_DomainHistory":
+    def from_json(cls, saved: dict[str, Any]) -> "DomainHistory":
         return cls([_Group(*group) for group in saved["groups"]], [_Stage(*stage) for stage in saved["stages"]])
 
-    def with_shards(self, shards: Mapping[str, int], from_slot: int) -> "_DomainHistory":
+    def with_shards(self, shards: Mapping[str, int], from_slot: int) -> "DomainHistory":
         """The history of a domain that has `shards` from `from_slot` on."""
         groups = list(self.groups)
         if new := {name: size for name, size in shards.items() if all(name not in group.shards for group in groups)}:
@@ -60,11 +60,11 @@ class _DomainHistory:
         if not present or present == self.stages[-1].groups:
             return self
         earlier = [stage for stage in self.stages if stage.start < from_slot]
-        return _DomainHistory(groups, [*earlier, _Stage(from_slot, present)])
+        return DomainHistory(groups, [*earlier, _Stage(from_slot, present)])
 
-    def rescaled(self, old_seq_len: int, seq_len: int) -> "_DomainHistory":
+    def rescaled(self, old_seq_len: int, seq_len: int) -> "DomainHistory":
         stages = [stage._replace(start=stage.start * old_seq_len // seq_len) for stage in self.stages]
-        return _DomainHistory(self.groups, stages)
+        return DomainHistory(self.groups, stages)
 
 
 class _Place(NamedTuple):
@@ -82,16 +82,16 @@ class _Stretch(NamedTuple):
     stop: int
 
 
-class _DomainOrder:
+class DomainOrder:
     """Maps the number of slots that a run has read of a domain to the next one's place in `shards`."""
 
-    def __init__(self, history: _DomainHistory, shards: Mapping[str, int], seq_len: int, seed: int) -> None:
+    def __init__(self, history: DomainHistory, shards: Mapping[str, int], seq_len: int, seed: int) -> None:
         def firsts(own: Mapping[str, int]) -> list[int]:
             return [0, *accumulate(-(-tokens // seq_len) for tokens in own.values())]
 
         self._history, self._seed, now = history, seed, dict(zip(shards, firsts(shards), strict=False))
         self._firsts = [np.array(firsts(group.shards)) for group in history.groups]
-        self._firsts_now = [np.array([now.get(name, _ABSENT) for name in group.shards]) for group in history.groups]
+        self._firsts_now = [np.array([now.get(name, ABSENT) for name in group.shards]) for group in history.groups]
         self._sizes = [int(own[-1]) for own in self._firsts]
         self._permutations = [lru_cache(2)(partial(_Permutation, size)) for size in self._sizes]
         self._starts = [stage.start for stage in history.stages]
@@ -147,9 +147,7 @@ class _DomainOrder:
                     own = np.array([permute(index, self._sizes[group], key) for index in range(start, stop)])
                 shard = self._firsts[group].searchsorted(own, side="right") - 1
                 now = self._firsts_now[group][shard]
-                found[taken[1:] > taken[:-1]] = np.where(
-                    now == _ABSENT, _ABSENT, now + own - self._firsts[group][shard]
-                )
+                found[taken[1:] > taken[:-1]] = np.where(now == ABSENT, ABSENT, now + own - self._firsts[group][shard])
         return found
 
 

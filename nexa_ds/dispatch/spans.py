@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from nexa_ds.corpus.blocks import _ranges, _StoredArray
+from nexa_ds.corpus.blocks import StoredArray, concatenated_ranges
 from nexa_ds.corpus.chunks import RUN_CHUNKS, chunks_starting_in
 from nexa_ds.corpus.store import Shard, Split
 from nexa_ds.tokenizer.encoding import SENTENCE, STRENGTH, UNTRAINED
@@ -20,20 +20,20 @@ _Cuts = tuple[np.ndarray, np.ndarray, np.ndarray]  # of each chunk: the index of
 
 
 class _Column:
-    """A named column of `_Spans.rows`."""
+    """A named column of `Spans.rows`."""
 
     def __init__(self, index: int) -> None:
         self._index = index
 
-    def __get__(self, spans: "_Spans", owner: type) -> np.ndarray:
+    def __get__(self, spans: "Spans", owner: type) -> np.ndarray:
         return spans.rows[:, self._index]
 
-    def __set__(self, spans: "_Spans", values: np.ndarray | int) -> None:
+    def __set__(self, spans: "Spans", values: np.ndarray | int) -> None:
         spans.rows[:, self._index] = values
 
 
 @dataclass(eq=False)
-class _Spans:
+class Spans:
     """Chunk metadata, one row of integers per chunk. It is a single array, so selecting rows is one call."""
 
     rows: np.ndarray  # [chunks, 8]
@@ -48,31 +48,31 @@ class _Spans:
     offset = _Column(7)  # tokens before it in the slot
 
     @staticmethod
-    def zeros(count: int) -> "_Spans":
-        return _Spans(np.zeros((count, 8), np.int64))
+    def zeros(count: int) -> "Spans":
+        return Spans(np.zeros((count, 8), np.int64))
 
     @staticmethod
-    def join(tables: Sequence["_Spans"]) -> "_Spans":
-        return _Spans(np.concatenate([table.rows for table in tables]))
+    def join(tables: Sequence["Spans"]) -> "Spans":
+        return Spans(np.concatenate([table.rows for table in tables]))
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, which: slice | np.ndarray) -> "_Spans":
+    def __getitem__(self, which: slice | np.ndarray) -> "Spans":
         """By a slice, which gives a view, or by an array of indices."""
-        return _Spans(self.rows[which] if isinstance(which, slice) else self.rows.take(which, axis=0))
+        return Spans(self.rows[which] if isinstance(which, slice) else self.rows.take(which, axis=0))
 
     def by_shard(self) -> Iterator[tuple[int, slice]]:
         """Yield (shard, rows) for each run of consecutive rows in one shard."""
         return _stretches(self.shard)
 
 
-def _stable_order(values: np.ndarray) -> np.ndarray:
+def stable_order(values: np.ndarray) -> np.ndarray:
     """A stable argsort of non-negative integers. NumPy takes linear time for those that fit in 16 bits."""
     return values.astype(np.min_scalar_type(values.max(initial=0))).argsort(kind="stable")
 
 
-def _locate(split: Split, domain: int, slots: np.ndarray, first: int) -> _Spans:
+def locate_chunks(split: Split, domain: int, slots: np.ndarray, first: int) -> Spans:
     """The chunks that `Split.read_slot` gives for each of `slots`, which are numbered from `first`."""
     order = slots.argsort()  # searching and reading are both faster in the order of storage
     shards, own_slots = split.find_slots(domain, slots[order])
@@ -81,22 +81,22 @@ def _locate(split: Split, domain: int, slots: np.ndarray, first: int) -> _Spans:
         table = _locate_in_shard(split.shards[shard], own_slots[rows], split.seq_len)
         table.domain, table.shard, table.slot = domain, shard, order[rows][table.slot]
         tables.append(table)
-    spans = _Spans.join(tables)
-    spans = spans[_stable_order(spans.slot)]
+    spans = Spans.join(tables)
+    spans = spans[stable_order(spans.slot)]
     spans.slot += first
     return spans
 
 
-def _shorten(split: Split, spans: _Spans, skip: int, seq_len: int) -> _Spans:
+def shorten_spans(split: Split, spans: Spans, skip: int, seq_len: int) -> Spans:
     """The same text without its first `skip` tokens, and cut again into chunks of at most `seq_len`."""
     if not skip and spans.length.max(initial=0) <= seq_len:
         return spans
-    order = _stable_order(spans.shard)
+    order = stable_order(spans.shard)
     grouped, skips, tables, sources = spans[order], skip * (order == 0), [], []
     for shard, rows in grouped.by_shard():
         whole = grouped[rows]
         ends = whole.start + whole.length
-        source, starts, cuts = _cut_runs(split.shards[shard]._stored[1], whole.start + skips[rows], ends, ends, seq_len)
+        source, starts, cuts = _cut_runs(split.shards[shard].arrays[1], whole.start + skips[rows], ends, ends, seq_len)
         parts = whole[source]
         parts.offset += starts - parts.start
         parts.start, parts.length = starts, cuts - starts
@@ -104,16 +104,19 @@ def _shorten(split: Split, spans: _Spans, skip: int, seq_len: int) -> _Spans:
         parts.predicted = _count_predicted(split.shards[shard], starts, parts.length + parts.continues)
         tables.append(parts)
         sources.append(order[rows][source])
-    return _Spans.join(tables)[_stable_order(np.concatenate(sources))]
+    return Spans.join(tables)[stable_order(np.concatenate(sources))]
 
 
-def _locate_in_shard(shard: Shard, slots: np.ndarray, seq_len: int) -> _Spans:
+def _locate_in_shard(shard: Shard, slots: np.ndarray, seq_len: int) -> Spans:
     """Locate the chunks that start in `slots`. The result's `slot` column indexes `slots`."""
-    _, marks, document_ends = shard._stored
+    _, marks, document_ends = shard.arrays
     windows = slots * seq_len
     edges = np.stack([windows, np.minimum(windows + seq_len, shard.length) - 1], 1).ravel()
     firsts, lasts = document_ends.count_up_to(edges).reshape(-1, 2).T
-    documents, owners = _ranges(firsts, lasts - firsts + 1), np.arange(len(slots)).repeat(lasts - firsts + 1)
+    documents, owners = (
+        concatenated_ranges(firsts, lasts - firsts + 1),
+        np.arange(len(slots)).repeat(lasts - firsts + 1),
+    )
     starts, ends = document_ends.take(np.append(np.maximum(documents - 1, 0), documents)).reshape(2, -1)
     starts = starts * (documents > 0)
     is_long = ends - starts > seq_len
@@ -125,7 +128,7 @@ def _locate_in_shard(shard: Shard, slots: np.ndarray, seq_len: int) -> _Spans:
         order = np.lexsort((begins, sources))
         found = sources[order], begins[order], cuts[order]
     sources, begins, cuts = found
-    spans = _Spans.zeros(len(sources))
+    spans = Spans.zeros(len(sources))
     spans.start, spans.length, spans.continues, spans.slot = (
         begins,
         cuts - begins,
@@ -133,7 +136,7 @@ def _locate_in_shard(shard: Shard, slots: np.ndarray, seq_len: int) -> _Spans:
         owners[sources],
     )
     spans.predicted = _count_predicted(shard, begins, spans.length + spans.continues)
-    if shard._keeps_prompts and long.size:
+    if shard.keeps_prompts and long.size:
         is_cut = is_long[sources] & (marks.take(starts[sources]) >= UNTRAINED)
         spans = spans[np.flatnonzero(~is_cut | ((begins == starts[sources]) & (spans.predicted > 0)))]
     before = spans.length.cumsum() - spans.length
@@ -155,7 +158,7 @@ def _first_of_each(owners: np.ndarray) -> np.ndarray:
 
 def _count_predicted(shard: Shard, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Count each range's labels: the tokens after its first that are not loss-masked."""
-    if not shard._may_be_masked:
+    if not shard.may_be_masked:
         return lengths - 1
     places, marks = shard.read_marks(starts, lengths)
     if marks.max(initial=0) < UNTRAINED:
@@ -170,7 +173,7 @@ def _count_predicted(shard: Shard, starts: np.ndarray, lengths: np.ndarray) -> n
 
 
 def _cut_documents(
-    marks: _StoredArray, starts: np.ndarray, ends: np.ndarray, windows: np.ndarray, seq_len: int
+    marks: StoredArray, starts: np.ndarray, ends: np.ndarray, windows: np.ndarray, seq_len: int
 ) -> _Cuts:
     """Find each document's chunks that start within `seq_len` tokens from its entry in `windows`. Unordered."""
     if len(starts) < _FEW_DOCUMENTS:
@@ -199,7 +202,7 @@ def _cut_documents(
     return sources[runs[inside]], starts[inside], ends[inside]
 
 
-def _cut_runs(stored: _StoredArray, starts: np.ndarray, ends: np.ndarray, limits: np.ndarray, seq_len: int) -> _Cuts:
+def _cut_runs(stored: StoredArray, starts: np.ndarray, ends: np.ndarray, limits: np.ndarray, seq_len: int) -> _Cuts:
     """Split each token range as `next_cut` does, up to its limit. Returns all first chunks, then all second, etc."""
     places, marks = stored.covering(starts, np.minimum(ends, limits + seq_len) - starts)
     sources, rounds, shifts = np.arange(len(starts)), [], places - starts

@@ -5,16 +5,16 @@ from typing import NamedTuple, overload
 
 import numpy as np
 
-from nexa_ds.corpus.blocks import _ranges
+from nexa_ds.corpus.blocks import concatenated_ranges
 from nexa_ds.corpus.chunks import IGNORED, Chunk, make_chunk
 from nexa_ds.corpus.store import Split
-from nexa_ds.dispatch.spans import _Spans, _stable_order
+from nexa_ds.dispatch.spans import Spans, stable_order
 from nexa_ds.tokenizer.encoding import UNTRAINED
 
 _UNREAD = -1
 
 
-class _Text(NamedTuple):
+class ChunkText(NamedTuple):
     """Some chunks of a step in memory, as the corpus stores them, with gaps between."""
 
     indices: np.ndarray  # which chunks
@@ -23,10 +23,10 @@ class _Text(NamedTuple):
     marks: np.ndarray
 
 
-class _StoredChunks(Sequence[Chunk]):
+class StoredChunks(Sequence[Chunk]):
     """Chunks whose lengths are known up front. Tokens that were not prefetched are read on access."""
 
-    def __init__(self, split: Split, spans: _Spans) -> None:
+    def __init__(self, split: Split, spans: Spans) -> None:
         self._split, self.spans = split, spans
         self._places = np.full(len(spans), _UNREAD)
         self._tokens = self._marks = np.zeros(0, np.uint8)
@@ -57,25 +57,25 @@ class _StoredChunks(Sequence[Chunk]):
     def __radd__(self, other: Sequence[Chunk]) -> list[Chunk]:
         return [*other, *self]
 
-    def take(self, indices: np.ndarray) -> "_StoredChunks":
+    def take(self, indices: np.ndarray) -> "StoredChunks":
         """Select chunks without reading or copying their tokens."""
-        taken = _StoredChunks(self._split, self.spans[indices])
+        taken = StoredChunks(self._split, self.spans[indices])
         taken._places, taken._tokens, taken._marks = self._places[indices], self._tokens, self._marks
         return taken
 
-    def read(self, indices: np.ndarray, boundaries: bool = False) -> list[_Text]:
+    def read(self, indices: np.ndarray, boundaries: bool = False) -> list[ChunkText]:
         """Read the given chunks from storage. Packing needs no `boundaries`. Thread-safe."""
-        indices = indices[_stable_order(self.spans.shard[indices])]
+        indices = indices[stable_order(self.spans.shard[indices])]
         spans = self.spans[indices]
         reaches = spans.length + spans.continues
         return [
-            _Text(indices[rows], *self._split.shards[shard].read_text(spans.start[rows], reaches[rows], boundaries))
+            ChunkText(indices[rows], *self._split.shards[shard].read_text(spans.start[rows], reaches[rows], boundaries))
             for shard, rows in spans.by_shard()
         ]
 
-    def holding(self, texts: Sequence[_Text]) -> "_StoredChunks":
+    def holding(self, texts: Sequence[ChunkText]) -> "StoredChunks":
         """Return the same chunks, backed by the results of `read`."""
-        held, before = _StoredChunks(self._split, self.spans), 0
+        held, before = StoredChunks(self._split, self.spans), 0
         for text in texts:
             held._places[text.indices] = before + text.places
             before += len(text.tokens)
@@ -87,7 +87,7 @@ class _StoredChunks(Sequence[Chunk]):
     def write_to(self, tokens: np.ndarray, labels: np.ndarray) -> None:
         """Fill two arrays, each [tokens], with the chunks end to end."""
         whole, lengths = self._in_memory(), self.spans.length
-        places = _ranges(whole._places, lengths)
+        places = concatenated_ranges(whole._places, lengths)
         tokens[:] = whole._tokens.take(places)
         labels[:-1] = tokens[1:]
         lasts = lengths.cumsum() - 1
@@ -97,12 +97,12 @@ class _StoredChunks(Sequence[Chunk]):
         if self.spans.predicted.sum() < len(tokens) - len(self) + len(continued):
             labels[whole._marks.take(places + 1, mode="clip") >= UNTRAINED] = IGNORED
 
-    def _in_memory(self) -> "_StoredChunks":
+    def _in_memory(self) -> "StoredChunks":
         return self.holding(self.read(np.arange(len(self)))) if (self._places == _UNREAD).any() else self
 
 
-def _chunk_lengths(chunks: Sequence[Chunk]) -> np.ndarray:
+def chunk_lengths(chunks: Sequence[Chunk]) -> np.ndarray:
     """Return the chunks' lengths without reading any tokens."""
-    if isinstance(chunks, _StoredChunks):
+    if isinstance(chunks, StoredChunks):
         return chunks.spans.length
     return np.array([len(chunk.tokens) for chunk in chunks], np.int64)

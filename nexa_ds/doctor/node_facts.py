@@ -7,7 +7,7 @@ import time
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from nexa_ds.cluster.environment import _place_compile_caches
+from nexa_ds.cluster.environment import place_compile_caches
 from nexa_ds.errors import NexaError
 
 PACKAGES = ("nexa_ds", "torch", "deepspeed", "transformers", "tokenizers")
@@ -18,12 +18,12 @@ def facts(marker: str) -> dict[str, Any]:
     """Describe this node's software and devices. Seeing the file `marker` shows that the run directory is shared."""
     import torch
 
-    from nexa_ds.cluster.devices import _choose_device, _unused_gpus_notice, _usable_gpus
+    from nexa_ds.cluster.devices import choose_device, unused_gpus_notice, usable_gpus
 
     try:  # before other imports, since torch warns only on the first CUDA query
-        gpus, problem, notice = range(_usable_gpus()), "", _unused_gpus_notice()
+        gpus, problem, notice = range(usable_gpus()), "", unused_gpus_notice()
         for index in gpus:
-            _choose_device(index)
+            choose_device(index)
     except NexaError as error:
         gpus, problem, notice = range(0), str(error), ""
     from nexa_ds.cluster.precision import has_fast_bf16
@@ -70,6 +70,6 @@ def _version(name: str) -> str:
 
 
 if __name__ == "__main__":
-    _place_compile_caches()
+    place_compile_caches()
     print(json.dumps(facts(sys.argv[2]) if sys.argv[1] == "facts" else all_reduce_rate()), flush=True)
     os._exit(0)

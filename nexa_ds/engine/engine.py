@@ -16,22 +16,22 @@ from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.config import RunConfig
 from nexa_ds.engine import ranges
 from nexa_ds.engine.clock import Clock
-from nexa_ds.engine.gradients import _spare_gradient_copies, accumulate_in_fp32, take_norms_in_cache
-from nexa_ds.engine.kernel_choice import _choose_kernels, _KernelChoice
+from nexa_ds.engine.gradients import accumulate_in_fp32, spare_gradient_copies, take_norms_in_cache
+from nexa_ds.engine.kernel_choice import KernelChoice, choose_kernels
 from nexa_ds.engine.moe import adapt_layers
 from nexa_ds.engine.settings import GROUP_ELEMENTS, deepspeed_settings
 from nexa_ds.engine.ulysses import across_ranks
 from nexa_ds.errors import InputError
 from nexa_ds.model import kernels
-from nexa_ds.model.attention import _attention_named
-from nexa_ds.model.blocks import _CompiledBlocks
+from nexa_ds.model.attention import attention_named
+from nexa_ds.model.blocks import CompiledBlocks
 from nexa_ds.model.build import empty_model, stock_config
 from nexa_ds.model.objective import Objective, TokenOutputs, TokenSums
 from nexa_ds.model.routing import TERMS
 from nexa_ds.optim.azure_sky import AzureSky
-from nexa_ds.optim.build import _parameter_groups, build_optimizer
-from nexa_ds.optim.external import _ExternalOptimizer
-from nexa_ds.optim.muon import _ShardedMatrices
+from nexa_ds.optim.build import build_optimizer, parameter_groups
+from nexa_ds.optim.external import ExternalOptimizer
+from nexa_ds.optim.muon import ShardedMatrices
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -57,19 +57,19 @@ class Engine:
         device: torch.device,
         end_id: int,
         owned: Tensor,
-        choice: _KernelChoice | None = None,
-        optimizer: _ExternalOptimizer | None = None,
+        choice: KernelChoice | None = None,
+        optimizer: ExternalOptimizer | None = None,
         extra_losses: Mapping[str, Callable[[TokenOutputs], Tensor]] | None = None,
     ) -> None:
         nexa, self.device, self.clock = config.nexa, device, Clock(device)
         self._config, self._domains = config, len(owned) - 1
         self._external, self._state_names = optimizer, optimizer.state_names if optimizer else MOMENTS
         self._terms = len(TERMS) + len(extra_losses or {})
-        self.kernels, obstacle, _ = choice or _choose_kernels(config, precision, device)
-        self.attention = _attention_named(self.kernels.attention, nexa.batch.seq_len)
-        self._compiled = self.kernels.fusion != "off"
-        self._blocks = _CompiledBlocks(nexa.sequence_parallel) if self.kernels.fusion == "blocks" else None
-        self.compilation = "on" if self._compiled else f"off: {obstacle}"
+        self.kernels, obstacle, _ = choice or choose_kernels(config, precision, device)
+        self.attention = attention_named(self.kernels.attention, nexa.batch.seq_len)
+        self.compiled = self.kernels.fusion != "off"
+        self._blocks = CompiledBlocks(nexa.sequence_parallel) if self.kernels.fusion == "blocks" else None
+        self.compilation = "on" if self.compiled else f"off: {obstacle}"
         if self._blocks:
             self.compilation = "on, whole blocks"
         self._approved: bool | None = None  # whether the update in progress may be applied
@@ -90,7 +90,7 @@ class Engine:
             config=settings,
         )
         adapt_layers(self.objective, device, nexa.activation_checkpointing, self.kernels.experts, self._blocks)
-        if self._compiled:
+        if self.compiled:
             kernels.fuse_norms_and_rotation(self.objective)
         self.clock.time_collectives()
         self._extend_timeouts()
@@ -103,7 +103,7 @@ class Engine:
         if device.type == "cpu":
             take_norms_in_cache(self.deepspeed.optimizer)
         if config.zero_optimization.stage < 3 and config.zero_optimization.offload_optimizer.device != "cpu":
-            _spare_gradient_copies(self.deepspeed.optimizer, dist.get_world_size())
+            spare_gradient_copies(self.deepspeed.optimizer, dist.get_world_size())
 
     def padded_length(self, tokens: int) -> int:
         """The length to pad a micro-batch to, so that it finds a block that is already compiled."""
@@ -114,7 +114,7 @@ class Engine:
         load = load.to(self.device, torch.float32)
         weights = (weights * dist.get_world_size()).to(self.device, torch.float32)  # ZeRO averages over ranks
         parts = []
-        with kernels._compiled_kernels(self._compiled):
+        with kernels.compiled_kernels(self.compiled):
             for batch in batches:
                 with self.clock.phase("compute"):
                     loss, sums = self.deepspeed(batch, load, weights)
@@ -141,7 +141,7 @@ class Engine:
         self.clock.collect()
         return sums
 
-    def _token_losses(self, batch: MicroBatch) -> Tensor:
+    def token_losses(self, batch: MicroBatch) -> Tensor:
         return self._forward_only([batch], by_token=True)[0]
 
     @torch.no_grad()
@@ -201,7 +201,7 @@ class Engine:
     def _build_optimizer(self, _: Any) -> torch.optim.Optimizer:
         settings, external = self._config.nexa.optimizer, self._external
         decay = external.weight_decay if external and settings.weight_decay == "auto" else settings.decay
-        groups = _parameter_groups(self.objective.named_parameters(), self._config.nexa, decay)
+        groups = parameter_groups(self.objective.named_parameters(), self._config.nexa, decay)
         groups = split_params_into_different_moe_groups_for_optimizer(groups, GROUP_ELEMENTS[self.device.type])
         groups = [group for group in groups if group["params"]]
         return external.build(groups, lr=settings.lr) if external else build_optimizer(groups, self._config.nexa)
@@ -209,16 +209,16 @@ class Engine:
     def _take_over_optimizer(self, muon_dtype: torch.dtype) -> None:
         """Create the optimizer's state for ZeRO's partitions, and make its step wait for `update`'s approval."""
         self.deepspeed.optimizer.optimizer = self._optimizer  # ZeRO replaces an Adagrad with a copy
-        for partition, group in ranges._with_groups(self.deepspeed):
+        for partition, group in ranges.with_groups(self.deepspeed):
             spans, is_muon = [span for span in self._ranges if span.partition is partition], group.get("base") == "muon"
             moments = {kind: torch.zeros_like(partition) for kind in (MOMENTS[:1] if is_muon else self._state_names)}
             self._optimizer.state[partition] = {"step": torch.zeros((), device=partition.device), **moments}
             if isinstance(self._optimizer, AzureSky):
                 self._optimizer.spans[partition] = spans
             if is_muon:
-                held = ranges._on_every_rank(spans)
-                matrices = _ShardedMatrices(held, self.shapes, dist.get_rank(), self.device, muon_dtype)
-                self._optimizer._matrices[partition] = matrices
+                held = ranges.on_every_rank(spans)
+                matrices = ShardedMatrices(held, self.shapes, dist.get_rank(), self.device, muon_dtype)
+                self._optimizer.matrices[partition] = matrices
         self.deepspeed.optimizer.loss_scaler.raise_error_at_min_scale = False  # the guard stops the job instead
         apply = self._optimizer.step
 
@@ -230,14 +230,14 @@ class Engine:
 
         self._optimizer.step = step_if_approved
 
-    def _free(self) -> None:
+    def free(self) -> None:
         """Remove DeepSpeed's hooks, which would keep the model alive."""
         self.deepspeed.destroy()
         vars(self).clear()
 
     def _extend_timeouts(self) -> None:
         """Set the timeout of DeepSpeed's process groups, which ignore the job's."""
-        timeout = timedelta(seconds=self._config.nexa.guard._collective_timeout_seconds)
+        timeout = timedelta(seconds=self._config.nexa.guard.collective_timeout_seconds)
         for group in list(dist.distributed_c10d._world.pg_map):
             if not group.group_desc.startswith("nexa"):
                 dist.distributed_c10d._set_pg_timeout(timeout, group)

@@ -60,7 +60,7 @@ def take_norms_in_cache(zero: Any) -> None:
     )
 
 
-def _spare_gradient_copies(zero: Any, ranks: int) -> None:
+def spare_gradient_copies(zero: Any, ranks: int) -> None:
     """Patch `zero`, which must be DeepSpeed's optimizer of stage 1 or 2, without offload."""
     if ranks == 1 and not zero.partition_gradients:  # it would copy all into buckets and out again, to reduce nothing
         zero.reduce_ready_partitions_and_remove_grads = lambda *_: None

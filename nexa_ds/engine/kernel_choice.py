@@ -15,9 +15,9 @@ import torch
 from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.config import RunConfig
 from nexa_ds.keys import key64
-from nexa_ds.model.attention import _attention_choices
-from nexa_ds.model.kernels import _missing_build_tools
-from nexa_ds.model.spec import _pays_to_compile
+from nexa_ds.model.attention import attention_choices
+from nexa_ds.model.kernels import missing_build_tools
+from nexa_ds.model.spec import pays_to_compile
 from nexa_ds.storage.files import write_json
 from nexa_ds.storage.scratch import cache_directory
 
@@ -26,7 +26,7 @@ _PACKAGES = ("torch", "triton", "transformers", "deepspeed", "flash")
 DEVICE_OPENED, VERDICT = "DEVICE OPENED", "VERDICT "  # what a trial prints
 
 
-class _KernelSet(NamedTuple):
+class KernelSet(NamedTuple):
     """One kernel for each key of `nexa.kernels`. The defaults are plain PyTorch, which needs no check."""
 
     attention: str = "sdpa"
@@ -34,28 +34,28 @@ class _KernelSet(NamedTuple):
     fusion: str = "off"
 
 
-class _KernelChoice(NamedTuple):
+class KernelChoice(NamedTuple):
     """The start-up check's result: the kernels to use, why nothing is compiled (if so), and fallback warnings."""
 
-    kernels: _KernelSet
+    kernels: KernelSet
     uncompiled_because: str
     notices: list[str]
 
 
-def _choose_kernels(config: RunConfig, precision: str, device: torch.device) -> _KernelChoice:
+def choose_kernels(config: RunConfig, precision: str, device: torch.device) -> KernelChoice:
     """Pick the fastest kernels that pass. The best are tested together, and one by one only if that fails."""
     choices, obstacle = _kernel_choices(config, precision, device)
-    best = _KernelSet(**{slot: names[0] for slot, names in choices.items()})
-    problems: dict[_KernelSet, str] = {_KernelSet(): ""}
+    best = KernelSet(**{slot: names[0] for slot, names in choices.items()})
+    problems: dict[KernelSet, str] = {KernelSet(): ""}
 
-    def problem_of(kernels: _KernelSet) -> str:
+    def problem_of(kernels: KernelSet) -> str:
         if kernels not in problems:
             problems[kernels] = _check_kernels(kernels, config, precision, device)
         return problems[kernels]
 
     if not problem_of(best):
-        return _KernelChoice(best, obstacle, [])
-    chosen, notices = _KernelSet(), []
+        return KernelChoice(best, obstacle, [])
+    chosen, notices = KernelSet(), []
     for slot, names in choices.items():
         for name, next_best in zip(names, names[1:], strict=False):
             if not (problem := problem_of(chosen._replace(**{slot: name}))):
@@ -68,16 +68,16 @@ def _choose_kernels(config: RunConfig, precision: str, device: torch.device) -> 
             )
     if chosen.fusion == "off" and not obstacle:
         obstacle = "it failed the start-up check"
-    return _KernelChoice(chosen, obstacle, notices)
+    return KernelChoice(chosen, obstacle, notices)
 
 
 def _kernel_choices(config: RunConfig, precision: str, device: torch.device) -> tuple[dict[str, list[str]], str]:
     """The candidates for each key of `nexa.kernels`, best first and plain last; and why nothing is compiled."""
-    nexa, missing = config.nexa, _missing_build_tools(device)
+    nexa, missing = config.nexa, missing_build_tools(device)
     obstacle = missing
     if nexa.compile is False:
         obstacle = "nexa.compile is false"
-    elif nexa.compile == nexa.kernels.fusion == "auto" and not _pays_to_compile(nexa):
+    elif nexa.compile == nexa.kernels.fusion == "auto" and not pays_to_compile(nexa):
         obstacle = "the run is too short for it to pay off"
     experts, fusion = ["loop"], ["elementwise", "off"]
     if device.type == "cuda":
@@ -89,7 +89,7 @@ def _kernel_choices(config: RunConfig, precision: str, device: torch.device) -> 
             "triton": not missing and not settings.disable_triton_grouped_mm and find_spec("triton"),
         }
         experts = [name for name in usable if usable[name] and settings.use_grouped_mm] + experts
-    choices = {"attention": _attention_choices(device, DTYPES[precision]), "experts": experts, "fusion": fusion}
+    choices = {"attention": attention_choices(device, DTYPES[precision]), "experts": experts, "fusion": fusion}
     for slot, names in choices.items():
         if (wanted := getattr(nexa.kernels, slot)) != "auto":
             choices[slot] = names[names.index(wanted) :] if wanted in names else [wanted, *names]
@@ -98,7 +98,7 @@ def _kernel_choices(config: RunConfig, precision: str, device: torch.device) -> 
     return choices | ({"fusion": ["off"]} if obstacle else {}), obstacle
 
 
-def _check_kernels(kernels: _KernelSet, config: RunConfig, precision: str, device: torch.device) -> str:
+def _check_kernels(kernels: KernelSet, config: RunConfig, precision: str, device: torch.device) -> str:
     """Return what is wrong with these kernels, or "". Only passes are cached, since a failure may be transient."""
     model = config.nexa.model.model_copy(update={"num_hidden_layers": 1, "initializer_range": 0.02})
     case: dict[str, Any] = {"kernels": kernels._asdict(), "model": model.model_dump(), "precision": precision}
@@ -146,7 +146,7 @@ def _in_own_process(case: dict[str, object]) -> str:
     if VERDICT in done.stdout:
         return json.loads(done.stdout.rpartition(VERDICT)[2].splitlines()[0])
     if DEVICE_OPENED not in done.stdout and done.returncode > 0:  # a GPU in exclusive mode admits one process
-        from nexa_ds.engine.kernel_trial import _run_trial
+        from nexa_ds.engine.kernel_trial import run_trial
 
-        return _run_trial(case)
+        return run_trial(case)
     return f"it crashed with status {done.returncode}"

@@ -14,12 +14,12 @@ from nexa_ds.batching.packing import MicroBatch, pack
 from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.corpus.chunks import make_chunk
-from nexa_ds.engine.kernel_choice import DEVICE_OPENED, VERDICT, _KernelSet
+from nexa_ds.engine.kernel_choice import DEVICE_OPENED, VERDICT, KernelSet
 from nexa_ds.engine.moe import adapt_layers
-from nexa_ds.model.attention import _attention_named
-from nexa_ds.model.blocks import _CompiledBlocks
+from nexa_ds.model.attention import attention_named
+from nexa_ds.model.blocks import CompiledBlocks
 from nexa_ds.model.build import empty_model, stock_config
-from nexa_ds.model.kernels import _compiled_kernels, fuse_norms_and_rotation, prepare_compiler
+from nexa_ds.model.kernels import compiled_kernels, fuse_norms_and_rotation, prepare_compiler
 from nexa_ds.model.objective import Objective
 
 # Relative to a gradient's norm. Rounding gives at most a quarter of this; a wrong mask or row gives several times more.
@@ -28,7 +28,7 @@ _LENGTHS = ([1, 300, 33, 140], [3])  # the second micro-batch leaves most expert
 _MOST_OTHER_CHOICES = 0.1  # near ties between experts go either way
 
 
-def _run_trial(case: dict[str, Any]) -> str:
+def run_trial(case: dict[str, Any]) -> str:
     """Return what is wrong with the case's kernels, or ""."""
     try:
         errors = _measure_errors(case)
@@ -42,11 +42,11 @@ def _run_trial(case: dict[str, Any]) -> str:
 
 def _measure_errors(case: dict[str, Any]) -> dict[str, float]:
     """The relative error of the loss and of each gradient, in the worse of two micro-batches."""
-    kernels, device, shape = _KernelSet(**case["kernels"]), torch.device(case["device"]), Model(**case["model"])
+    kernels, device, shape = KernelSet(**case["kernels"]), torch.device(case["device"]), Model(**case["model"])
     if kernels.fusion != "off" and (obstacle := prepare_compiler(device)):
         raise RuntimeError(obstacle)
     plain = _random_model(shape, device, DTYPES[case["precision"]]).float()
-    blocks = _CompiledBlocks() if kernels.fusion == "blocks" else None
+    blocks = CompiledBlocks() if kernels.fusion == "blocks" else None
     model = _random_model(shape, device, DTYPES[case["precision"]])
     fast = _with_kernels(model, kernels, max(_LENGTHS[0]), blocks, case.get("recompute", False))
     choices: list[Tensor] = []
@@ -57,7 +57,7 @@ def _measure_errors(case: dict[str, Any]) -> dict[str, float]:
         # The first tests a length bucket's static graph, and the second the dynamic-shape graph.
         batch = _micro_batch(lengths, shape, device, blocks if lengths == _LENGTHS[0] else None)
         weights = torch.tensor([1.0, 0, 0, 0], device=device)
-        with _compiled_kernels(kernels.fusion != "off", strict=True):
+        with compiled_kernels(kernels.fusion != "off", strict=True):
             loss, _ = fast(batch, torch.zeros(1, shape.num_experts, device=device), weights)
             ours = torch.autograd.grad(loss, list(fast.parameters()))
         plain_loss, other_choices = _plain_loss(plain, batch, lengths, choices[-1])
@@ -72,11 +72,11 @@ def _measure_errors(case: dict[str, Any]) -> dict[str, float]:
 
 
 def _with_kernels(
-    model: Any, kernels: _KernelSet, longest: int, blocks: _CompiledBlocks | None, recompute: bool | str = False
+    model: Any, kernels: KernelSet, longest: int, blocks: CompiledBlocks | None, recompute: bool | str = False
 ) -> Objective:
     """Set `model` up as training runs it. It needs no DeepSpeed engine, only DeepSpeed's layout of the experts."""
     owned = torch.ones(2, model.config.num_experts, dtype=torch.bool, device=model.device)
-    objective = Objective(model, _attention_named(kernels.attention, longest).bind, owned)
+    objective = Objective(model, attention_named(kernels.attention, longest).bind, owned)
     adapt_layers(objective, model.device, recompute, kernels.experts, blocks)
     if kernels.fusion != "off":
         fuse_norms_and_rotation(objective)
@@ -105,7 +105,7 @@ def _random_model(shape: Model, device: torch.device, dtype: torch.dtype) -> Any
     return model
 
 
-def _micro_batch(lengths: list[int], shape: Model, device: torch.device, blocks: _CompiledBlocks | None) -> MicroBatch:
+def _micro_batch(lengths: list[int], shape: Model, device: torch.device, blocks: CompiledBlocks | None) -> MicroBatch:
     random = np.random.default_rng(0)
     texts = [random.integers(shape.vocab_size or 0, size=length + 1) for length in lengths]
     chunks = [make_chunk(0, text, np.zeros(len(text), np.uint8), len(text) - 1) for text in texts]
@@ -146,5 +146,5 @@ if __name__ == "__main__":
         torch.cuda.set_device(wanted["device"])
     float(torch.zeros((), device=wanted["device"]))
     print(DEVICE_OPENED, flush=True)
-    print(f"\n{VERDICT}{json.dumps(_run_trial(wanted))}", flush=True)
+    print(f"\n{VERDICT}{json.dumps(run_trial(wanted))}", flush=True)
     os._exit(0)

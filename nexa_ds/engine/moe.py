@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nexa_ds.model.blocks import _CompiledBlocks, recomputed
+from nexa_ds.model.blocks import CompiledBlocks, recomputed
 from nexa_ds.model.embedding import embed
-from nexa_ds.model.experts import _grouped_experts, routed_experts
-from nexa_ds.model.kernels import _replace_forward
+from nexa_ds.model.experts import grouped_experts, routed_experts
+from nexa_ds.model.kernels import replace_forward
 from nexa_ds.model.objective import Objective
 
 
@@ -34,7 +34,7 @@ def adapt_layers(
     device: torch.device,
     recompute: bool | str,
     experts: str = "loop",
-    blocks: _CompiledBlocks | None = None,
+    blocks: CompiledBlocks | None = None,
 ) -> None:
     """Install Nexa's embedding, and its MoE forward pass and activation checkpointing (`recompute`) in every layer.
 
@@ -42,13 +42,13 @@ def adapt_layers(
     """
     # Selective recomputation leaves attention out: its cost grows with length, and its memory does not.
     config, selective = objective.config, recompute == "selective"
-    _replace_forward(objective.model.embed_tokens, embed)
+    replace_forward(objective.model.embed_tokens, embed)
     for layer in objective.model.layers:
         moe = layer.mlp
         moe.routing = _Routing(config.num_experts_per_tok, config.norm_topk_prob, selective and not blocks)
         moe.experts.kernel = experts
-        _replace_forward(moe, _moe_forward)
-        _replace_forward(moe.experts, _run_experts)
+        replace_forward(moe, _moe_forward)
+        replace_forward(moe.experts, _run_experts)
         layer.register_forward_hook(partial(_note_routing, objective, moe.routing))
         if blocks:
             layer.forward = partial(blocks.run_recomputing_experts if selective else blocks.run, layer)
@@ -89,7 +89,7 @@ def _mix_experts(moe: Any, hidden: Tensor, top_k: int, normalise: bool) -> tuple
 def _run_experts(experts: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     if experts.kernel == "loop" or not x.shape[0]:  # under expert parallelism a rank may receive no token
         return routed_experts(x, chosen, weights, experts.w1, experts.w2, experts.w3)
-    return _grouped_experts(experts.kernel, x, chosen, weights, experts.w1, experts.w2, experts.w3)
+    return grouped_experts(experts.kernel, x, chosen, weights, experts.w1, experts.w2, experts.w3)
 
 
 @torch.compiler.disable

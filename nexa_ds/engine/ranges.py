@@ -37,7 +37,7 @@ def partitions(engine: Any) -> list[torch.Tensor]:
     return engine.optimizer.single_partition_of_fp32_groups
 
 
-def _with_groups(engine: Any) -> list[tuple[torch.Tensor, dict[str, Any]]]:
+def with_groups(engine: Any) -> list[tuple[torch.Tensor, dict[str, Any]]]:
     """Pair each partition with its parameter group. Stage 3 cuts a large group into several."""
     groups = engine.basic_optimizer.param_groups
     if engine.zero_optimization_stage() == 3:
@@ -45,7 +45,7 @@ def _with_groups(engine: Any) -> list[tuple[torch.Tensor, dict[str, Any]]]:
     return list(zip(partitions(engine), groups, strict=True))
 
 
-def _on_every_rank(own: list[Range]) -> list[list[tuple[str, int, int, int]]]:
+def on_every_rank(own: list[Range]) -> list[list[tuple[str, int, int, int]]]:
     """Gather each rank's ranges, as (name, start, length, offset)."""
     held: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(held, [(span.name, span.start, span.length, span.offset) for span in own])

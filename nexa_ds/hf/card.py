@@ -5,14 +5,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from nexa_ds.checkpoint.store import _has_diverged
+from nexa_ds.checkpoint.store import has_diverged
 from nexa_ds.config.nexa_section import Model
-from nexa_ds.dispatch.schedule import _shares_text
+from nexa_ds.dispatch.schedule import shares_text
 from nexa_ds.hf.overwrite import public_lineage
 from nexa_ds.hf.stored import StoredModel
-from nexa_ds.model.spec import _architecture, model_sizes
+from nexa_ds.model.spec import model_sizes, spec_of
 from nexa_ds.privacy import Redactor
-from nexa_ds.terminal import _printable
+from nexa_ds.terminal import printable
 
 CARD_MARK = "Pretrained with Nexa"
 _TUNED_MARK = "Fine-tuned with Nexa"
@@ -54,7 +54,7 @@ def model_card(stored: StoredModel) -> str:
         )
     mark = _TUNED_MARK if any(stage["kind"] == "init" for stage in lineage) else CARD_MARK
     warning = ""
-    if _has_diverged(stored.path):
+    if has_diverged(stored.path):
         warning = "\n**Training had diverged at this step, so the model is likely to be useless.**"
     stages = "\n\n".join(_stage(number, stage) for number, stage in enumerate(lineage, 1))
     experts = {
@@ -62,7 +62,7 @@ def model_card(stored: StoredModel) -> str:
         for expert in range(model.num_experts)
     }
     parent = f"\nbase_model: {lineage[0]['run']}" if lineage[0].get("on_hub") else ""
-    warning += "".join(f"\n\n**{caveat}**" for caveat in _server_caveats(model))
+    warning += "".join(f"\n\n**{caveat}**" for caveat in server_caveats(model))
     return f"""---
 library_name: transformers
 pipeline_tag: text-generation
@@ -71,7 +71,7 @@ tags: [moe, nexa]{parent}
 
 # Nexa Mixture-of-Experts model
 
-{mark}. It is a stock {_architecture(model).title}: load it with `AutoModelForCausalLM` and `AutoTokenizer`.
+{mark}. It is a stock {spec_of(model).title}: load it with `AutoModelForCausalLM` and `AutoTokenizer`.
 It has had no safety training, and what it writes may be false.{warning}
 
 {_table("Property", "Value", facts)}
@@ -89,12 +89,12 @@ At inference the router reads the text alone.
 """
 
 
-def _server_caveats(model: Model) -> list[str]:
+def server_caveats(model: Model) -> list[str]:
     """Say which servers would run the model wrongly."""
     ignored = {
         "RoPE scaling": model.rope_parameters.rope_type != "default",
         "head_dim": model.head_size * model.num_attention_heads != model.hidden_size,
-        "sliding_window": model._longest_chunk < model.max_position_embeddings,
+        "sliding_window": model.longest_chunk < model.max_position_embeddings,
     }
     names = " and ".join(name for name in ignored if ignored[name] and model.architecture == "mixtral")
     if not names:
@@ -122,7 +122,7 @@ def _stage(number: int, stage: dict[str, Any]) -> str:
     ends = [*(begins - 1 for begins, _ in stage["mixtures"][1:]), last]
     for (begins, shares), end in zip(stage["mixtures"], ends, strict=True):
         if max(begins, first) <= min(end, last):
-            text = _shares_text(list(shares), list(shares.values()))
+            text = shares_text(list(shares), list(shares.values()))
             facts["Mixture" if begins <= first else f"Mixture from step {begins:,}"] = text
     return f"{title}\n\n{_table('Property', 'Value', facts)}"
 
@@ -134,4 +134,4 @@ def _table(left: str, right: str, rows: Mapping[str, object]) -> str:
 
 def _as_text(name: str) -> str:
     """Keep Markdown, HTML and a terminal from obeying a name that came with the data."""
-    return re.sub(r"[\\`*~$|\[\]]|\b_|_\b|:(?=//)", r"\\\g<0>", html.escape(_printable(" ".join(name.split()))))
+    return re.sub(r"[\\`*~$|\[\]]|\b_|_\b|:(?=//)", r"\\\g<0>", html.escape(printable(" ".join(name.split()))))

@@ -16,9 +16,9 @@ from nexa_ds.hf.stored import StoredModel
 from nexa_ds.model.attention import choose_attention
 from nexa_ds.model.build import empty_model, stock_config
 from nexa_ds.model.experts import routed_experts
-from nexa_ds.model.spec import _parameter_shapes
+from nexa_ds.model.spec import parameter_shapes
 from nexa_ds.telemetry.probes import device_bytes
-from nexa_ds.tokenizer.chat import _EXCHANGE
+from nexa_ds.tokenizer.chat import EXCHANGE
 
 TOLERANCE = 1e-4  # of the largest logit, or of 1 if that is smaller
 # A near tie between two experts can go either way on one text. A wrong tensor shows on every text.
@@ -37,18 +37,18 @@ def check_export(stored: StoredModel, directory: Path, dtype: torch.dtype) -> fl
     def failure(cause: str) -> NexaError:
         return NexaError(f"The export failed its check: {cause}. Nothing was written.")
 
-    tokenizer, probes = AutoTokenizer.from_pretrained(directory), list(map(stored.tokenizer._prompt_ids, _PROBES))
+    tokenizer, probes = AutoTokenizer.from_pretrained(directory), list(map(stored.tokenizer.prompt_ids, _PROBES))
     if tokenizer(list(_PROBES)).input_ids != probes or tokenizer.eos_token_id != stored.tokenizer.end_id:
         raise failure("transformers tokenizes differently")
-    if (sample := stored.tokenizer._chat.sample()) and sample != tokenizer.apply_chat_template(
-        _EXCHANGE, tokenize=False
+    if (sample := stored.tokenizer.chat_template.sample()) and sample != tokenizer.apply_chat_template(
+        EXCHANGE, tokenize=False
     ):
         raise failure("transformers formats a conversation differently")
     model, report = AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32, output_loading_info=True)
     if problems := {kind: sorted(keys)[:3] for kind, keys in report.items() if keys}:
         raise failure(str(problems))
     for ids in probes:
-        tokens = torch.tensor([ids[: stored.model._longest_chunk]])
+        tokens = torch.tensor([ids[: stored.model.longest_chunk]])
         expected = _training_logits(stored.model, stored.weights, tokens, dtype)
         difference = float((model(tokens).logits - expected).abs().max())
         if difference <= TOLERANCE * max(1.0, float(expected.abs().max())):
@@ -60,7 +60,7 @@ def _training_logits(
     shape: Model, stored: RangeReader, tokens: Tensor, dtype: torch.dtype, positions: Tensor | None = None
 ) -> Tensor:
     """Compute logits with the training code, loading each weight on demand and rounding it to `dtype`."""
-    shapes = _parameter_shapes(shape)
+    shapes = parameter_shapes(shape)
 
     def read(name: str) -> Tensor:
         name = name if name in shapes else "model.embed_tokens.weight"  # a tied head
@@ -88,12 +88,12 @@ def _training_logits(
 
 
 @torch.no_grad()
-def _check_source(source: StoredModel, model: Model, weights: RangeReader) -> str:
+def check_source(source: StoredModel, model: Model, weights: RangeReader) -> str:
     """Raise unless `model` with `weights` predicts what the source does. Returns what to tell the user.
 
     Both sides round the weights to bf16 and compute in fp32, a module at a time, so no whole fp32 copy exists.
     """
-    largest = max(map(math.prod, _parameter_shapes(model).values()))
+    largest = max(map(math.prod, parameter_shapes(model).values()))
     needed = 2 * source.parameters + 16 * largest
     if needed > device_bytes(torch.device("cpu"), 1) / 2:
         return f"Its logits are not compared with stock transformers', which would take {needed / 2**30:,.0f} GiB."
@@ -101,7 +101,7 @@ def _check_source(source: StoredModel, model: Model, weights: RangeReader) -> st
     unless = ", before your change to RoPE" * (model.rope_parameters != source.model.rope_parameters)
     model = model.model_copy(update={"rope_parameters": source.model.rope_parameters})
     for text in _PROBES:
-        tokens = torch.tensor([source.tokenizer._prompt_ids(text)[: source.model._longest_chunk]])
+        tokens = torch.tensor([source.tokenizer.prompt_ids(text)[: source.model.longest_chunk]])
         # Far apart, since RoPE's scaling changes little between neighbours.
         stride = min(_LAST_POSITION, source.model.max_position_embeddings) // tokens.shape[1]
         positions = stride * torch.arange(tokens.shape[1])[None]

@@ -13,9 +13,9 @@ from nexa_ds.checkpoint.tensors import write_tensors
 from nexa_ds.checkpoint.trained_text import records_of, write_for_export
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
-from nexa_ds.hf.card import _server_caveats, model_card
+from nexa_ds.hf.card import model_card, server_caveats
 from nexa_ds.hf.checks import check_export
-from nexa_ds.hf.checksums import _write_export_sums
+from nexa_ds.hf.checksums import write_export_sums
 from nexa_ds.hf.overwrite import (
     check_holds_only_an_export,
     check_is_own_export,
@@ -25,8 +25,8 @@ from nexa_ds.hf.overwrite import (
 )
 from nexa_ds.hf.stored import StoredModel, open_model
 from nexa_ds.model.build import stock_config
-from nexa_ds.model.spec import _architecture
-from nexa_ds.storage.files import _drafting, publish, sync, write_json, write_text
+from nexa_ds.model.spec import spec_of
+from nexa_ds.storage.files import drafting, publish, sync, write_json, write_text
 
 
 def export(
@@ -42,7 +42,7 @@ def export(
     export of the same run.
     """
     out = out.resolve()
-    with _drafting(out) as draft:
+    with drafting(out) as draft:
         check_holds_only_an_export(out)
         stamps = file_stamps(out)
         stored = open_model(run, notify)
@@ -55,13 +55,13 @@ def export(
             _write(stored, draft, dtype)
             difference = check_export(stored, draft, dtype)
         finally:
-            stored.weights._close()
+            stored.weights.close()
         if file_stamps(out) != stamps:
             raise InputError(
                 f"Files in {out} changed during the export, so it is left as it is. Run the command again."
             )
         publish(draft, out)
-    for caveat in _server_caveats(stored.model):
+    for caveat in server_caveats(stored.model):
         notify(f"Warning: {caveat}")
     return difference
 
@@ -72,8 +72,8 @@ def _write(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
     digest = write_tensors(out / "model.safetensors", {key: shape for key, _, shape, _ in tensors}, dtype, values)
     sync(out / "model.safetensors")
     write_json(out / "config.json", _settings(stored, dtype))
-    named = {role: tokenizer._id_of(token) for role, token in tokenizer._named.items()}
-    stops = tokenizer._stop_ids if len(tokenizer._stop_ids) > 1 else tokenizer.end_id
+    named = {role: tokenizer.id_of(token) for role, token in tokenizer.named_tokens.items()}
+    stops = tokenizer.stop_ids if len(tokenizer.stop_ids) > 1 else tokenizer.end_id
     GenerationConfig(
         bos_token_id=named.get("bos_token"), eos_token_id=stops, pad_token_id=named["pad_token"]
     ).save_pretrained(out)
@@ -81,15 +81,15 @@ def _write(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
     write_text(out / "README.md", model_card(stored))
     sync(out / "generation_config.json")
     write_for_export(records_of(stored.path, stored.manifest), out)
-    _write_export_sums(out, digest, source_record(stored))
+    write_export_sums(out, digest, source_record(stored))
 
 
 def _settings(stored: StoredModel, dtype: torch.dtype) -> dict[str, Any]:
     """The content of config.json, in the spellings of both transformers 4 and 5, since servers follow either."""
     config, tokenizer = stock_config(stored.model, stored.tokenizer.end_id), stored.tokenizer
-    config.architectures, config.dtype = [_architecture(stored.model).classes + "ForCausalLM"], dtype
-    if "bos_token" in tokenizer._named:
-        config.bos_token_id = tokenizer._id_of(tokenizer._named["bos_token"])
+    config.architectures, config.dtype = [spec_of(stored.model).classes + "ForCausalLM"], dtype
+    if "bos_token" in tokenizer.named_tokens:
+        config.bos_token_id = tokenizer.id_of(tokenizer.named_tokens["bos_token"])
     settings = json.loads(config.to_json_string())
     scaling = {key: value for key, value in config.rope_parameters.items() if key != "rope_theta"}
     return settings | {
@@ -105,7 +105,7 @@ def _settings(stored: StoredModel, dtype: torch.dtype) -> dict[str, Any]:
 
 def _hub_tensors(model: Model, shapes: dict[str, list[int]]) -> Iterator[tuple[str, str, list[int], int]]:
     """Yield (name on the Hub, name in the checkpoint, shape, start) for each exported tensor."""
-    architecture = _architecture(model)
+    architecture = spec_of(model)
     for name, shape in shapes.items():
         key = name.replace(".router.", ".").replace(".mlp.", f".{architecture.block}.")
         module, _, matrix = key.rpartition(".")

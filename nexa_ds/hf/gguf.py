@@ -16,13 +16,13 @@ from gguf import GGMLQuantizationType as Format
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
 from nexa_ds.hf.checksums import recorded_source
-from nexa_ds.hf.gguf_vocabulary import _write_vocabulary
+from nexa_ds.hf.gguf_vocabulary import write_vocabulary
 from nexa_ds.hf.overwrite import has_kept_weights, is_same_source, source_record
 from nexa_ds.hf.stored import StoredModel, open_model
 from nexa_ds.model.build import empty_model, stock_config
-from nexa_ds.model.spec import _architecture, _parameter_shapes
+from nexa_ds.model.spec import parameter_shapes, spec_of
 from nexa_ds.privacy import Redactor
-from nexa_ds.storage.files import _drafting, publish_file
+from nexa_ds.storage.files import drafting, publish_file
 
 _FORMATS = {
     "float16": (Format.F16, gguf.LlamaFileType.MOSTLY_F16),
@@ -63,7 +63,7 @@ class _Tensor(NamedTuple):
     read: Callable[[], torch.Tensor]
 
 
-def _export_gguf(
+def export_gguf(
     run: Path, out: Path, dtype: str, allow_inexact: bool, notify: Callable[[str], None], overwrite: bool = False
 ) -> None:
     """Export a run, a checkpoint or a Hugging Face model. The file `out` appears only once it is whole.
@@ -76,7 +76,7 @@ def _export_gguf(
             f"{out} is {what}. Choose another --out, such as {out / 'model' if out.is_dir() else 'model'}.gguf."
         )
     out = out.resolve()  # a link stays a link
-    with _drafting(out) as draft:
+    with drafting(out) as draft:
         stored = open_model(run, notify)
         if not overwrite and out.exists() and out.stat().st_size and not _is_export_of(out, stored):
             raise InputError(
@@ -109,7 +109,7 @@ def _write_gguf(
         raise InputError(
             "llama.cpp always normalises the router's weights, and norm_topk_prob is false. Use --format hf."
         )
-    writer = gguf.GGUFWriter(None, _architecture(model).gguf)
+    writer = gguf.GGUFWriter(None, spec_of(model).gguf)
     writer.add_bool(_MARK.decode(), True)
     writer.add_name(Redactor().name(draft.stem))
     if source := _source_of(stored):
@@ -117,9 +117,9 @@ def _write_gguf(
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _write_shape(writer, model)
-    notices = [_write_vocabulary(writer, stored.tokenizer, model.vocab_size or 0, allow_inexact)]
-    if model._longest_chunk < model.max_position_embeddings:
-        notices.append(f"llama.cpp ignores sliding_window, so the file's context is {model._longest_chunk:,} tokens.")
+    notices = [write_vocabulary(writer, stored.tokenizer, model.vocab_size or 0, allow_inexact)]
+    if model.longest_chunk < model.max_position_embeddings:
+        notices.append(f"llama.cpp ignores sliding_window, so the file's context is {model.longest_chunk:,} tokens.")
     tensors = [(tensor, _format_of(tensor, wanted)) for tensor in _tensors(stored)]
     for tensor, kind in tensors:
         size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind))
@@ -144,7 +144,7 @@ def _is_an_export(path: Path) -> bool:
 
 def _write_shape(writer: gguf.GGUFWriter, model: Model) -> None:
     writer.add_vocab_size(model.vocab_size or 0)
-    writer.add_context_length(model._longest_chunk)
+    writer.add_context_length(model.longest_chunk)
     writer.add_embedding_length(model.hidden_size)
     writer.add_block_count(model.num_hidden_layers)
     writer.add_feed_forward_length(model.moe_intermediate_size)
@@ -171,16 +171,16 @@ def _tensors(stored: StoredModel) -> Iterator[_Tensor]:
 
     def read(name: str, shape: list[int]) -> torch.Tensor:
         values = stored.weights.read(name, shape)
-        if _architecture(model).gguf == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+        if spec_of(model).gguf == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
             # Its RoPE turns neighbouring pairs, where that of transformers pairs a head's two halves.
             return values.view(-1, 2, model.head_size // 2, shape[1]).transpose(1, 2).reshape(shape)
         return values
 
-    for name, shape in _parameter_shapes(model).items():
+    for name, shape in parameter_shapes(model).items():
         index, _, own = name.removeprefix("model.layers.").partition(".")
         yield _Tensor(_NAMES.get(name) or f"blk.{index}.{_NAMES[own]}", shape, partial(read, name, shape))
     if model.rope_parameters.rope_type == "llama3":
-        if _architecture(model).gguf != "llama":
+        if spec_of(model).gguf != "llama":
             raise InputError("llama.cpp has no llama3 RoPE scaling for Qwen3-MoE. Use --format hf.")
         yield _Tensor("rope_freqs", [model.head_size // 2], partial(_slowdowns, model))
 

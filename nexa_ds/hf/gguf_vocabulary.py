@@ -37,11 +37,11 @@ class _Kind(NamedTuple):
     notice: str = ""
 
 
-def _write_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int, allow_inexact: bool) -> str:
+def write_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int, allow_inexact: bool) -> str:
     """Add the tokenizer, padded to the embedding's `size`. Returns a notice, or "". Raises if ids would differ."""
     definition = json.loads(tokenizer.backend.to_str())
     kind, merges = _kind_of(definition), definition["model"]["merges"]
-    if len(tokenizer._start_ids) > 1:
+    if len(tokenizer.start_ids) > 1:
         raise _refusal("it starts a text with several tokens")
     if kind.inexact and not allow_inexact:
         raise _refusal(kind.inexact, "Pass --inexact-tokenizer to accept that, or use")
@@ -64,7 +64,7 @@ def _write_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int, allow
     writer.add_add_space_prefix(kind.adds_space)
     _write_roles(writer, tokenizer)
     notices = [f"Warning: {kind.inexact}." if kind.inexact else kind.notice]
-    if tokenizer._start_ids and not tokenizer._chat.sample().startswith(tokenizer._named["bos_token"]):
+    if tokenizer.start_ids and not tokenizer.chat_template.sample().startswith(tokenizer.named_tokens["bos_token"]):
         notices.append(
             "Warning: llama.cpp puts the start token before a conversation, which the chat template does not."
         )
@@ -72,16 +72,16 @@ def _write_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int, allow
 
 
 def _write_roles(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
-    named = {role: tokenizer._id_of(token) for role, token in tokenizer._named.items()}
-    writer.add_bos_token_id([*tokenizer._start_ids, named.get("bos_token", tokenizer.end_id)][0])
-    writer.add_add_bos_token(bool(tokenizer._start_ids))
+    named = {role: tokenizer.id_of(token) for role, token in tokenizer.named_tokens.items()}
+    writer.add_bos_token_id([*tokenizer.start_ids, named.get("bos_token", tokenizer.end_id)][0])
+    writer.add_add_bos_token(bool(tokenizer.start_ids))
     writer.add_add_eos_token(False)
     writer.add_pad_token_id(named["pad_token"])
     # It has room for three that end a reply.
     ends = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
-    for add, token in zip(ends, tokenizer._stop_ids, strict=False):
+    for add, token in zip(ends, tokenizer.stop_ids, strict=False):
         add(token)
-    writer.add_chat_template(tokenizer._chat.text)
+    writer.add_chat_template(tokenizer.chat_template.text)
 
 
 def _kind_of(definition: dict[str, Any]) -> _Kind:

@@ -22,13 +22,13 @@ _SMALL_FILES = [
 ]
 
 
-def _is_hub_name(source: Path) -> bool:
+def is_hub_name(source: Path) -> bool:
     """Whether `source` reads as OWNER/NAME. If OWNER is a folder here, or one in the manual, it is a mistyped path."""
     is_local = source.parent.exists() or source.parent.name in ("runs", "models", "corpora", "checkpoints")
     return not is_local and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(source)))
 
 
-def _hub_settings(name: str) -> Path:
+def hub_settings(name: str) -> Path:
     """Return the folder that holds the model's config.json. Nothing else is downloaded."""
     from huggingface_hub import hf_hub_download
 
@@ -38,15 +38,15 @@ def _hub_settings(name: str) -> Path:
         return Path(hf_hub_download(name, "config.json")).parent
 
 
-def _hub_model(name: str, notify: Callable[[str], None]) -> Path:
+def hub_model(name: str, notify: Callable[[str], None]) -> Path:
     """Return the folder that holds the model's settings, tokenizer and safetensors. No code or pickle is downloaded."""
     from huggingface_hub import list_repo_files, snapshot_download
 
     def has_weights() -> bool:
-        files = _weight_files(folder)
+        files = weight_files(folder)
         return bool(files) and all(map(Path.is_file, files))
 
-    folder = _hub_settings(name)
+    folder = hub_settings(name)
     settings = folder / "tokenizer_config.json"
     is_usable = has_weights() and settings.is_file()
     if is_usable and ((folder / "chat_template.jinja").is_file() or b'"chat_template"' in settings.read_bytes()):
@@ -59,12 +59,12 @@ def _hub_model(name: str, notify: Callable[[str], None]) -> Path:
             snapshot_download(name, revision=folder.name, allow_patterns="model*.safetensors", ignore_patterns="*/*")
         if not has_weights() or not settings.is_file():  # offline, a download ends without an error
             list_repo_files(name, revision=folder.name)
-    if not _weight_files(folder):
-        raise _no_safetensors(name)
+    if not weight_files(folder):
+        raise no_safetensors(name)
     return folder
 
 
-def _no_safetensors(source: object) -> InputError:
+def no_safetensors(source: object) -> InputError:
     return InputError(
         f"{source} has no model.safetensors. Nexa never loads a pickle, such as pytorch_model.bin, since that can run "
         "code. If you trust the model, load it with transformers and call save_pretrained."
@@ -95,7 +95,7 @@ def _explained(name: str) -> Iterator[None]:
         ) from None
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     """The files that `transformers` would read. Some may be missing."""
     index = folder / "model.safetensors.index.json"
     if (folder / "model.safetensors").is_file():

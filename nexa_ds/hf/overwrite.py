@@ -14,18 +14,18 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from nexa_ds.checkpoint.lineage import _run_of
+from nexa_ds.checkpoint.lineage import run_of
 from nexa_ds.checkpoint.recipe_history import changes_in, last_stages
 from nexa_ds.checkpoint.restore import state_readers
 from nexa_ds.checkpoint.store import candidates, read_manifest
-from nexa_ds.checkpoint.tensors import _EXPORT_SUMS, RangeReader
+from nexa_ds.checkpoint.tensors import EXPORT_SUMS, RangeReader
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.corpus.trained import TRAINED
 from nexa_ds.errors import InputError
 from nexa_ds.hf.checksums import CARD, EXPORT_FILES, changed_files, recorded_source
-from nexa_ds.hf.stored import StoredModel, _lineage_of
+from nexa_ds.hf.stored import StoredModel, lineage_of
 from nexa_ds.keys import key64
-from nexa_ds.model.spec import _parameter_shapes
+from nexa_ds.model.spec import parameter_shapes
 from nexa_ds.privacy import Redactor
 from nexa_ds.storage.files import is_vacant
 from nexa_ds.telemetry.logs import read_log
@@ -88,7 +88,7 @@ def check_holds_only_an_export(out: Path) -> None:
         return
     if not out.is_dir() or not (recorded_source(out) or "nexa_seq_len" in _settings(out) or _earlier_card(out)):
         raise InputError(f"{out} holds files other than an earlier export. Choose another --out.")
-    if others := [path.name for path in out.iterdir() if path.name not in (*EXPORT_FILES, _EXPORT_SUMS, TRAINED)]:
+    if others := [path.name for path in out.iterdir() if path.name not in (*EXPORT_FILES, EXPORT_SUMS, TRAINED)]:
         raise InputError(
             f"{out} holds files other than an earlier export, such as {min(others)}, which would be lost. "
             "Move them, or choose another --out."
@@ -118,10 +118,10 @@ def file_stamps(out: Path) -> dict[str, int]:
 def _edited_files(out: Path) -> list[str]:
     """A missing file of the model cannot be lost, and does not count."""
     edited = []
-    if (out / _EXPORT_SUMS).exists():
+    if (out / EXPORT_SUMS).exists():
         edited = changed_files(out)
     elif "nexa_lineage" in _settings(out):  # it had checksums, and one deletes those to keep an edit
-        edited = [_EXPORT_SUMS]
+        edited = [EXPORT_SUMS]
     elif CARD in (stamps := file_stamps(out)):
         edited = [name for name in stamps if name.endswith(".json") and stamps[name] > stamps[CARD] + _WRITING_NS]
     if not recorded_source(out) and (out / CARD).exists() and not _earlier_card(out):
@@ -131,7 +131,7 @@ def _edited_files(out: Path) -> list[str]:
 
 def _is_earlier_export_of(out: Path, stored: StoredModel) -> bool:
     """By its lineage, and then by its weights or, if the run has pruned that step, by the figures in its card."""
-    lineage = _lineage_of(stored)
+    lineage = lineage_of(stored)
     if recorded := _settings(out).get("nexa_lineage"):
         if not has_same_stages(recorded, lineage):
             return False
@@ -168,7 +168,7 @@ def _settings(out: Path) -> dict[str, Any]:
 def public_lineage(stored: StoredModel) -> list[dict[str, Any]]:
     """The model's lineage without paths or account names. A name on the Hub is public, and stays."""
     redactor, stages = Redactor([stored.path]), []
-    for stage in _lineage_of(stored):
+    for stage in lineage_of(stored):
         stage = dict(stage)
         if not stage.get("on_hub"):
             stage["run"] = redactor.name(stage["run"])
@@ -182,7 +182,7 @@ def public_lineage(stored: StoredModel) -> list[dict[str, Any]]:
 
 def source_record(stored: StoredModel) -> dict[str, Any]:
     """What an export records of a checkpoint's run: its stages, and a hash of each setting that it began with."""
-    lineage = _lineage_of(stored)
+    lineage = lineage_of(stored)
     recipe = parse_config(stored.manifest["config"]).recipe()
     for change in reversed(changes_in(last_stages(lineage, ["change"]))):
         recipe[change.key] = change.old
@@ -205,7 +205,7 @@ def has_same_stages(first: Sequence[dict[str, Any]], second: Sequence[dict[str, 
 
 def has_kept_weights(stored: StoredModel, tensors: Mapping[str, torch.Tensor]) -> bool:
     """Whether `stored`, or another checkpoint that its run has kept, holds these tensors after rounding."""
-    shapes = _parameter_shapes(stored.model)
+    shapes = parameter_shapes(stored.model)
     if any(shapes.get(name) != list(values.shape) for name, values in tensors.items()):
         return False
     for weights in _kept_weights(stored):
@@ -217,7 +217,7 @@ def has_kept_weights(stored: StoredModel, tensors: Mapping[str, torch.Tensor]) -
 
 def run_folders(stored: StoredModel) -> list[Path]:
     """A checkpoint's run, and the folders where that has put the steps that it took again."""
-    run = _run_of(stored.path)
+    run = run_of(stored.path)
     return [run, *sorted(run.glob("superseded/*"))]
 
 

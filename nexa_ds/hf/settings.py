@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from nexa_ds.config.nexa_section import Model, Rope
 from nexa_ds.errors import InputError
-from nexa_ds.model.spec import _ARCHITECTURES
+from nexa_ds.model.spec import ARCHITECTURES
 
 _SUPPORTED = "Nexa reads Llama, SmolLM2, Mistral, Mixtral, Qwen3 and Qwen3-MoE"
 _FIXED: dict[str, tuple[Any, ...]] = {  # the values that Nexa's step computes
@@ -27,7 +27,7 @@ _FIXED_IN_ROPE = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "
 _TRAINING_NOISE = ("attention_dropout", "router_jitter_noise")
 
 
-def _read_settings(folder: Path) -> dict[str, Any]:
+def read_settings(folder: Path) -> dict[str, Any]:
     try:
         settings = json.loads((folder / "config.json").read_bytes())
         if not isinstance(settings, dict):
@@ -37,14 +37,14 @@ def _read_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def _is_dense(settings: dict[str, Any]) -> bool:
-    return settings.get("model_type") not in _ARCHITECTURES
+def is_dense(settings: dict[str, Any]) -> bool:
+    return settings.get("model_type") not in ARCHITECTURES
 
 
-def _model_in(folder: Path) -> Model:
+def model_in(folder: Path) -> Model:
     """The model's shape. A dense model is one with a single expert."""
     try:
-        return _as_model(_read_settings(folder))
+        return _as_model(read_settings(folder))
     except ValidationError as error:
         first = error.errors()[0]
         problem = f"{'.'.join(map(str, first['loc'])) or 'its shape'}: {first['msg'].removeprefix('Value error, ')}"
@@ -55,7 +55,7 @@ def _model_in(folder: Path) -> Model:
 
 def _as_model(given: dict[str, Any]) -> Model:
     kind = given.get("model_type")
-    architecture = next((name for name, spec in _ARCHITECTURES.items() if kind in spec.families), None)
+    architecture = next((name for name, spec in ARCHITECTURES.items() if kind in spec.families), None)
     if architecture is None:
         raise ValueError(f"model_type is {kind!r}, and {_SUPPORTED}")
     if "AutoModelForCausalLM" in (given.get("auto_map") or ()):
@@ -72,7 +72,7 @@ def _as_model(given: dict[str, Any]) -> Model:
         shape.pop("sliding_window", None)
     if kind != "qwen3_moe":
         shape |= {"moe_intermediate_size": settings["intermediate_size"], "norm_topk_prob": True}
-    if _is_dense(given):
+    if is_dense(given):
         return Model.model_validate(shape | {"num_experts": 1, "num_experts_per_tok": 1})
     return Model.model_validate(shape | {"num_experts": settings.get("num_local_experts") or settings["num_experts"]})
 
@@ -99,7 +99,7 @@ def _rope(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: rope[key] for key in ("rope_type", "rope_theta")} if rope["rope_type"] == "default" else rope
 
 
-def _unused_settings(folder: Path) -> list[str]:
+def unused_settings(folder: Path) -> list[str]:
     """The source's settings for noise in training. They change no logits, and Nexa applies none."""
-    settings = _read_settings(folder)
+    settings = read_settings(folder)
     return [key for key in _TRAINING_NOISE if settings.get(key)]

@@ -11,17 +11,17 @@ import torch
 from nexa_ds.checkpoint.tensors import Piece, RangeReader, tensor_shapes
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
-from nexa_ds.hf.hub import _weight_files
+from nexa_ds.hf.hub import weight_files
 from nexa_ds.keys import blocks
 from nexa_ds.model.build import InitialWeights
-from nexa_ds.model.spec import _MLP_NAMES, _parameter_shapes
+from nexa_ds.model.spec import MLP_NAMES, parameter_shapes
 
-_MATRICES = {hub: own for own, hub in _MLP_NAMES.items()} | {own: own for own in _MLP_NAMES}
+_MATRICES = {hub: own for own, hub in MLP_NAMES.items()} | {own: own for own in MLP_NAMES}
 _HEAD, _EMBEDDING, _ROUTER = "lm_head.weight", "model.embed_tokens.weight", "router.gate.weight"
 _COMPARED_AT_ONCE = 2**22
 
 
-class _Upcycled(RangeReader):
+class Upcycled(RangeReader):
     """A dense model's weights, read as an MoE's: every expert is a copy of the MLP, and `router` draws the router.
 
     The chosen experts' weights add up to 1, so the model computes what the dense one does, whichever are chosen.
@@ -39,17 +39,17 @@ class _Upcycled(RangeReader):
         else:
             self._dense.read_into(name, start, out)
 
-    def _close(self) -> None:
-        self._dense._close()
+    def close(self) -> None:
+        self._dense.close()
 
 
-def _stock_weights(folder: Path, model: Model, is_dense: bool) -> RangeReader:
+def stock_weights(folder: Path, model: Model, is_dense: bool) -> RangeReader:
     """Open the weights. Raises unless the files hold exactly the tensors that `model` has."""
-    shapes, pieces = _parameter_shapes(model), list[Piece]()
+    shapes, pieces = parameter_shapes(model), list[Piece]()
     if is_dense:
         shapes = {name: shape for name, shape in shapes.items() if not name.endswith(_ROUTER)}
     allowed = shapes | {_HEAD: shapes[_EMBEDDING]}
-    for file in _weight_files(folder):
+    for file in weight_files(folder):
         for key, shape in tensor_shapes(file).items():
             for piece in () if key.endswith("rotary_emb.inv_freq") else _pieces(file, key, shape):
                 if piece.name not in allowed or shape[-1:] != allowed[piece.name][-1:]:
@@ -72,7 +72,7 @@ def _stock_weights(folder: Path, model: Model, is_dense: bool) -> RangeReader:
         raise InputError(
             f"{folder}/config.json sets tie_word_embeddings, but {_HEAD} differs from the embedding. Set it to false."
         )
-    return _Upcycled(reader, model, InitialWeights(0, 0.0)) if is_dense else reader
+    return Upcycled(reader, model, InitialWeights(0, 0.0)) if is_dense else reader
 
 
 def _are_equal(reader: RangeReader, first: str, second: str, size: int) -> bool:

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from nexa_ds.checkpoint.lineage import _run_of, _saved_corpus
+from nexa_ds.checkpoint.lineage import run_of, saved_corpus
 from nexa_ds.checkpoint.trained_text import records_of
 from nexa_ds.corpus.store import Corpus, Shard, corpus_parts
 from nexa_ds.corpus.trained import find_trained
 from nexa_ds.errors import InputError
-from nexa_ds.inference.models import _Judged
-from nexa_ds.ingest.inputs.listing import _list_inputs
+from nexa_ds.inference.models import EvaluatedModel
+from nexa_ds.ingest.inputs.listing import list_inputs
 from nexa_ds.ingest.inputs.splits import is_called_test
-from nexa_ds.ingest.locate import _passing_notice, locate_corpus
+from nexa_ds.ingest.locate import locate_corpus, passing_notice
 from nexa_ds.ingest.prepare import Options
 from nexa_ds.ingest.questions import trained_files
 from nexa_ds.terminal import say
@@ -25,7 +25,12 @@ class EvalText:
     """One split of a corpus or of raw files, as `shards` by domain. Raw files are prepared in `scratch`."""
 
     def __init__(
-        self, models: Sequence[_Judged], data: Sequence[str], split: str, benchmarks: Sequence[str], scratch: Path
+        self,
+        models: Sequence[EvaluatedModel],
+        data: Sequence[str],
+        split: str,
+        benchmarks: Sequence[str],
+        scratch: Path,
     ) -> None:
         self.is_raw = not corpus_parts(Path(data[0]))
         self._data, self._split, self._benchmarks, self._scratch = data, split, tuple(benchmarks), scratch
@@ -42,16 +47,16 @@ class EvalText:
             rest = "--split test scores their test split" if self.corpus.test_shards else "--split all scores them all"
             say(f"This scores the share of these files that a run would hold out. {rest}.")
 
-    def encoded_for(self, model: _Judged) -> Corpus:
+    def encoded_for(self, model: EvaluatedModel) -> Corpus:
         """A prepared corpus as it is, and raw files in the tokens and chat template of `model`."""
         fraction = Options.validation_fraction if self._split == "validation" else 0.0
         options = Options(tokenizer=str(model.path), validation_fraction=fraction, benchmarks=self._benchmarks)
-        return Corpus(locate_corpus(self._data, self._scratch, options, _passing_notice))
+        return Corpus(locate_corpus(self._data, self._scratch, options, passing_notice))
 
     def _is_only_a_test_split(self) -> bool:
-        return self.is_raw and self._split == "test" and all(map(is_called_test, _list_inputs(self._data).sources))
+        return self.is_raw and self._split == "test" and all(map(is_called_test, list_inputs(self._data).sources))
 
-    def _find_trained(self, models: Sequence[_Judged]) -> int:
+    def _find_trained(self, models: Sequence[EvaluatedModel]) -> int:
         """Returns how many trained documents are scored. That is none, unless all were asked for."""
         shards = [shard for own in self.shards.values() for shard in own]
         records = {model: records_of(model.path, model.manifest) for model in models}
@@ -82,19 +87,19 @@ def shards_by_domain(corpus: Corpus, splits: Sequence[str]) -> dict[str, list[Sh
     for split in splits:
         if split == "test":
             for name, own in corpus.test_shards.items():
-                shards.setdefault(name, []).extend({shard._identity: shard for shard in own}.values())
+                shards.setdefault(name, []).extend({shard.identity: shard for shard in own}.values())
         else:
-            for name, own in zip(corpus.domains, corpus._shards[split], strict=True):
+            for name, own in zip(corpus.domains, corpus.shards[split], strict=True):
                 shards.setdefault(name, []).extend(own)
     return shards
 
 
-def own_corpus(models: Sequence[_Judged]) -> list[str]:
+def own_corpus(models: Sequence[EvaluatedModel]) -> list[str]:
     """The corpus of the first run among the models, if there is one."""
     model = next((model for model in models if model.manifest), None)
     if not model:
         return []
-    paths = _saved_corpus(model.manifest["corpus"], _run_of(model.path))
+    paths = saved_corpus(model.manifest["corpus"], run_of(model.path))
     if Corpus(paths).fingerprint != model.manifest["corpus"]["fingerprint"]:
         raise InputError(
             f"The corpus at {paths[0]} is no longer the one that {model.name} was trained on. Restore it, or name "
@@ -105,7 +110,7 @@ def own_corpus(models: Sequence[_Judged]) -> list[str]:
     return list(map(str, paths))
 
 
-def check_benchmarks_are_unseen(models: Sequence[_Judged], files: Sequence[str]) -> None:
+def check_benchmarks_are_unseen(models: Sequence[EvaluatedModel], files: Sequence[str]) -> None:
     for model in models:
         if files and (trained := trained_files(files, records_of(model.path, model.manifest))):
             raise InputError(

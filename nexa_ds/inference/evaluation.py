@@ -11,12 +11,12 @@ import torch
 from nexa_ds.corpus.chunks import IGNORED, Chunk
 from nexa_ds.errors import InputError, did_you_mean
 from nexa_ds.inference.eval_text import SPLITS, EvalText, check_benchmarks_are_unseen, own_corpus
-from nexa_ds.inference.loading import _check_dtype
-from nexa_ds.inference.models import _Judged, _judged
-from nexa_ds.inference.multiple_choice import _Exam
+from nexa_ds.inference.loading import check_dtype
+from nexa_ds.inference.models import EvaluatedModel, evaluated_model
+from nexa_ds.inference.multiple_choice import Benchmark
 from nexa_ds.inference.passages import Passages
-from nexa_ds.inference.scores import _BitsByDocument, _TextSizes
-from nexa_ds.ingest.questions import _read_benchmarks
+from nexa_ds.inference.scores import BitsByDocument, TextSizes
+from nexa_ds.ingest.questions import read_benchmarks
 from nexa_ds.model.objective import TokenSums
 from nexa_ds.storage.scratch import scratch_folder
 from nexa_ds.terminal import say
@@ -24,7 +24,7 @@ from nexa_ds.terminal import say
 _REMEDY = "Pass --split all if nothing is held out, or raise --seq-len if the conversations do not fit."
 
 
-def _evaluations(
+def evaluate_models(
     sources: Sequence[Path],
     data: Sequence[str],
     dtype: str,
@@ -34,10 +34,10 @@ def _evaluations(
     benchmarks: Sequence[str] = (),
 ) -> Iterator[dict[str, Any]]:
     """Evaluate models one at a time, all on the same text. Without `data`, that is the first run's corpus."""
-    _check_dtype(dtype)
+    check_dtype(dtype)
     if split not in SPLITS:
         raise InputError(f"--split is {split}. {did_you_mean(str(split), SPLITS)}")
-    questions, models = _read_benchmarks(benchmarks, say), list(map(_judged, sources))
+    questions, models = read_benchmarks(benchmarks, say), list(map(evaluated_model, sources))
     data = data or own_corpus(models)
     if not data and not questions:
         raise InputError(f"{sources[0]} does not record its corpus. Pass --data CORPUS, or --benchmark FILE.")
@@ -53,7 +53,9 @@ def _evaluations(
             text = EvalText(models, data, split, benchmarks, scratch)
             passages = Passages(text, models, length, tokens_per_domain)
         for index, model in enumerate(models):
-            exams = [_Exam(name, own, model.tokenizer, seq_len or shortest.context) for name, own in questions.items()]
+            exams = [
+                Benchmark(name, own, model.tokenizer, seq_len or shortest.context) for name, own in questions.items()
+            ]
             model.load(dtype)
             result: dict[str, Any] = {"model": model.name, "step": model.manifest.get("step")}
             if data:
@@ -69,9 +71,9 @@ def _evaluations(
             yield result
 
 
-def _losses(model: _Judged, domains: Sequence[str], chunks: Iterable[tuple[int, Chunk]]) -> dict[str, Any]:
+def _losses(model: EvaluatedModel, domains: Sequence[str], chunks: Iterable[tuple[int, Chunk]]) -> dict[str, Any]:
     """Read the chunks as a stream, so that memory does not follow their number."""
-    (layers, experts), sizes, bits = model.routing, _TextSizes(model.tokenizer), _BitsByDocument(domains)
+    (layers, experts), sizes, bits = model.routing, TextSizes(model.tokenizer), BitsByDocument(domains)
     sums, choices = np.zeros((2, len(domains))), np.zeros((len(domains), layers, experts))
     for _, passage in groupby(model.read(chunks), lambda read: read[0]):
         own = np.zeros(2)

@@ -9,9 +9,9 @@ import numpy as np
 
 from nexa_ds.corpus.chunks import make_chunk
 from nexa_ds.errors import InputError
-from nexa_ds.hf.stored import _experts_of
-from nexa_ds.inference.models import _Judged
-from nexa_ds.tokenizer.tokenizer import _check_prompt
+from nexa_ds.hf.stored import experts_of
+from nexa_ds.inference.models import EvaluatedModel
+from nexa_ds.tokenizer.tokenizer import check_prompt
 
 _GENERAL = "general"
 
@@ -26,7 +26,7 @@ class _Trace:
 
 
 @dataclass(frozen=True)
-class _Routing:
+class RoutingTrace:
     """A model's experts, and where some texts went."""
 
     model: str
@@ -44,16 +44,16 @@ class _Routing:
         return {owner: count / counts.total() for owner, count in counts.most_common()}
 
 
-def _follow(source: Path, prompts: Sequence[str], dtype: str) -> _Routing:
+def trace_routing(source: Path, prompts: Sequence[str], dtype: str) -> RoutingTrace:
     for prompt in prompts:
-        _check_prompt(prompt)
+        check_prompt(prompt)
         if not prompt.strip():
             raise InputError("A --prompt is empty. Give it some text.")
-    model = _Judged(source)
+    model = EvaluatedModel(source)
     model.load(dtype)
     if (count := model.routing[1]) == 1:
         raise InputError(f"{source} is a dense model, without experts. `nexa pretrain --init-from` makes some of it.")
-    assigned, start, traces = _experts_of(model.stored), model.tokenizer._start_ids, []
+    assigned, start, traces = experts_of(model.stored), model.tokenizer.start_ids, []
     for prompt in prompts:
         encoding = model.tokenizer.backend.encode(prompt, add_special_tokens=False)
         if len(ids := np.array(start + encoding.ids)) > model.context:
@@ -63,4 +63,4 @@ def _follow(source: Path, prompts: Sequence[str], dtype: str) -> _Routing:
         pieces = [prompt[first:last] for first, last in zip([0, *ends], ends, strict=False)]
         traces.append(_Trace(prompt, pieces, chosen[:, len(start) :].tolist()))
     domains = [[name for name, own in assigned.items() if expert in own] for expert in range(count)]
-    return _Routing(str(source), domains, traces)
+    return RoutingTrace(str(source), domains, traces)

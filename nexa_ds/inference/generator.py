@@ -7,14 +7,14 @@ from pathlib import Path
 
 import torch
 
-from nexa_ds.arguments import _check_number
+from nexa_ds.arguments import check_number
 from nexa_ds.cluster.environment import release_freed_pages
 from nexa_ds.errors import InputError
 from nexa_ds.inference.kv_cache import KeyValuePool
 from nexa_ds.inference.loading import preload
 from nexa_ds.inference.sampling import Sampling, cut_at_stop, pick, settled
 from nexa_ds.keys import key64
-from nexa_ds.tokenizer.tokenizer import _check_prompt
+from nexa_ds.tokenizer.tokenizer import check_prompt
 
 _PASS_TOKENS = 1024  # chunked prefill: this many tokens per forward pass, which bounds activations
 _MAX_ROWS, _MAX_CACHE_TOKENS = 128, 2**26
@@ -51,7 +51,7 @@ class Generator:
     """
 
     def __init__(self, path: str | Path, dtype: str = "auto", cache_tokens: int | None = None) -> None:
-        _check_number("--cache-tokens", cache_tokens or None, 1, _MAX_CACHE_TOKENS)
+        check_number("--cache-tokens", cache_tokens or None, 1, _MAX_CACHE_TOKENS)
         # The CPU's matmul library keeps code for each shape that it has met, 300 MB of it by default. It reads
         # these limits at the process's first matmul.
         for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
@@ -78,9 +78,11 @@ class Generator:
 
     def stream(self, prompt: str, sampling: Sampling = _GREEDY, chat: bool = False) -> Iterator[str]:
         """Yield one prompt's completion in pieces, which add up to what `generate` returns."""
-        yield from self._stream(self._encode(prompt, 0, sampling, chat), Completion(prompt), 0, sampling, chat)
+        yield from self.stream_reply(self._encode(prompt, 0, sampling, chat), Completion(prompt), 0, sampling, chat)
 
-    def _stream(self, ids: list[int], result: Completion, number: int, sampling: Sampling, chat: bool) -> Iterator[str]:
+    def stream_reply(
+        self, ids: list[int], result: Completion, number: int, sampling: Sampling, chat: bool
+    ) -> Iterator[str]:
         sent = 0
         for _ in self._decode([ids], [result], [number], sampling, chat):
             text = result.completion if result.finish_reason else settled(self._text(result, chat), sampling.stop)
@@ -96,22 +98,22 @@ class Generator:
                 ids = [key64(place) % self.tokenizer.size for place in range(length)]
                 list(self._decode([ids], [Completion("")], [0], Sampling(max_new_tokens=2)))
 
-    def _chat_ids(self, messages: list[dict[str, str]]) -> list[int]:
+    def chat_ids(self, messages: list[dict[str, str]]) -> list[int]:
         for message in messages:
-            _check_prompt(message["content"])
+            check_prompt(message["content"])
         try:
-            return self.tokenizer._chat_ids(messages)
+            return self.tokenizer.chat_ids(messages)
         except ValueError as error:
             raise InputError(f"Cannot ask: {error}. If it has no system role, leave out --system.") from None
 
     def _text(self, result: Completion, chat: bool) -> str:
         """A reply is a text of its own, and any other completion goes on from its prompt."""
-        ids = [token for token in result.token_ids if token not in self.tokenizer._stop_ids]
-        return self.tokenizer._decode_after_text(ids) if result.prompt and not chat else self.tokenizer.decode(ids)
+        ids = [token for token in result.token_ids if token not in self.tokenizer.stop_ids]
+        return self.tokenizer.decode_after_text(ids) if result.prompt and not chat else self.tokenizer.decode(ids)
 
     def _encode(self, prompt: str, index: int, sampling: Sampling, chat: bool) -> list[int]:
-        _check_prompt(prompt)
-        ids = self._chat_ids([{"role": "user", "content": prompt}]) if chat else self.tokenizer._prompt_ids(prompt)
+        check_prompt(prompt)
+        ids = self.chat_ids([{"role": "user", "content": prompt}]) if chat else self.tokenizer.prompt_ids(prompt)
         for limit, what in ((self.context, "the model's context"), (self._cache_tokens, "the cache (--cache-tokens)")):
             if len(ids) + sampling.max_new_tokens > limit:
                 raise InputError(
@@ -172,13 +174,13 @@ class Generator:
     def _extend(self, result: Completion, token: int, sampling: Sampling, chat: bool) -> None:
         result.token_ids.append(token)
         is_full = len(result.token_ids) == sampling.max_new_tokens
-        reason = "end" if token in self.tokenizer._stop_ids else "length" * is_full
+        reason = "end" if token in self.tokenizer.stop_ids else "length" * is_full
         if reason or sampling.stop:
             result.completion, stopped = cut_at_stop(self._text(result, chat), sampling.stop)
             result.finish_reason = "stop" if stopped else reason
 
 
-class _Conversation:
+class Conversation:
     """Keeps the turns so far. `notify` is told when some are dropped, or a reply is cut short."""
 
     def __init__(
@@ -193,7 +195,7 @@ class _Conversation:
         """Yield the reply in pieces. If the caller stops early, the part so far is what the model has said."""
         room, wanted = self._generator.context, self._sampling.max_new_tokens
         turns = [*self.turns, {"role": "user", "content": text}]
-        while len(ids := self._generator._chat_ids(self._system + turns)) > room - min(wanted, room // 2) and turns[1:]:
+        while len(ids := self._generator.chat_ids(self._system + turns)) > room - min(wanted, room // 2) and turns[1:]:
             turns = turns[2:]
         if len(ids) >= room:
             raise InputError(f"The message takes {len(ids):,} tokens, and the model's context is {room:,}. Shorten it.")
@@ -202,7 +204,7 @@ class _Conversation:
         sampling = replace(self._sampling, max_new_tokens=min(wanted, room - len(ids)))
         result, answer = Completion(text), {"role": "assistant", "content": ""}
         self.turns, self._count = [*turns, answer], self._count + 1
-        for piece in self._generator._stream(ids, result, self._count - 1, sampling, chat=True):
+        for piece in self._generator.stream_reply(ids, result, self._count - 1, sampling, chat=True):
             answer["content"] += piece
             yield piece
         yield "\n"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nexa_ds.cluster.devices import _usable_gpus
+from nexa_ds.cluster.devices import usable_gpus
 from nexa_ds.cluster.precision import has_fast_bf16
 from nexa_ds.errors import InputError, did_you_mean, require
 from nexa_ds.hf.stored import StoredModel, load_stock_model, open_model
@@ -21,13 +21,13 @@ def preload(path: Path, dtype: str) -> tuple[Any, StoredModel]:
 
     `auto` is bfloat16 where the hardware has it, unless the model is too small for that to save much.
     """
-    _check_dtype(dtype)
+    check_dtype(dtype)
     stored = open_model(path, say)
     return load_on_device(stored, dtype), stored
 
 
 def load_on_device(stored: StoredModel, dtype: str) -> Any:
-    device = torch.device("cuda" if _usable_gpus() else "cpu")
+    device = torch.device("cuda" if usable_gpus() else "cpu")
     if dtype == "auto":
         dtype = "bfloat16" if has_fast_bf16(device) and 4 * stored.parameters > _SMALL_BYTES else "float32"
     compute = torch.float32 if dtype == "float32" else torch.bfloat16
@@ -35,7 +35,7 @@ def load_on_device(stored: StoredModel, dtype: str) -> Any:
     return model.to(device)
 
 
-def _check_dtype(dtype: str) -> None:
+def check_dtype(dtype: str) -> None:
     if dtype not in DTYPES:
         raise InputError(f"{dtype} is not a weight format. {did_you_mean(dtype, DTYPES)}")
 

@@ -11,12 +11,12 @@ import torch
 
 from nexa_ds.batching.packing import pack
 from nexa_ds.checkpoint.store import is_export
-from nexa_ds.cluster.devices import _usable_gpus
+from nexa_ds.cluster.devices import usable_gpus
 from nexa_ds.cluster.precision import has_fast_bf16
 from nexa_ds.corpus.chunks import IGNORED, Chunk
 from nexa_ds.errors import InputError
-from nexa_ds.hf.hub import _hub_model, _hub_settings, _is_hub_name
-from nexa_ds.hf.settings import _model_in
+from nexa_ds.hf.hub import hub_model, hub_settings, is_hub_name
+from nexa_ds.hf.settings import model_in
 from nexa_ds.hf.stored import open_model
 from nexa_ds.inference.loading import load_on_device
 from nexa_ds.model.attention import choose_attention
@@ -30,7 +30,7 @@ _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions
 _Tag = TypeVar("_Tag")
 
 
-class _Judged:
+class EvaluatedModel:
     """`context` is the longest chunk that the model can read, and `seq_len` the default. `path` has its tokenizer.
 
     The weights are read by `load`, so that several models can be described while only one is in memory.
@@ -43,8 +43,8 @@ class _Judged:
     def __init__(self, source: Path) -> None:
         self.name, self.stored = str(source), (stored := open_model(source, say))
         self.path, self.tokenizer, self.manifest = stored.path, stored.tokenizer, stored.manifest
-        self.is_nexas, self.context = stored._is_nexas, stored.model._longest_chunk
-        self.seq_len = stored.seq_len if stored._is_nexas else min(self.context, _OPEN_SEQ_LEN)
+        self.is_nexas, self.context = stored.is_nexas, stored.model.longest_chunk
+        self.seq_len = stored.seq_len if stored.is_nexas else min(self.context, _OPEN_SEQ_LEN)
         self.routing = stored.model.num_hidden_layers, stored.model.num_experts
 
     def unload(self) -> None:
@@ -77,12 +77,12 @@ class _Judged:
 
     def _forward(self, chunks: Sequence[Chunk]) -> list[tuple[np.ndarray, np.ndarray]]:
         batch, ends = pack(chunks, self._model.device), np.cumsum([len(chunk.tokens) for chunk in chunks])
-        hidden, _, chosen = self._objective._routed(batch)
+        hidden, _, chosen = self._objective.routed(batch)
         losses = self._objective.lm_head(hidden, batch.labels)[1].cpu().numpy()
         return list(zip(np.split(losses, ends), np.split(chosen.cpu().numpy(), ends, 1), strict=True))[:-1]
 
 
-class _StockJudged(_Judged):
+class _StockModel(EvaluatedModel):
     """Any causal model that `transformers` has the code for. Its experts, if it has any, are not followed."""
 
     micro_tokens = 1024  # it computes all logits at once
@@ -90,7 +90,7 @@ class _StockJudged(_Judged):
     def __init__(self, source: Path) -> None:
         from transformers import AutoConfig
 
-        self.name, self.path = str(source), _hub_model(str(source), say) if _is_hub_name(source) else source
+        self.name, self.path = str(source), hub_model(str(source), say) if is_hub_name(source) else source
         with self._explained():
             config = AutoConfig.from_pretrained(self.path, trust_remote_code=False).get_text_config()
         self.tokenizer, self.manifest, self.is_nexas = load_tokenizer(self.path), {}, False
@@ -100,7 +100,7 @@ class _StockJudged(_Judged):
     def load(self, dtype: str) -> None:
         from transformers import AutoModelForCausalLM
 
-        source, device = self.name, torch.device("cuda" if _usable_gpus() else "cpu")
+        source, device = self.name, torch.device("cuda" if usable_gpus() else "cpu")
         if dtype == "int8":
             raise InputError(f"--dtype int8 is for models that Nexa can train, and {source} is none. Use bfloat16.")
         is_narrow = dtype == "bfloat16" or (dtype == "auto" and has_fast_bf16(device))
@@ -158,11 +158,11 @@ class _StockJudged(_Judged):
         return [(losses[index][: len(chunk.tokens)], np.zeros((0, 0, 0), int)) for index, chunk in enumerate(chunks)]
 
 
-def _judged(source: Path) -> _Judged:
-    folder = _hub_settings(str(source)) if _is_hub_name(source) else source if is_export(source) else None
+def evaluated_model(source: Path) -> EvaluatedModel:
+    folder = hub_settings(str(source)) if is_hub_name(source) else source if is_export(source) else None
     try:
         if folder:
-            _model_in(folder)
+            model_in(folder)
     except InputError:
-        return _StockJudged(source)
-    return _Judged(source)
+        return _StockModel(source)
+    return EvaluatedModel(source)

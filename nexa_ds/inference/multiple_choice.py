@@ -9,24 +9,24 @@ import numpy as np
 
 from nexa_ds.corpus.chunks import IGNORED, Chunk
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.questions import _Question
+from nexa_ds.ingest.questions import Question
 from nexa_ds.keys import key64
 from nexa_ds.tokenizer.tokenizer import Tokenizer
 
 
-class _Exam:
+class Benchmark:
     """A benchmark, encoded for one model. A question that is longer than `seq_len` tokens loses its beginning."""
 
-    def __init__(self, name: str, questions: Sequence[_Question], tokenizer: Tokenizer, seq_len: int) -> None:
+    def __init__(self, name: str, questions: Sequence[Question], tokenizer: Tokenizer, seq_len: int) -> None:
         self.name, self._questions, self._seq_len = name, questions, seq_len
         self.fingerprint = f"{key64(json.dumps(questions)):016x}"
         self.chunks: list[Chunk] = []
         self._places: dict[tuple[str, str], int] = {}  # equal choices share a chunk, so that they tie exactly
         self._shortened = 0
         for question in questions:
-            start, longest = len(tokenizer._prompt_ids(question.prompt)), 0
+            start, longest = len(tokenizer.prompt_ids(question.prompt)), 0
             for choice in question.choices:
-                ids = np.array(tokenizer._prompt_ids(f"{question.prompt} {choice}"), np.int32)
+                ids = np.array(tokenizer.prompt_ids(f"{question.prompt} {choice}"), np.int32)
                 if len(ids) - start > seq_len:
                     raise InputError(
                         f"A choice in {name} has {len(ids) - start:,} tokens, and the model reads {seq_len:,} at a "

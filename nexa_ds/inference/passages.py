@@ -12,14 +12,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from nexa_ds.corpus.chunks import IGNORED, Chunk, _chunks_of, make_chunk, next_cut
-from nexa_ds.corpus.manifest import _difference, _read_manifest
+from nexa_ds.corpus.chunks import IGNORED, Chunk, chunks_of, make_chunk, next_cut
+from nexa_ds.corpus.manifest import encoding_difference, read_corpus_manifest
 from nexa_ds.corpus.store import Shard, Split
 from nexa_ds.corpus.trained import ids_of
-from nexa_ds.dispatch.order import _sampled_chunks
+from nexa_ds.dispatch.order import sampled_chunks
 from nexa_ds.errors import InputError
 from nexa_ds.inference.eval_text import SPLITS, EvalText, shards_by_domain
-from nexa_ds.inference.models import _Judged
+from nexa_ds.inference.models import EvaluatedModel
 from nexa_ds.terminal import say
 from nexa_ds.tokenizer.chat import Span
 from nexa_ds.tokenizer.encoding import UNTRAINED, Document, Encoded, Encoder
@@ -31,9 +31,11 @@ _Key = tuple[int, int]  # a document's id, and how many before it have the same
 class _Reader:
     """How one model encodes the text."""
 
-    def __init__(self, model: _Judged, text: EvalText) -> None:
+    def __init__(self, model: EvaluatedModel, text: EvalText) -> None:
         self.model, self._text = model, text
-        self.is_alike = not any(_difference(path, _read_manifest(path), model.tokenizer) for path in text.corpus.paths)
+        self.is_alike = not any(
+            encoding_difference(path, read_corpus_manifest(path), model.tokenizer) for path in text.corpus.paths
+        )
 
     def reads_as_stored(self, is_spelled: bool) -> bool:
         """Nexa spells a sequence out by residue, which a model that it has not trained does not expect."""
@@ -46,7 +48,7 @@ class _Reader:
     def piece(self, text: str, is_spelled: bool) -> tuple[np.ndarray, np.ndarray]:
         """A text's ids, and the character at which each ends. That is -1 for one that ends within a character."""
         if is_spelled and self.model.is_nexas:
-            return self._encoder._spell(text), np.arange(1, len(text) + 1)
+            return self._encoder.spell(text), np.arange(1, len(text) + 1)
         encoding = self.model.tokenizer.backend.encode(text, add_special_tokens=False)
         starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         return np.array(encoding.ids, np.int64), np.where(np.append(starts[1:], ends[-1:]) < ends, -1, ends)
@@ -63,20 +65,20 @@ class _Reader:
     @cached_property
     def _conversations(self) -> dict[_Key, tuple[Shard, int]]:
         by_domain = shards_by_domain(self._text.encoded_for(self.model), SPLITS["all"])
-        shards = [shard for own in by_domain.values() for shard in own if shard._has_conversations]
+        shards = [shard for own in by_domain.values() for shard in own if shard.has_conversations]
         return {key: (shard, index) for shard in shards for index, key in enumerate(_keys_of(shard))}
 
 
 class Passages:
     """The text for a comparison of `models`, in chunks of up to `seq_len`. `sample` is in tokens of each domain."""
 
-    def __init__(self, text: EvalText, models: Sequence[_Judged], seq_len: int, sample: int | None) -> None:
+    def __init__(self, text: EvalText, models: Sequence[EvaluatedModel], seq_len: int, sample: int | None) -> None:
         self.domains, self._shards = list(text.shards), list(text.shards.values())
         self._tokenizer, self._seq_len, self._sample = text.corpus.tokenizer, seq_len, sample
         self._readers = [_Reader(model, text) for model in models]
         self._too_long: Counter[str] = Counter()
         unlike = [reader.model.name for reader in self._readers if not reader.is_alike]
-        has_conversations = any(shard._has_conversations for own in self._shards for shard in own)
+        has_conversations = any(shard.has_conversations for own in self._shards for shard in own)
         if unlike and has_conversations and (sample or not text.is_raw):
             raise InputError(
                 f"The conversations were encoded with another chat template or tokenizer than that of {unlike[0]}, "
@@ -87,7 +89,9 @@ class Passages:
     def of(self, model: int) -> Iterator[tuple[int, Chunk]]:
         """Yield a model's chunks, each with the number of its passage: a document, or a sampled part of one."""
         tokenizer, name = self._readers[model].model.tokenizer, self._readers[model].model.name
-        unknown_token = getattr(tokenizer.backend.model, "unk_token", None) or tokenizer._named.get("unk_token", "")
+        unknown_token = getattr(tokenizer.backend.model, "unk_token", None) or tokenizer.named_tokens.get(
+            "unk_token", ""
+        )
         unknown_id, unknown = tokenizer.backend.token_to_id(unknown_token), 0
         for number, chunks in enumerate(self._sampled(model) if self._sample else self._whole(model)):
             for chunk in chunks:
@@ -102,7 +106,7 @@ class Passages:
         for domain, own in enumerate(self._shards):
             for shard in own:
                 keys = [] if all(reader.is_alike for reader in self._readers) else _keys_of(shard)
-                for index, (tokens, marks) in enumerate(shard._documents()):
+                for index, (tokens, marks) in enumerate(shard.documents()):
                     if index in shard.skipped:
                         continue
                     if marks.max() < UNTRAINED:
@@ -110,12 +114,12 @@ class Passages:
                     elif keys:
                         yield self._conversation(model, domain, (tokens, marks), keys[index])
                     else:
-                        if shard._keeps_prompts and len(tokens) > self._seq_len:
+                        if shard.keeps_prompts and len(tokens) > self._seq_len:
                             self._too_long["cut there"] += 1
-                        yield _chunks_of(domain, tokens, marks, self._seq_len, shard._keeps_prompts)
+                        yield chunks_of(domain, tokens, marks, self._seq_len, shard.keeps_prompts)
 
     def _sampled(self, model: int) -> Iterator[Iterator[Chunk]]:
-        for part in _sampled_chunks(Split(self._shards, self._seq_len), self._sample):
+        for part in sampled_chunks(Split(self._shards, self._seq_len), self._sample):
             is_spelled = self._is_spelled(part.tokens)
             if all(reader.reads_as_stored(is_spelled) for reader in self._readers):
                 yield iter([part])
@@ -135,14 +139,14 @@ class Passages:
     def _text(self, model: int, domain: int, tokens: np.ndarray, marks: np.ndarray) -> Iterator[Chunk]:
         is_spelled, has_end = self._is_spelled(tokens), tokens[-1] == self._tokenizer.end_id
         if all(reader.reads_as_stored(is_spelled) for reader in self._readers):
-            return _chunks_of(domain, tokens, marks, self._seq_len, False)
+            return chunks_of(domain, tokens, marks, self._seq_len, False)
         text = self._decoded(tokens)
         each = [reader.document(text, is_spelled) for reader in self._readers]
         if not all(np.array_equal(one[0], other[0]) for one, other in pairwise(each)):
             return self._pieces(model, domain, tokens, marks)
         ids, own_marks = each[model]
         length = len(ids) if has_end else len(ids) - 1
-        return _chunks_of(domain, ids[:length], own_marks[:length], self._seq_len, False)
+        return chunks_of(domain, ids[:length], own_marks[:length], self._seq_len, False)
 
     def _pieces(self, model: int, domain: int, tokens: np.ndarray, marks: np.ndarray) -> Iterator[Chunk]:
         tokenizer, is_spelled = self._readers[model].model.tokenizer, self._is_spelled(tokens)
@@ -157,9 +161,9 @@ class Passages:
             shared = reduce(np.intersect1d, (ends[ends > 0] for _, ends in each))
             if len(shared) > 1:
                 ids, ends = each[model]
-                given = len(tokenizer._start_ids) + np.flatnonzero(ends == shared[0])[-1] + 1
+                given = len(tokenizer.start_ids) + np.flatnonzero(ends == shared[0])[-1] + 1
                 end = [tokenizer.end_id] if tokens[stop - 1] == self._tokenizer.end_id else []
-                whole = np.array([*tokenizer._start_ids, *ids, *end])
+                whole = np.array([*tokenizer.start_ids, *ids, *end])
                 yield make_chunk(domain, whole, np.where(np.arange(len(whole)) < given, UNTRAINED, 0), len(whole) - 1)
             start, length = stop, 2 * self._seq_len  # the corpus's own tokens may be shorter than any model's
 

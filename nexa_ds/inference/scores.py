@@ -10,15 +10,15 @@ import numpy as np
 from nexa_ds.tokenizer.tokenizer import Tokenizer
 
 
-class _TextSizes:
+class TextSizes:
     """The UTF-8 bytes of text that each token stands for. A control token, such as a document's end, has none."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        backend, letter, self._start = tokenizer.backend, tokenizer.encode("a"), tokenizer._start_ids[-1:]
+        backend, letter, self._start = tokenizer.backend, tokenizer.encode("a"), tokenizer.start_ids[-1:]
         texts = backend.decode_batch([[*letter, token] for token in range(tokenizer.size)], False)
         skip = len(tokenizer.decode(letter))  # after a letter, since some decoders drop a leading space
         self._sizes = np.array([len(text[skip:].encode()) for text in texts])
-        adds_a_space = tokenizer._decode_after_text(letter) == " a"  # before each text, as SentencePiece does
+        adds_a_space = tokenizer.decode_after_text(letter) == " a"  # before each text, as SentencePiece does
         self._added = np.array([adds_a_space and text[skip:].startswith(" ") for text in texts])
         for token in (token for token, text in enumerate(texts) if "\ufffd" in text):  # it holds part of a character
             name = backend.id_to_token(token) or ""
@@ -34,7 +34,7 @@ class _TextSizes:
         return np.where(sizes > 0, [losses, sizes - added], 0).astype(np.float64)
 
 
-def _bits_per_byte(sums: np.ndarray, domains: Sequence[str]) -> dict[str, Any]:
+def bits_per_byte(sums: np.ndarray, domains: Sequence[str]) -> dict[str, Any]:
     """The fields of an evaluation, from each domain's nats and bytes as [domains, 2]."""
     nats, size = sums.sum(0).tolist()
     return {
@@ -45,7 +45,7 @@ def _bits_per_byte(sums: np.ndarray, domains: Sequence[str]) -> dict[str, Any]:
     }
 
 
-class _BitsByDocument:
+class BitsByDocument:
     """Sums over documents, for bits per byte and its standard error. A document's tokens are not independent."""
 
     def __init__(self, domains: Sequence[str]) -> None:
@@ -57,7 +57,7 @@ class _BitsByDocument:
             self._moments[domain] += np.outer([1, nats, size], [1, nats, size])
 
     def result(self) -> dict[str, Any]:
-        fields = _bits_per_byte(self._moments[:, 0, 1:], self._domains)
+        fields = bits_per_byte(self._moments[:, 0, 1:], self._domains)
         errors = dict(zip(self._domains, map(_standard_error, self._moments), strict=True))
         return fields | {
             "bits_per_byte_stderr": _standard_error(self._moments.sum(0)),

@@ -9,19 +9,19 @@ import numpy as np
 
 from nexa_ds.corpus.sketches import Sketches
 from nexa_ds.ingest.draft import Kept, ShardWriter
-from nexa_ds.ingest.entries import _Entry
-from nexa_ds.ingest.filters import _Screening
+from nexa_ds.ingest.entries import Entry
+from nexa_ds.ingest.filters import Screening
 from nexa_ds.ingest.inputs.source import Source
-from nexa_ds.ingest.report import _REASONS
-from nexa_ds.terminal import _printable
+from nexa_ds.ingest.report import DROP_REASONS
+from nexa_ds.terminal import printable
 from nexa_ds.tokenizer.encoding import Document, Encoded
-from nexa_ds.tokenizer.tokenizer import _pieces
+from nexa_ds.tokenizer.tokenizer import text_pieces
 
 _BATCH_CHARS = 2**19
 _LISTED = 20  # notices and skips, of each
 
 
-class _Rules(NamedTuple):
+class PartRules(NamedTuple):
     """Which of several parts' documents this job takes. Each takes all of a test split, to find its copies."""
 
     part: int
@@ -40,7 +40,7 @@ class Processed(NamedTuple):
     """What a worker has made of a batch's documents. `words` is the length of each that could be cut."""
 
     encoded: list[Encoded]
-    screenings: list[_Screening]
+    screenings: list[Screening]
     sketches: Sketches
     words: np.ndarray
 
@@ -49,14 +49,14 @@ class Processed(NamedTuple):
 class _Batch:
     place: tuple[int, int] = (0, 0)  # the next file, and the next entry in it
     bytes_read: int = 0
-    entries: list[tuple[_Entry, _Candidate | None]] = field(default_factory=list)
+    entries: list[tuple[Entry, _Candidate | None]] = field(default_factory=list)
 
 
-def _batches(
+def gather_batches(
     sources: Sequence[Source],
-    each: Iterator[Iterator[_Entry]],
+    each: Iterator[Iterator[Entry]],
     place: tuple[int, int],
-    rules: _Rules,
+    rules: PartRules,
     notify: Callable[[str], None],
 ) -> Iterator[tuple[list[Document], _Batch]]:
     """`each` gives the entries of the sources from that of `place` on."""
@@ -71,7 +71,7 @@ def _batches(
                 listed[entry.kind] += 1
                 if listed[entry.kind] <= _LISTED:
                     skipped = f"Skipped {entry.file}:{entry.line}: {entry.text}."
-                    notify(_printable(entry.text if entry.kind == "notice" else skipped))
+                    notify(printable(entry.text if entry.kind == "notice" else skipped))
             is_accounted = rules.part == 0 and sources[index].split != "test"  # a test file is listed as left out
             if (document := entry.document) and _has_text(document):
                 candidate = _candidate(document)
@@ -98,12 +98,12 @@ def _has_text(document: Document) -> bool:
 
 def _candidate(document: Document) -> _Candidate:
     hashed = hashlib.sha256()
-    for piece in _pieces(document.text):
+    for piece in text_pieces(document.text):
         hashed.update(piece.encode())
     return _Candidate(document.split, hashed.digest()[:16], len(document.spans) > 2)
 
 
-def _write(batch: _Batch, processed: Processed, writer: ShardWriter, validation_fraction: float) -> None:
+def write_batch(batch: _Batch, processed: Processed, writer: ShardWriter, validation_fraction: float) -> None:
     """Drop what repeats or holds a benchmark's question, store the rest, and enter all in the account."""
     sketches, rows, kept = processed.sketches, [], []
     is_drawn, ids, counts = (sketches.draws() < validation_fraction).tolist(), sketches.ids.tolist(), sketches.counts
@@ -116,30 +116,30 @@ def _write(batch: _Batch, processed: Processed, writer: ShardWriter, validation_
             if split != "test":
                 kind, text = _verdict(entry, candidate, processed.screenings[index], writer)
             if split == "test" or kind == "kept":
-                writer._entry(entry.domain)
+                writer.entry(entry.domain)
                 writer.has_dialogues |= candidate.is_dialogue
                 grams, file = sketches.grams[edges[index] : edges[index + 1]], writer.file_number(entry.file)
                 row = ids[index], len(grams), words[index], file, entry.line, bool(candidate.split)
                 kept.append(Kept(entry.domain, split, processed.encoded[index], row, grams))
             if split == "test":
                 continue
-        if kind in (*_REASONS, "damaged"):
+        if kind in (*DROP_REASONS, "damaged"):
             writer.count_drop(entry.domain, "broken" if kind == "damaged" else kind)
         rows.append((entry.file, kind, text, entry.domain, entry.line))
     writer.store(kept)
-    writer._ledger.add(rows)
+    writer.ledger.add(rows)
 
 
-def _verdict(entry: _Entry, candidate: _Candidate, screening: _Screening, writer: ShardWriter) -> tuple[str, str]:
+def _verdict(entry: Entry, candidate: _Candidate, screening: Screening, writer: ShardWriter) -> tuple[str, str]:
     """Whether a document is kept or why it is dropped, and the place of the question or the copy that decides it."""
     if screening.question:
         return "contaminated", screening.question
-    if not writer._is_new(candidate.digest):
+    if not writer.is_new(candidate.digest):
         return "duplicate", ""
-    if screening.signature and (copy := writer._alike.earlier_copy(screening.signature, _place(entry))):
+    if screening.signature and (copy := writer.near_duplicates.earlier_copy(screening.signature, _place(entry))):
         return "near-duplicate", copy
     return "kept", ""
 
 
-def _place(entry: _Entry) -> str:
-    return _printable(f"{entry.file}:{entry.line}")
+def _place(entry: Entry) -> str:
+    return printable(f"{entry.file}:{entry.line}")

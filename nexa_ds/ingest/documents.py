@@ -7,13 +7,13 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.fields import Fields, _from_messages
-from nexa_ds.ingest.inputs.source import _PAPERS, Source
+from nexa_ds.ingest.fields import Fields, from_messages
+from nexa_ds.ingest.inputs.source import PAPERS, Source
 from nexa_ds.ingest.inputs.splits import is_called_test
 from nexa_ds.ingest.readers.formats import read_records
-from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, Broken, Record, _Unclear, open_bytes, too_large
-from nexa_ds.ingest.records import UnclearFields, _unclear
-from nexa_ds.tokenizer.chat import Span, _Template
+from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, Broken, Record, Unclear, open_bytes, too_large
+from nexa_ds.ingest.records import UnclearFields, unclear_field
+from nexa_ds.tokenizer.chat import ChatTemplate, Span
 from nexa_ds.tokenizer.encoding import Document
 
 _POINTER = re.compile(
@@ -42,14 +42,14 @@ class _Read(NamedTuple):
 
 
 def read_documents(
-    source: Source, reading: Reading, notify: Callable[[str], None], _template: _Template | None = None
+    source: Source, reading: Reading, notify: Callable[[str], None], _template: ChatTemplate | None = None
 ) -> Iterator[tuple[Document | Broken, int]]:
     """Yield a file's documents, each with the bytes read so far. A broken record raises, unless skipping is allowed."""
-    return ((one.outcome, one.position) for one in _read_file(source, reading, notify, _template))
+    return ((one.outcome, one.position) for one in read_file(source, reading, notify, _template))
 
 
-def _read_file(
-    source: Source, reading: Reading, notify: Callable[[str], None], template: _Template | None
+def read_file(
+    source: Source, reading: Reading, notify: Callable[[str], None], template: ChatTemplate | None
 ) -> Iterator[_Read]:
     fields = replace(reading.fields, domain=source.domain) if source.is_labelled else reading.fields
     understood, unclear, named = False, None, set[str]()
@@ -67,7 +67,7 @@ def _read_file(
                 outcomes.append(record)
             else:
                 try:
-                    document, unused = fields._read(record.value, source.domain, source.format == "fasta")
+                    document, unused = fields.read(record.value, source.domain, source.format == "fasta")
                     _check(document, source, record.line)
                     understood = True
                     split = source.split or document.split * has_split_column
@@ -77,7 +77,7 @@ def _read_file(
                 except ValueError as error:
                     outcomes.append(Broken(record.line, str(error)))
                     if isinstance(error, UnclearFields) and not understood:
-                        unclear = unclear or _Unclear(f"{source.path}:{record.line}: {error}.")
+                        unclear = unclear or Unclear(f"{source.path}:{record.line}: {error}.")
                         if not reading.skip_broken:
                             raise unclear from None
             for outcome in outcomes:
@@ -89,7 +89,7 @@ def _read_file(
         raise unclear
 
 
-def _formatted(document: Document, template: _Template | None) -> list[Document]:
+def _formatted(document: Document, template: ChatTemplate | None) -> list[Document]:
     """Apply the model's chat template. If that ends only the last reply, each reply gets a document of its own."""
     if not document.messages or not template:
         return [document]
@@ -97,7 +97,7 @@ def _formatted(document: Document, template: _Template | None) -> list[Document]
     if template.ends_only_the_last:
         ends = [index + 1 for index, message in enumerate(document.messages) if message["role"] == "assistant"]
         documents = [
-            _from_messages(document.messages[:end], document.domain, given)._replace(split=document.split)
+            from_messages(document.messages[:end], document.domain, given)._replace(split=document.split)
             for given, end in enumerate(ends)
             if document.spans[2 * given + 1].trained
         ]
@@ -128,7 +128,7 @@ def _check_for_pointers(records: list[Record | Broken], fields: Fields, source: 
         )
     elif example:
         problem = f"its text field holds only paths or links, such as {example!r}, which Nexa does not follow"
-        raise _Unclear(f"{source.path}: {_unclear(values[0], problem, '--text-field')}.")
+        raise Unclear(f"{source.path}: {unclear_field(values[0], problem, '--text-field')}.")
 
 
 def _check(document: Document, source: Source, line: int) -> None:
@@ -141,5 +141,5 @@ def _check(document: Document, source: Source, line: int) -> None:
         else re.search("[\ud800-\udfff]", text + document.domain)
     ):
         where = line + text.count("\n", 0, stray.start()) if source.format == "text" and not source.reader else line
-        place = "it" if source.format in _PAPERS else f"line {where}"
+        place = "it" if source.format in PAPERS else f"line {where}"
         raise ValueError(f"{place} is not valid UTF-8; if the file has another encoding, pass --encoding")

@@ -13,12 +13,12 @@ from zlib import crc32
 
 import numpy as np
 
-from nexa_ds.corpus.blocks import _ranges
+from nexa_ds.corpus.blocks import concatenated_ranges
 from nexa_ds.corpus.sketches import Sketches
 from nexa_ds.corpus.store import SPLITS
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.filters import _NearDuplicates
-from nexa_ds.ingest.report import _Ledger
+from nexa_ds.ingest.filters import NearDuplicates
+from nexa_ds.ingest.report import Ledger
 from nexa_ds.storage.files import sync
 from nexa_ds.tokenizer.encoding import UNTRAINED, Encoded
 
@@ -93,7 +93,7 @@ class DraftShard:
         values = self._read(suffix, dtype, edges[first], edges[stop])
         if len(indices) == stop - first:
             return values
-        return values[_ranges(edges[indices] - edges[first], edges[indices + 1] - edges[indices])]
+        return values[concatenated_ranges(edges[indices] - edges[first], edges[indices + 1] - edges[indices])]
 
     def _read(self, suffix: str, dtype: Any, start: int, stop: int) -> np.ndarray:
         if start == stop:
@@ -111,7 +111,7 @@ class Kept(NamedTuple):
     grams: np.ndarray
 
 
-def _is_intact(directory: Path) -> bool:
+def is_intact(directory: Path) -> bool:
     """Whether an interrupted writer's files still hold all that it committed."""
     try:
         with closing(sqlite3.connect(directory / "progress.sqlite")) as database:
@@ -155,20 +155,20 @@ class ShardWriter:
         self.fingerprint: str = state["fingerprint"]
         self.has_dialogues: bool = state.get("dialogues", False)  # a conversation has several replies
         self._file: tuple[str | None, int] = None, 0
-        self._sums: dict[str, list[int]] = state.get("sums", {})  # each file's size and CRC, for `_is_intact`
-        self._ledger, self._alike = _Ledger(self._database), _NearDuplicates(self._database)
+        self._sums: dict[str, list[int]] = state.get("sums", {})  # each file's size and CRC, for `is_intact`
+        self.ledger, self.near_duplicates = Ledger(self._database), NearDuplicates(self._database)
         self._unsynced: set[Path] = set()
         self._cut_back()
 
     def count_drop(self, domain: str, reason: str) -> None:
-        dropped = self._entry(domain)["dropped"]
+        dropped = self.entry(domain)["dropped"]
         dropped[reason] = dropped.get(reason, 0) + 1
 
     def take_back(self, domain: str, row: np.void, original: np.void, reason: str) -> None:
         """Account for a stored document that is dropped after all, as a copy of `original`."""
         self.count_drop(domain, reason)
         place = f"{self.file_name(original['file'])}:{original['line']}"
-        self._ledger.take_back(self.file_name(row["file"]), reason, place, domain, int(row["line"]))
+        self.ledger.take_back(self.file_name(row["file"]), reason, place, domain, int(row["line"]))
 
     def file_number(self, name: str) -> int:
         if name != self._file[0]:
@@ -184,7 +184,7 @@ class ShardWriter:
             for split in _DRAFT_SPLITS:
                 yield name, split, DraftShard(self._directory, entry[split], self._dtype)
 
-    def _is_new(self, digest: bytes) -> bool:
+    def is_new(self, digest: bytes) -> bool:
         return bool(self._database.execute("INSERT OR IGNORE INTO seen VALUES (?)", (digest,)).rowcount)
 
     def store(self, documents: list[Kept]) -> None:
@@ -196,7 +196,7 @@ class ShardWriter:
                 self.fingerprint = hashlib.sha256(link + one.encoded[1].tobytes()).hexdigest()
         for (domain, split), members in by_shard.items():
             rows, grams = np.array([one.row for one in members], ROW), np.concatenate([one.grams for one in members])
-            self._write(self._entry(domain)[split], Documents.of([one.encoded for one in members], rows, grams))
+            self._write(self.entry(domain)[split], Documents.of([one.encoded for one in members], rows, grams))
 
     def commit(self, place: tuple[int, int]) -> None:
         """Sync the shards, and record `place` as the position to resume from."""
@@ -212,7 +212,7 @@ class ShardWriter:
     def close(self) -> None:
         self._database.close()
 
-    def _entry(self, domain: str) -> dict[str, Any]:
+    def entry(self, domain: str) -> dict[str, Any]:
         if domain not in self.domains:
             if len(self.domains) == MAX_DOMAINS:
                 raise InputError(

@@ -11,29 +11,29 @@ from string import ascii_lowercase
 from typing import Any
 
 from nexa_ds.config.nexa_section import UNLABELLED
-from nexa_ds.ingest.inputs.source import _SPLITS, _label
+from nexa_ds.ingest.inputs.source import SPLIT_NAMES, domain_label
 from nexa_ds.ingest.records import (
-    _NOTHING,
-    _PASSAGE,
+    NOTHING,
+    PASSAGE_FIELDS,
+    FieldRecord,
     UnclearFields,
-    _as_text,
-    _as_words,
-    _lookup,
-    _Record,
-    _unclear,
+    as_text,
+    as_words,
     field_key,
+    lookup,
+    unclear_field,
 )
-from nexa_ds.tokenizer.chat import Span, _conversation, _message, render
+from nexa_ds.tokenizer.chat import Span, checked_conversation, checked_message, render
 from nexa_ds.tokenizer.encoding import Document
 
-_TEXT = ("text", "content", "abstract", "body", "document", "article", "raw_content", "full_text")
-_SEQUENCE = ("sequence", "seq")
-_MESSAGES = ("messages", "conversations")
-_PROMPT = ("prompt", "question", "instruction", "problem")
+TEXT_FIELDS = ("text", "content", "abstract", "body", "document", "article", "raw_content", "full_text")
+SEQUENCE_FIELDS = ("sequence", "seq")
+MESSAGE_FIELDS = ("messages", "conversations")
+PROMPT_FIELDS = ("prompt", "question", "instruction", "problem")
 _RESPONSE = ("response", "answer", "completion", "output", "solution")
 _REASONING = ("reasoning", "rationale", "chain_of_thought")
 _DOMAIN = ("subject", "category", "categories", "meta.pile_set_name", "meta.redpajama_set_name")
-_OTHER_TEXT = ("contents", "conversation", "smiles", "canonical_smiles")  # if none of the above is there
+OTHER_TEXT_FIELDS = ("contents", "conversation", "smiles", "canonical_smiles")  # if none of the above is there
 _OTHER_RESPONSE = ("long_answer", "answers", "answerkey", "answer_key")
 RESIDUES = re.compile(r"[A-Za-z*.\-]*")
 HELD_OUT = "nexa_test_example"
@@ -58,59 +58,63 @@ class Fields:
     def wanted(self) -> set[str]:
         """Return the column names that identify a table's header row."""
         chosen = [name for name in (*self.text, *self._prompts, self.response) if name]
-        return set(map(field_key, chosen or (*_TEXT, *_OTHER_TEXT, *_SEQUENCE, *_PROMPT, *_RESPONSE)))
+        return set(
+            map(field_key, chosen or (*TEXT_FIELDS, *OTHER_TEXT_FIELDS, *SEQUENCE_FIELDS, *PROMPT_FIELDS, *_RESPONSE))
+        )
 
     def document(self, record: Any, file_domain: str, residues: bool) -> Document:
         """Convert a record to a document. Raises ValueError, with the reason, if it cannot be used."""
-        return self._read(record, file_domain, residues)[0]
+        return self.read(record, file_domain, residues)[0]
 
-    def _read(self, record: Any, file_domain: str, residues: bool) -> tuple[Document, list[str]]:
+    def read(self, record: Any, file_domain: str, residues: bool) -> tuple[Document, list[str]]:
         """As `document`, and the names of the fields that hold something and are not used."""
         if isinstance(record, str):
-            return Document((Span(record, True),), _label(self.domain or file_domain), residues), []
+            return Document((Span(record, True),), domain_label(self.domain or file_domain), residues), []
         if not isinstance(record, dict):
             raise ValueError(f"a record must be an object or a string, not {type(record).__name__}")
         if record.get(HELD_OUT):
             raise UnclearFields("this is a task's test example, which is never trained on. Name train.jsonl alone")
-        fields = _Record(record)
+        fields = FieldRecord(record)
         document = self._content(fields, self._domain(fields) or file_domain)
-        if fields.present(["split"]) and (split := _SPLITS.get(str(_lookup(record, "split")).strip().lower())):
+        if fields.present(["split"]) and (split := SPLIT_NAMES.get(str(lookup(record, "split")).strip().lower())):
             document = document._replace(split=split)
             fields.used.add("split")
         return document, fields.unused()
 
-    def _content(self, record: _Record, domain: str) -> Document:
+    def _content(self, record: FieldRecord, domain: str) -> Document:
         names = [] if self.prompt or self.response else list(self.text) or _find_text(record)
         if not names:
             prompt, reply = self._exchange(record)
-            given = sum(_message(turn)["role"] == "assistant" for turn in prompt)
+            given = sum(checked_message(turn)["role"] == "assistant" for turn in prompt)
             earlier = _earlier_turns(record, prompt)
-            return _from_messages(
+            return from_messages(
                 [*earlier, *prompt, *reply],
                 domain,
-                given and given + sum(_message(turn)["role"] == "assistant" for turn in earlier),
+                given and given + sum(checked_message(turn)["role"] == "assistant" for turn in earlier),
             )
         values = [record.take(name, "--text-field") for name in names]
-        if _is_messages(values[0]) or (field_key(names[0]) in _MESSAGES and isinstance(values[0], list)):
-            return _from_messages([*_earlier_turns(record, values[0]), *values[0]], domain)
-        text = "\n\n".join(filter(None, map(_as_text, names, values)))
-        if all(field_key(name) in _SEQUENCE for name in names) and RESIDUES.fullmatch(chain := "".join(text.split())):
+        if is_messages(values[0]) or (field_key(names[0]) in MESSAGE_FIELDS and isinstance(values[0], list)):
+            return from_messages([*_earlier_turns(record, values[0]), *values[0]], domain)
+        text = "\n\n".join(filter(None, map(as_text, names, values)))
+        if all(field_key(name) in SEQUENCE_FIELDS for name in names) and RESIDUES.fullmatch(
+            chain := "".join(text.split())
+        ):
             return Document((Span(chain.upper(), True),), domain, residues=True)
         return Document((Span(text, True),), domain)
 
-    def _exchange(self, record: _Record) -> tuple[list[Any], list[Any]]:
+    def _exchange(self, record: FieldRecord) -> tuple[list[Any], list[Any]]:
         """The messages of the prompt, and those of the response."""
-        prompts = self._prompts or [record.one_of(_PROMPT, (), "prompt")]
+        prompts = self._prompts or [record.one_of(PROMPT_FIELDS, (), "prompt")]
         response = self.response or record.one_of(_RESPONSE, _OTHER_RESPONSE, "response")
         asked, answer = (
             [record.take(name, "--prompt-field") for name in prompts],
             record.take(response, "--response-field"),
         )
-        if not _is_messages(asked[0]):
-            before, after = record.unread(_PASSAGE), record.unread(["input"])  # Alpaca's layout has the latter
-            parts = [record.text(name) for name in before] + list(map(_as_words, prompts, asked))
+        if not is_messages(asked[0]):
+            before, after = record.unread(PASSAGE_FIELDS), record.unread(["input"])  # Alpaca's layout has the latter
+            parts = [record.text(name) for name in before] + list(map(as_words, prompts, asked))
             question = "\n\n".join(filter(None, parts + [record.text(name) for name in after]))
-            choices = _choices(record)
+            choices = choices_of(record)
             answer = _chosen(answer, choices)
             asked[0] = [
                 {
@@ -121,75 +125,79 @@ class Fields:
                 }
             ]
         elif len(asked) > 1:
-            raise _unclear(record.fields, f"{prompts[0]} holds messages, which nothing can join", "one --prompt-field")
-        if _is_messages(answer):
+            raise unclear_field(
+                record.fields, f"{prompts[0]} holds messages, which nothing can join", "one --prompt-field"
+            )
+        if is_messages(answer):
             return asked[0], answer
         names = [self.reasoning] if self.reasoning else record.present(_REASONING)
-        reasoning = _as_text(names[0], record.take(names[0], "--reasoning-field")) if names else ""
+        reasoning = as_text(names[0], record.take(names[0], "--reasoning-field")) if names else ""
         if isinstance(answer, dict) and isinstance(answer.get("text"), list):  # SQuAD's answers, all equally right
             answer = answer["text"][0] if answer["text"] else ""
-        return asked[0], [{"role": "assistant", "content": _as_words(response, answer), "reasoning": reasoning}]
+        return asked[0], [{"role": "assistant", "content": as_words(response, answer), "reasoning": reasoning}]
 
-    def _domain(self, record: _Record) -> str:
+    def _domain(self, record: FieldRecord) -> str:
         if self.domain:
-            return _label(self.domain)
+            return domain_label(self.domain)
         names = [self.domain_field] if self.domain_field else record.present(["domain"]) or record.present(_DOMAIN)
         if not names:
             return ""
         if len(names) > 1:
-            raise _unclear(record.fields, f"the domain could be {' or '.join(names)}", "--domain-field or --domain")
+            raise unclear_field(
+                record.fields, f"the domain could be {' or '.join(names)}", "--domain-field or --domain"
+            )
         label = record.take(names[0], "--domain-field")
         if isinstance(label, list):
             label = label[0] if label else None
         if isinstance(label, dict):
-            raise _unclear(record.fields, f"{names[0]} holds an object, not a label", "a dotted --domain-field")
-        name = _label("" if label is None else str(label)) or UNLABELLED
+            raise unclear_field(record.fields, f"{names[0]} holds an object, not a label", "a dotted --domain-field")
+        name = domain_label("" if label is None else str(label)) or UNLABELLED
         # arXiv lists a paper's categories in one string, the primary one first.
         return name.split(" ")[0] if field_key(names[0]).endswith("categories") else name
 
 
-def _from_messages(messages: Sequence[Any], domain: str, given: int = 0) -> Document:
+def from_messages(messages: Sequence[Any], domain: str, given: int = 0) -> Document:
     """The first `given` replies are part of the prompt. They are not trained on, and nor is one of weight 0."""
     spans = render(messages)
-    for index, reply in enumerate(message for message in messages if _message(message)["role"] == "assistant"):
+    for index, reply in enumerate(message for message in messages if checked_message(message)["role"] == "assistant"):
         if index < given or reply.get("weight") == 0:
             spans[2 * index + 1] = spans[2 * index + 1]._replace(trained=False)
-    return Document(tuple(spans), domain, messages=tuple(_conversation(messages)))
+    return Document(tuple(spans), domain, messages=tuple(checked_conversation(messages)))
 
 
-def _find_text(record: _Record) -> list[str]:
+def _find_text(record: FieldRecord) -> list[str]:
     """Return the name of the text field in a list, which is empty for a prompt-response record."""
     if record.present(["role"]) and record.present(["content"]):
-        raise _unclear(
+        raise unclear_field(
             record.fields, 'this is one message; wrap each conversation as {"messages": [...]}', "--text-field"
         )
-    names, prompts = record.present((*_TEXT, *_MESSAGES)), record.present(_PROMPT)
+    names, prompts = record.present((*TEXT_FIELDS, *MESSAGE_FIELDS)), record.present(PROMPT_FIELDS)
     exchange = bool(prompts and (record.present(_RESPONSE) or (not names and record.present(_OTHER_RESPONSE))))
     if names == ["document"]:  # which often names a file
         names += record.present(["contents"])
     if len(names) + exchange > 1:
         flags = "--text-field (repeat it to join)" + ", or --prompt-field" * exchange
-        raise _unclear(record.fields, f"the text could be {' or '.join(names + prompts[:exchange])}", flags)
-    return names or ([] if exchange else record.present((*_SEQUENCE, *_OTHER_TEXT))[:1])
+        raise unclear_field(record.fields, f"the text could be {' or '.join(names + prompts[:exchange])}", flags)
+    return names or ([] if exchange else record.present((*SEQUENCE_FIELDS, *OTHER_TEXT_FIELDS))[:1])
 
 
-def _earlier_turns(record: _Record, messages: Sequence[Any]) -> list[Any]:
+def _earlier_turns(record: FieldRecord, messages: Sequence[Any]) -> list[Any]:
     """A system prompt and a history that stand beside the conversation. A history may be pairs of texts."""
     turns: list[Any] = []
-    if not messages or _message(messages[0])["role"] != "system":
+    if not messages or checked_message(messages[0])["role"] != "system":
         texts = [record.text(name) for name in record.unread(_SYSTEM)[:1]]
         turns += [{"role": "system", "content": text} for text in texts if text.strip()]
     for turn in (record.take("history") or ()) if record.unread(["history"]) else ():
         if isinstance(turn, list) and len(turn) == 2:
             turns += [{"role": "user", "content": turn[0]}, {"role": "assistant", "content": turn[1]}]
-        elif _is_messages([turn]):
+        elif is_messages([turn]):
             turns.append(turn)
         else:
             raise ValueError("history must be a list of messages, or of [prompt, response] pairs")
     return turns
 
 
-def _choices(record: _Record, strips_letters: bool = True) -> list[tuple[str, str]]:
+def choices_of(record: FieldRecord, strips_letters: bool = True) -> list[tuple[str, str]]:
     """A question's choices with their letters: a list, an object by letter, ARC's layout, or columns A, B and so on."""
     if names := record.unread(("choices", "options")):
         value = record.take(names[0]) or []
@@ -207,7 +215,7 @@ def _choices(record: _Record, strips_letters: bool = True) -> list[tuple[str, st
         pairs = zip(ascii_lowercase.upper(), value, strict=False)
     else:
         raise ValueError("the choices must be a list of up to 26 texts, or an object by letter")
-    choices = [(str(letter), _as_words("a choice", text)) for letter, text in pairs if text not in _NOTHING]
+    choices = [(str(letter), as_words("a choice", text)) for letter, text in pairs if text not in NOTHING]
     if strips_letters and all(
         re.match(rf"(?i)\(?{re.escape(letter)}[.):] ", text) for letter, text in choices
     ):  # already lettered
@@ -227,7 +235,7 @@ def _chosen(answer: Any, choices: list[tuple[str, str]]) -> Any:
     return ". ".join(choices[int(answer)])
 
 
-def _is_messages(value: Any) -> bool:
+def is_messages(value: Any) -> bool:
     return (
         isinstance(value, list)
         and bool(value)

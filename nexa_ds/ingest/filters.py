@@ -9,13 +9,20 @@ import numpy as np
 
 from nexa_ds.corpus.sketches import gram_hashes, word_hashes
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.fields import _MESSAGES, _OTHER_TEXT, _PROMPT, _SEQUENCE, _TEXT, _is_messages
+from nexa_ds.ingest.fields import (
+    MESSAGE_FIELDS,
+    OTHER_TEXT_FIELDS,
+    PROMPT_FIELDS,
+    SEQUENCE_FIELDS,
+    TEXT_FIELDS,
+    is_messages,
+)
 from nexa_ds.ingest.inputs.listing import find_sources
 from nexa_ds.ingest.readers.formats import read_records
 from nexa_ds.ingest.readers.streams import Broken, open_bytes
-from nexa_ds.ingest.records import _Record
+from nexa_ds.ingest.records import FieldRecord
 from nexa_ds.keys import key64
-from nexa_ds.tokenizer.chat import _message
+from nexa_ds.tokenizer.chat import checked_message
 from nexa_ds.tokenizer.encoding import Document
 
 _SHINGLE_WORDS, _SHINGLE_RESIDUES = 5, 12
@@ -23,18 +30,18 @@ _HASHES, _BANDS = 128, 16  # a band is 4 of the hashes, which as 16-bit numbers 
 _ALIKE = 0.65  # the share of shingles in common. With 2% of words changed it is 0.82; sharing half, at most 0.5
 _FEWEST_WORDS = 16  # in shorter documents, a word's difference may be the point
 _GRAM_WORDS, _FEWEST_GRAM_WORDS = 13, 4
-_QUESTION = (*_PROMPT, "question_stem", "query", "goal", "ctx", "input", "sentence")
+_QUESTION = (*PROMPT_FIELDS, "question_stem", "query", "goal", "ctx", "input", "sentence")
 _MULTIPLIERS = np.array([key64("minhash", index) % 2**32 | 1 for index in range(_HASHES)], np.uint32)[:, None]
 
 
-class _Screening(NamedTuple):
+class Screening(NamedTuple):
     """A document's MinHash signature, if it has one, and where the benchmark question that it holds stands."""
 
     signature: bytes = b""
     question: str = ""
 
 
-class _Screen:
+class Screen:
     """What the filters compute for each document, apart from the others and so in any process."""
 
     def __init__(self, near_duplicates: bool, benchmarks: Sequence[str], notify: Callable[[str], None]) -> None:
@@ -46,11 +53,11 @@ class _Screen:
         self._may_hold = np.zeros(2**24 if benchmarks else 0, bool)  # by a hash's top bits, to spare most lookups
         self._may_hold[np.fromiter(self._places, np.uint64) >> np.uint64(40)] = True
 
-    def __call__(self, document: Document) -> _Screening:
+    def __call__(self, document: Document) -> Screening:
         if not self._signs and not self._places:
-            return _Screening()
+            return Screening()
         words = word_hashes(document.text)
-        return _Screening(_signatures(document, words) if self._signs else b"", self._question_in(words))
+        return Screening(_signatures(document, words) if self._signs else b"", self._question_in(words))
 
     def _question_in(self, words: np.ndarray) -> str:
         for length in sorted(self._lengths, reverse=True):
@@ -77,7 +84,7 @@ class _Screen:
             notify(f"{benchmark}: {too_short:,} question(s) of under {_FEWEST_GRAM_WORDS} words are not looked for.")
 
 
-class _NearDuplicates:
+class NearDuplicates:
     """The signatures of the documents kept so far. They live in the writer's database, and so resume with it."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
@@ -135,7 +142,7 @@ def _questions(benchmark: str) -> Iterator[tuple[str, str]]:
         if source.format == "archive":
             raise InputError(f"--decontaminate cannot read the archive {source.path}. Unpack it.")
         with open_bytes(source.path) as (stream, _):
-            for record in read_records(source, stream, {*_QUESTION, *_TEXT}, None, lambda message: None):
+            for record in read_records(source, stream, {*_QUESTION, *TEXT_FIELDS}, None, lambda message: None):
                 try:
                     if isinstance(record, Broken):
                         raise ValueError(record.reason)
@@ -151,12 +158,15 @@ def _questions(benchmark: str) -> Iterator[tuple[str, str]]:
 def _asked_in(value: Any) -> list[str]:
     if not isinstance(value, dict):
         return [str(value)]
-    record = _Record(value)
-    if not (names := record.present(_QUESTION) or record.present((*_MESSAGES, *_TEXT, *_SEQUENCE, *_OTHER_TEXT))):
+    record = FieldRecord(value)
+    if not (
+        names := record.present(_QUESTION)
+        or record.present((*MESSAGE_FIELDS, *TEXT_FIELDS, *SEQUENCE_FIELDS, *OTHER_TEXT_FIELDS))
+    ):
         raise ValueError(f"no field is called question, prompt or text. The fields are: {', '.join(value)[:200]}")
     if len(names) > 1 and "input" in names and (extra := record.text("input")):  # the instruction may be any record's
         return [f"{record.text(names[0])} {extra}", *[extra] * (len(extra.split()) >= _FEWEST_GRAM_WORDS)]
     asked = record.take(names[0])
-    if _is_messages(asked):
-        return [message["content"] for message in map(_message, asked) if message["role"] == "user"]
+    if is_messages(asked):
+        return [message["content"] for message in map(checked_message, asked) if message["role"] == "user"]
     return [asked["stem"] if isinstance(asked, dict) and "stem" in asked else record.text(names[0])]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from nexa_ds.corpus.blocks import _ranges
+from nexa_ds.corpus.blocks import concatenated_ranges
 from nexa_ds.corpus.sketches import Hashes, Overlap, Sketches
 from nexa_ds.ingest.draft import DraftShard
 from nexa_ds.ingest.passages import LONG_WORDS, Cut, LongDocuments
@@ -74,7 +74,7 @@ def _drop_copies_of_given(fates: Sequence[Fate]) -> None:
         for indices, block in fate.shard.sketches(~own):
             firsts, stops = (grams.searchsorted(block.grams, side) for side in ("left", "right"))
             counts = np.where(stops - firsts > _MOST_OWNERS, 0, stops - firsts)
-            pairs = block.owners.repeat(counts) * len(places) + owners[_ranges(firsts, counts)]
+            pairs = block.owners.repeat(counts) * len(places) + owners[concatenated_ranges(firsts, counts)]
             pairs, shared = np.unique(pairs, return_counts=True)
             documents, originals = np.divmod(pairs, len(places))
             is_copy = (shared > 1) & (2 * shared >= np.minimum(block.counts[documents], given.counts[originals]))

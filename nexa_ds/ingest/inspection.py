@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from nexa_ds.corpus.manifest import _read_manifest
+from nexa_ds.corpus.manifest import read_corpus_manifest
 from nexa_ds.corpus.store import SPLITS, Corpus, Shard
-from nexa_ds.ingest.report import _print_inputs, _read_inputs, print_withheld, read_withheld
-from nexa_ds.terminal import _printable, print_table
+from nexa_ds.ingest.report import print_inputs, print_withheld, read_inputs, read_withheld
+from nexa_ds.terminal import print_table, printable
 from nexa_ds.tokenizer.encoding import UNTRAINED
 
 _MEASURED_DOCUMENTS, _MEASURED_TOKENS = 200, 2000  # of each domain and document, for bytes a token
@@ -19,17 +19,17 @@ _SPAN_TOKENS = 120
 _WITHHELD_SHOWN = 40
 
 
-def _inspect(path: Path, samples: int) -> dict[str, Any]:
+def inspect_corpus(path: Path, samples: int) -> dict[str, Any]:
     """Describe a corpus or its parts, with `samples` training documents of each domain."""
     corpus = Corpus([path])
-    manifests = list(map(_read_manifest, corpus.paths))
+    manifests = list(map(read_corpus_manifest, corpus.paths))
     dropped: dict[str, Counter[str]] = {}
     for manifest in manifests:
         for name, counts in manifest["dropped"].items():
             dropped.setdefault(name, Counter()).update(counts)
     domains, shown = {}, []
     for index, name in enumerate(corpus.domains):
-        train, validation = (corpus._shards[split][index] for split in SPLITS)
+        train, validation = (corpus.shards[split][index] for split in SPLITS)
         domains[name] = _describe(corpus, train, validation)
         for tokens, marks in _spread(train or validation, samples):
             shown.append({"domain": name, "tokens": len(tokens), "spans": _spans(corpus, tokens, marks)})
@@ -42,7 +42,7 @@ def _inspect(path: Path, samples: int) -> dict[str, Any]:
         "dropped": {name: dict(counts) for name, counts in dropped.items()},
         "filters": manifests[0].get("filters"),
         "unused_fields": list(dict.fromkeys(name for one in manifests for name in one.get("unused_fields", ()))),
-        "inputs": _read_inputs(corpus.paths),
+        "inputs": read_inputs(corpus.paths),
         "withheld": read_withheld(corpus.paths),
         "samples": shown,
     }
@@ -50,9 +50,9 @@ def _inspect(path: Path, samples: int) -> dict[str, Any]:
 
 def _describe(corpus: Corpus, train: list[Shard], validation: list[Shard]) -> dict[str, Any]:
     shards, lengths, longest = train + validation, [], 0
-    documents = sum(len(shard._stored[2]) - shard.passages for shard in shards)
+    documents = sum(len(shard.arrays[2]) - shard.passages for shard in shards)
     whole = [shard for shard in shards if not shard.passages] or shards
-    for own in (ends - firsts for shard in whole for firsts, ends in shard._bounds()):
+    for own in (ends - firsts for shard in whole for firsts, ends in shard.bounds()):
         lengths.append(own[:: 1 + documents // _LENGTHS_KEPT].copy())
         longest = max(longest, int(own.max()))
     starts = [tokens[:_MEASURED_TOKENS] for tokens, _ in _spread(shards, _MEASURED_DOCUMENTS)]
@@ -61,7 +61,7 @@ def _describe(corpus: Corpus, train: list[Shard], validation: list[Shard]) -> di
     return {
         "documents": documents,
         "tokens": sum(shard.length for shard in shards),
-        "validation_documents": sum(len(shard._stored[2]) for shard in validation),
+        "validation_documents": sum(len(shard.arrays[2]) for shard in validation),
         "length": {"median": median, "p95": p95, "max": longest},
         "bytes_per_token": round(size / sum(map(len, starts)), 3),
     }
@@ -69,10 +69,10 @@ def _describe(corpus: Corpus, train: list[Shard], validation: list[Shard]) -> di
 
 def _spread(shards: list[Shard], count: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """The tokens and marks of up to `count` documents, evenly spaced."""
-    firsts = np.cumsum([0, *(len(shard._stored[2]) for shard in shards)])
+    firsts = np.cumsum([0, *(len(shard.arrays[2]) for shard in shards)])
     documents = []
     for index in np.linspace(0, firsts[-1], min(count, firsts[-1]), endpoint=False).astype(int):
-        tokens, marks, ends = shards[shard := firsts.searchsorted(index, "right") - 1]._stored
+        tokens, marks, ends = shards[shard := firsts.searchsorted(index, "right") - 1].arrays
         own = int(index - firsts[shard])
         reach = slice(ends[own - 1] if own else 0, ends[own])
         documents.append((tokens[reach], marks[reach]))
@@ -94,14 +94,14 @@ def _spans(corpus: Corpus, tokens: np.ndarray, marks: np.ndarray) -> list[dict[s
     return spans
 
 
-def _print_inspection(report: dict[str, Any], path: Path) -> None:
+def print_inspection(report: dict[str, Any], path: Path) -> None:
     if report["inputs"]:
-        _print_inputs(report["inputs"], report["unused_fields"], path / "part-*" if report["parts"] > 1 else path)
+        print_inputs(report["inputs"], report["unused_fields"], path / "part-*" if report["parts"] > 1 else path)
     else:
         print("The corpus has no account of its input files. Prepare it again to get one.")
     header = ["domain", "documents", "tokens", "validation", "median length", "95%", "longest", "bytes a token"]
     rows = [
-        [_printable(name), one["documents"], one["tokens"], one["validation_documents"], *one["length"].values()]
+        [printable(name), one["documents"], one["tokens"], one["validation_documents"], *one["length"].values()]
         + [f"{one['bytes_per_token']:.2f}"]
         for name, one in report["domains"].items()
     ]
@@ -111,5 +111,5 @@ def _print_inspection(report: dict[str, Any], path: Path) -> None:
     print(f"{totals}. Dropped: {', '.join(f'{count:,} {why}' for why, count in dropped.items()) or 'none'}.")
     print_withheld(report["withheld"], path / "part-*" if report["parts"] > 1 else path, _WITHHELD_SHOWN)
     for sample in report["samples"]:
-        print(_printable(f"\n--- {sample['domain']}, {sample['tokens']:,} tokens; what is trained on stands in [[ ]]"))
-        print(_printable("".join(f"[[{one['text']}]]" if one["trained"] else one["text"] for one in sample["spans"])))
+        print(printable(f"\n--- {sample['domain']}, {sample['tokens']:,} tokens; what is trained on stands in [[ ]]"))
+        print(printable("".join(f"[[{one['text']}]]" if one["trained"] else one["text"] for one in sample["spans"])))

@@ -10,10 +10,10 @@ from pathlib import Path, PurePath
 from types import CodeType
 from typing import Any
 
-from nexa_ds.corpus.manifest import _CHECKSUMS
+from nexa_ds.corpus.manifest import CHECKSUMS
 from nexa_ds.corpus.store import is_corpus
 from nexa_ds.errors import InputError, NexaError
-from nexa_ds.storage.files import _mend, is_vacant
+from nexa_ds.storage.files import is_vacant, mend_publication
 
 _OWN_FILE = re.compile(
     r"\d+-\w+\.(tokens|marks|ends)|.+\.(ids|grams)|(manifest|tokenizer|tokenizer_config|sources|job)\.json"
@@ -23,7 +23,7 @@ _DEPTH = 6
 
 
 @contextmanager
-def _database_errors(draft: Path) -> Iterator[None]:
+def database_errors(draft: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.OperationalError as error:
@@ -32,9 +32,9 @@ def _database_errors(draft: Path) -> Iterator[None]:
         ) from None
 
 
-def _check_is_free(out: Path, overwrite: bool) -> None:
-    _mend(out)
-    is_ours = is_corpus(out) or (out / _CHECKSUMS).exists()
+def check_is_free(out: Path, overwrite: bool) -> None:
+    mend_publication(out)
+    is_ours = is_corpus(out) or (out / CHECKSUMS).exists()
     if not is_vacant(out) and not (overwrite and is_ours):
         remedy = "Pass --overwrite to replace it, or choose" if is_ours else "It is not a corpus, so choose"
         raise InputError(f"{out} already exists. {remedy} another --out.")
@@ -44,11 +44,11 @@ def _check_is_free(out: Path, overwrite: bool) -> None:
         )
 
 
-def _describe_code(thing: Any, depth: int = _DEPTH) -> str:
+def describe_code(thing: Any, depth: int = _DEPTH) -> str:
     """Describe a function by its code, with the values and the helpers from its own module that it refers to."""
 
     def all_of(parts: Any) -> list[str]:
-        return [_describe_code(part, depth - 1) for part in parts] if depth else []
+        return [describe_code(part, depth - 1) for part in parts] if depth else []
 
     if thing is None or isinstance(thing, str | bytes | int | float | PurePath | re.Pattern):
         return repr(thing)
@@ -66,5 +66,5 @@ def _describe_code(thing: Any, depth: int = _DEPTH) -> str:
         own = [one for one in found.globals.values() if getattr(one, "__module__", None) in (None, thing.__module__)]
         return str(all_of([thing.__code__, thing.__defaults__, thing.__kwdefaults__, found.nonlocals, own]))
     if callable(thing) and inspect.ismethod(thing.__call__):
-        return _describe_code(thing.__call__, depth)
+        return describe_code(thing.__call__, depth)
     return type(thing).__name__

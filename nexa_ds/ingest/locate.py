@@ -9,22 +9,22 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from nexa_ds.corpus.manifest import _difference, _read_manifest
+from nexa_ds.corpus.manifest import encoding_difference, read_corpus_manifest
 from nexa_ds.corpus.store import SPLITS, Corpus, corpus_parts, is_corpus
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.builtin import builtin_file
-from nexa_ds.ingest.inputs.listing import _all_files, _files_of, _list_inputs, find_sources
-from nexa_ds.ingest.inputs.source import Source, _plain
+from nexa_ds.ingest.inputs.listing import all_files, find_sources, input_files, list_inputs
+from nexa_ds.ingest.inputs.source import Source, uncompressed_name
 from nexa_ds.ingest.prepare import Options, describe_job, prepare
-from nexa_ds.ingest.report import _read_inputs
+from nexa_ds.ingest.report import read_inputs
 from nexa_ds.keys import key64
 from nexa_ds.storage.files import file_digest, write_json
 from nexa_ds.storage.locks import exclusive
 from nexa_ds.storage.scratch import scratch_folder
-from nexa_ds.terminal import _printable, say
+from nexa_ds.terminal import printable, say
 from nexa_ds.tokenizer.tokenizer import Tokenizer
 
-_SOURCES = "sources.json"  # in a corpus that a run made: every file that it was given, also those left out
+SOURCES = "sources.json"  # in a corpus that a run made: every file that it was given, also those left out
 _RELEASED_SUFFIXES = (
     ".jsonl .ndjson .json .parquet .pq .arrow .feather .ipc .csv .tsv .txt .text .md .markdown .tex .latex .rst "
     ".fasta .fa .faa .fna .fas .ffn"
@@ -51,16 +51,16 @@ def locate_corpus(
     return [_prepared_in(home, inputs, sources, options, notify, progress, name)]
 
 
-def _passing_notice(message: str) -> None:
+def passing_notice(message: str) -> None:
     """Print a notice about a corpus that lasts only for this command, without its place."""
     say(re.sub(r"^(Preparing .*) into \S.*$| `nexa inspect .*", r"\1", message))
 
 
-def _check_tokenizer(paths: Sequence[Path], tokenizer: Tokenizer, owner: object, is_new_model: bool = False) -> None:
+def check_tokenizer(paths: Sequence[Path], tokenizer: Tokenizer, owner: object, is_new_model: bool = False) -> None:
     """Raise unless the corpora were encoded as the model `owner` reads."""
     for path in paths:
         for part in corpus_parts(path):
-            if difference := _difference(part, _read_manifest(part), tokenizer, is_new_model):
+            if difference := encoding_difference(part, read_corpus_manifest(part), tokenizer, is_new_model):
                 raise InputError(
                     f"The corpus {path} has another {difference} than {owner}, and a model keeps its own. Give --data "
                     f"the raw files, or prepare them again: nexa prepare FILES --out NEW --tokenizer {owner}"
@@ -83,22 +83,22 @@ def _prepared_in(
             notify(f"Preparing {name or ', '.join(inputs)} into {out}")
             only = {one.path for one in sources}
             manifest = prepare(inputs, out, options, notify=notify, progress=progress, _only=only)
-            if omitted := [row for row in _read_inputs([out]) if row["status"] not in ("read", "part")]:
+            if omitted := [row for row in read_inputs([out]) if row["status"] not in ("read", "part")]:
                 first = min(omitted, key=lambda row: row["status"] == "left out")
-                example = _printable(f"{first['file']}: {first['reason']}")
+                example = printable(f"{first['file']}: {first['reason']}")
                 notify(f"Left out {len(omitted):,} file(s), such as {example}. `nexa inspect {out}` names the rest.")
             if manifest["unused_fields"] and not name:
-                notify(_printable(f"Fields that are not used: {', '.join(manifest['unused_fields'])}."))
+                notify(printable(f"Fields that are not used: {', '.join(manifest['unused_fields'])}."))
     return out
 
 
-def _note_sources(corpus: Path, files: Iterable[Path]) -> None:
+def note_sources(corpus: Path, files: Iterable[Path]) -> None:
     """Record which files a run's own corpus was made from, unless that is known."""
-    if not (corpus / _SOURCES).exists():
-        write_json(corpus / _SOURCES, [[str(file), *_size_and_time(file), file_digest(file)] for file in sorted(files)])
+    if not (corpus / SOURCES).exists():
+        write_json(corpus / SOURCES, [[str(file), *_size_and_time(file), file_digest(file)] for file in sorted(files)])
 
 
-def _extended_corpus(
+def extended_corpus(
     data: Sequence[str],
     kept: Sequence[Path],
     home: Path,
@@ -114,24 +114,24 @@ def _extended_corpus(
     raw = [given for given in data if not corpus_parts(Path(given))]
     if not raw:
         return paths
-    files = {given: _all_files([given]) for given in raw}
+    files = {given: all_files([given]) for given in raw}
     for given in raw:
         if not files[given]:
             raise InputError(f"{given}: no such file or folder. Check the path, or leave out --data to keep the run's.")
     unclaimed = {file for own in files.values() for file in own}
     for corpus in kept:
         for earlier in filter(None, (raw, raw[:-1])):
-            if not (corpus / _SOURCES).exists() and _is_made_from(corpus, earlier, options):
-                _note_sources(corpus, _all_files(earlier))
+            if not (corpus / SOURCES).exists() and _is_made_from(corpus, earlier, options):
+                note_sources(corpus, all_files(earlier))
         if own := _unchanged_files(corpus, unclaimed):
             paths.append(corpus)
             unclaimed -= own
     # Domains are named as if the inputs with new files had been given alone.
     inputs = [given for given in raw if files[given] & unclaimed]
-    sources = _list_inputs(inputs).sources
+    sources = list_inputs(inputs).sources
     if sources := [source for source in sources if source.path.resolve() in unclaimed]:
         paths.append(_prepared_in(home, inputs, sources, options, notify, progress))
-        _note_sources(paths[-1], unclaimed)
+        note_sources(paths[-1], unclaimed)
     elif unclaimed:
         notify(f"Left out {len(unclaimed)} new file(s) that are not corpus data, such as {min(unclaimed).name}.")
     return paths
@@ -154,7 +154,7 @@ def _documents_in(path: Path) -> set[int]:
 
 def _job_names(inputs: Sequence[str], options: Options) -> list[str]:
     """The folder names that a run would have given a corpus of these files: with its own tokenizer, or a source's."""
-    sources = _list_inputs(inputs, may_be_empty=True).sources
+    sources = list_inputs(inputs, may_be_empty=True).sources
     choices = replace(options, tokenizer=None), options
     return [name[:16] for one in choices for name in (describe_job(sources, one), _released_job(inputs, one))]
 
@@ -164,8 +164,8 @@ def _released_job(inputs: Sequence[str], options: Options) -> str:
     files = (
         file.resolve()
         for given in inputs
-        for file in _files_of(given)
-        if _plain(file).suffix in _RELEASED_SUFFIXES
+        for file in input_files(given)
+        if uncompressed_name(file).suffix in _RELEASED_SUFFIXES
         and (file == Path(given) or not _RELEASED_NOT_DATA.fullmatch(file.name))
     )
     stamps = [(str(file), *_size_and_time(file)) for file in dict.fromkeys(files)]
@@ -177,7 +177,7 @@ def _unchanged_files(corpus: Path, files: set[Path]) -> set[Path]:
     """Those of `files` that the corpus was made from, if all are there. A file may have been moved or touched."""
     with suppress(OSError, ValueError):
         found, wanted = set(), []
-        for name, size, modified, digest in json.loads((corpus / _SOURCES).read_bytes()):
+        for name, size, modified, digest in json.loads((corpus / SOURCES).read_bytes()):
             if Path(name) in files and _size_and_time(Path(name)) == [size, modified]:
                 found.add(Path(name))
             else:

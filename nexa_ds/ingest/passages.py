@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nexa_ds.corpus.blocks import _ranges
+from nexa_ds.corpus.blocks import concatenated_ranges
 from nexa_ds.corpus.sketches import GRAM_WORDS, Sketches, gram_hashes, sketch_words, uniform, word_hashes_of
 from nexa_ds.tokenizer.encoding import SENTENCE, STRENGTH, Encoded
 from nexa_ds.tokenizer.tokenizer import Tokenizer
@@ -35,7 +35,7 @@ class LongDocuments:
     """Documents as one row of sentences, of which some get held out."""
 
     def __init__(self, documents: Sequence[Encoded], domains: Sequence[int], tokenizer: Tokenizer) -> None:
-        self._documents, self._domains, self._start = documents, np.array(domains), len(tokenizer._start_ids)
+        self._documents, self._domains, self._start = documents, np.array(domains), len(tokenizer.start_ids)
         self._cuts, words, counts = zip(*(_sentences(*one, tokenizer) for one in documents), strict=True)
         self._words, self._counts = np.concatenate(words), np.concatenate(counts)
         self._edges = np.append(0, self._counts.cumsum())  # each sentence's first word
@@ -102,13 +102,13 @@ class LongDocuments:
 
     def _matches(self, sentences: np.ndarray) -> np.ndarray | None:
         """Where the runs of words in these sentences stand in any document, in order. None if in too many places."""
-        words = _ranges(self._edges[sentences], self._counts[sentences])
+        words = concatenated_ranges(self._edges[sentences], self._counts[sentences])
         whole = words[: 1 - _RUN_WORDS][words[_RUN_WORDS - 1 :] - words[: 1 - _RUN_WORDS] == _RUN_WORDS - 1]
         runs = np.unique(self._runs[whole])
         firsts, stops = (self._sorted_runs.searchsorted(runs, side) for side in ("left", "right"))
         if (stops - firsts).sum() > _MOST_COPIES * len(runs):
             return None
-        return np.sort(self._order[_ranges(firsts, stops - firsts)])
+        return np.sort(self._order[concatenated_ranges(firsts, stops - firsts)])
 
     def _cut(self, index: int) -> Cut:
         (tokens, marks), cuts, first = self._documents[index], self._cuts[index], self._firsts[index]
@@ -121,7 +121,7 @@ class LongDocuments:
             taken = np.r_[: self._start, cuts[start] : cuts[stop], -1]  # with the start and end tokens
             pieces.append((tokens[taken], np.append(np.uint8(0), marks[taken[1:]])))
         own = np.flatnonzero(~is_held) + first
-        rest = self._words[_ranges(self._edges[own], self._counts[own])]
+        rest = self._words[concatenated_ranges(self._edges[own], self._counts[own])]
         words = [self._words_of(range(first + start, first + stop)) for start, stop in passages]
         return Cut([(tokens[stays], marks[stays]), *pieces], sketch_words([rest, *words]))
 
@@ -134,7 +134,7 @@ class LongDocuments:
 
 def _sentences(tokens: np.ndarray, marks: np.ndarray, tokenizer: Tokenizer) -> tuple[np.ndarray, ...]:
     """The tokens at which a document can be cut, its word hashes, and the number of words between two cuts."""
-    start, end, strengths, ids = len(tokenizer._start_ids), len(tokens) - 1, marks & STRENGTH, tokens.tolist()
+    start, end, strengths, ids = len(tokenizer.start_ids), len(tokens) - 1, marks & STRENGTH, tokens.tolist()
     may_cut = strengths >= SENTENCE
 
     def split() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -145,6 +145,6 @@ def _sentences(tokens: np.ndarray, marks: np.ndarray, tokenizer: Tokenizer) -> t
     cuts, words, counts = split()
     if not (too_long := np.flatnonzero(counts > _LONGEST_SENTENCE)).size:
         return cuts, words, counts
-    inside = _ranges(cuts[too_long], np.diff(cuts)[too_long])
+    inside = concatenated_ranges(cuts[too_long], np.diff(cuts)[too_long])
     may_cut[inside] |= strengths[inside] > 0
     return split()

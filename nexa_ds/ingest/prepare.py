@@ -13,22 +13,28 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.corpus.checksums import _write_checksums
-from nexa_ds.corpus.manifest import _RECORD, _TOKENIZER_FILES, FORMAT_VERSION, _encoding_fingerprint, _tokenizer_sums
+from nexa_ds.corpus.checksums import write_checksums
+from nexa_ds.corpus.manifest import (
+    ENCODING_KEY,
+    FORMAT_VERSION,
+    TOKENIZER_FILES,
+    encoding_fingerprint,
+    tokenizer_sums,
+)
 from nexa_ds.corpus.sketches import sketch
 from nexa_ds.corpus.store import SPLITS, Shard
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.batches import Processed, _batches, _Rules, _write
+from nexa_ds.ingest.batches import PartRules, Processed, gather_batches, write_batch
 from nexa_ds.ingest.documents import Reading
-from nexa_ds.ingest.draft import ShardWriter, _is_intact
-from nexa_ds.ingest.entries import _EntryReader
-from nexa_ds.ingest.filters import _Screen
-from nexa_ds.ingest.inputs.listing import _all_files, _list_inputs
-from nexa_ds.ingest.inputs.source import Source, _Reader
-from nexa_ds.ingest.job import _check_is_free, _database_errors, _describe_code
+from nexa_ds.ingest.draft import ShardWriter, is_intact
+from nexa_ds.ingest.entries import EntryReader
+from nexa_ds.ingest.filters import Screen
+from nexa_ds.ingest.inputs.listing import all_files, list_inputs
+from nexa_ds.ingest.inputs.source import Reader, Source
+from nexa_ds.ingest.job import check_is_free, database_errors, describe_code
 from nexa_ds.ingest.questions import question_ids
 from nexa_ds.ingest.settling import reconcile, settle
-from nexa_ds.ingest.workers import _in_order
+from nexa_ds.ingest.workers import in_order
 from nexa_ds.storage.files import is_vacant, link_or_copy, publish, write_json
 from nexa_ds.storage.locks import exclusive
 from nexa_ds.storage.permissions import protect_draft
@@ -60,14 +66,14 @@ class Options:
 
 def describe_job(sources: Sequence[Source], options: Options) -> str:
     """Hash the input files' sizes and times, the options and any readers, to tell whether earlier work still holds."""
-    benchmarks = sorted(_all_files(options.decontaminate))
+    benchmarks = sorted(all_files(options.decontaminate))
     files = list(map(_stamp, [*(path for one in sources for path in (one.path, *one.parts)), *benchmarks]))
     labels = [(one.domain, one.is_labelled, one.split) for one in sources]
     # Allowing skips changes nothing before the record that stopped the job.
     settings = asdict(replace(options, reading=replace(options.reading, skip_broken=False)))
     if not options.benchmarks:  # a run finds the corpus that it has prepared by this hash
         del settings["benchmarks"]
-    readers = [_describe_code(reader) for reader in dict.fromkeys(one.reader for one in sources if one.reader)]
+    readers = [describe_code(reader) for reader in dict.fromkeys(one.reader for one in sources if one.reader)]
     return hashlib.sha256(json.dumps([files, labels, settings, *readers]).encode()).hexdigest()
 
 
@@ -84,20 +90,20 @@ def prepare(
     overwrite: bool = False,
     notify: Notify = print,
     progress: Callable[[int, int], None] = lambda done, total: None,
-    readers: Mapping[str, _Reader] | None = None,
+    readers: Mapping[str, Reader] | None = None,
     _only: Collection[Path] | None = None,
 ) -> dict[str, Any]:
     """Write a corpus to `out` and return its manifest. Work goes on in `out.partial` until it is whole."""
     out, workers = out.resolve(), workers or len(os.sched_getaffinity(0))
-    _check_is_free(out, overwrite)
+    check_is_free(out, overwrite)
     if options.drop_near_duplicates and options.parts > 1:
         raise InputError(
             "--drop-near-duplicates cannot work with --part, since no part sees the others' documents. Leave out one."
         )
-    listing = _list_inputs(inputs, readers, options.domain_from)
+    listing = list_inputs(inputs, readers, options.domain_from)
     sources = [one for one in listing.sources if _only is None or one.path in _only]
     questions = {
-        one for file in _all_files(options.benchmarks + options.decontaminate) for one in question_ids(Path(file))
+        one for file in all_files(options.benchmarks + options.decontaminate) for one in question_ids(Path(file))
     }
     benchmarks = [one for one in sources if questions and (own := question_ids(one.path)) and own <= questions]
     if benchmarks and benchmarks == sources and _only is None:
@@ -107,13 +113,13 @@ def prepare(
         listing.left_out.append((source.path, "it is a benchmark, which is never trained on"))
         sources.remove(source)
     tests = [replace(one, is_optional=True) for one in listing.tests]
-    screen = _Screen(options.drop_near_duplicates, options.decontaminate, notify)
-    reader = _EntryReader(options.reading, readers or {})
+    screen = Screen(options.drop_near_duplicates, options.decontaminate, notify)
+    reader = EntryReader(options.reading, readers or {})
     draft = out.with_name(out.name + ".partial")
-    with exclusive(draft, patience_seconds=1), _database_errors(draft):
+    with exclusive(draft, patience_seconds=1), database_errors(draft):
         if not is_vacant(out) and not overwrite:  # another job has finished meanwhile
             shutil.rmtree(draft)
-            _check_is_free(out, overwrite)
+            check_is_free(out, overwrite)
         protect_draft(out, draft)
         shutil.rmtree(settled := draft / "settled", ignore_errors=True)
         job = {"job": _shared_job(sources, options)} if options.parts > 1 else {}
@@ -129,14 +135,14 @@ def prepare(
             if writer.place != (0, 0):
                 notify(f"Resuming after record {writer.place[1]:,} of file {writer.place[0] + 1}.")
             else:
-                writer._ledger.add((str(path), "left out", reason, "", 0) for path, reason in listing.left_out)
+                writer.ledger.add((str(path), "left out", reason, "", 0) for path, reason in listing.left_out)
             part, parts = (0, 1) if by_file else (options.part, options.parts)
-            entries = replace(reader, template=tokenizer._chat).each(sources[writer.place[0] :], workers)
-            batches = _batches(sources, entries, writer.place, _Rules(part, parts), notify)
+            entries = replace(reader, template=tokenizer.chat_template).each(sources[writer.place[0] :], workers)
+            batches = gather_batches(sources, entries, writer.place, PartRules(part, parts), notify)
             work, committed = partial(_processed, Encoder(tokenizer), screen), time.monotonic()
             with closing(entries):
-                for results, batch in _in_order(batches, work, workers):
-                    _write(batch, results, writer, options.validation_fraction)
+                for results, batch in in_order(batches, work, workers):
+                    write_batch(batch, results, writer, options.validation_fraction)
                     if time.monotonic() - committed > _COMMIT_SECONDS or batch.place[0] == len(sources):
                         writer.commit(batch.place)
                         committed = time.monotonic()
@@ -146,19 +152,19 @@ def prepare(
             manifest = _manifest(writer, shards, tokenizer, options)
             manifest.update(job)
             if not manifest["documents"] and options.parts == 1:
-                problem = _why_nothing(writer._ledger.files())
+                problem = _why_nothing(writer.ledger.files())
                 shutil.rmtree(draft)
                 raise InputError(f"No document with any text was found in {', '.join(inputs)}. {problem}")
-            writer._ledger.write(settled)
+            writer.ledger.write(settled)
         for shard in [
             *(entry[split] for entry in manifest["domains"].values() for split in SPLITS),
             *manifest["test"].values(),
         ]:
-            shard |= {"identity": Shard(settled, shard, manifest["dtype"])._identity} if shard["tokens"] else {}
-        for name in _TOKENIZER_FILES:
+            shard |= {"identity": Shard(settled, shard, manifest["dtype"]).identity} if shard["tokens"] else {}
+        for name in TOKENIZER_FILES:
             link_or_copy(draft / name, settled / name)
         write_json(settled / "manifest.json", manifest)
-        _write_checksums(settled)
+        write_checksums(settled)
         publish(settled, out)
         _remove_draft(draft)
     with suppress(OSError):  # NFS keeps it while its lock is open
@@ -192,8 +198,8 @@ def _begin(
     """Load or train the tokenizer. An interrupted attempt's work is kept only if it was the same job."""
     note = draft / "job.json"
     with suppress(FileNotFoundError, ValueError, InputError):
-        if json.loads(note.read_bytes()) == [_DRAFT_VERSION, job, *_tokenizer_sums(draft)]:
-            if _is_intact(draft):
+        if json.loads(note.read_bytes()) == [_DRAFT_VERSION, job, *tokenizer_sums(draft)]:
+            if is_intact(draft):
                 return load_tokenizer(draft)
             notify(f"The work in {draft} is damaged or had barely begun, so it starts again.")
     leftovers = [path for path in draft.iterdir() if path.name != ".lock"]
@@ -216,11 +222,11 @@ def _begin(
         shutil.rmtree(draft)
         raise
     tokenizer.save(draft)
-    write_json(note, [_DRAFT_VERSION, job, *_tokenizer_sums(draft)])
+    write_json(note, [_DRAFT_VERSION, job, *tokenizer_sums(draft)])
     return tokenizer
 
 
-def _sample(sources: list[Source], reader: _EntryReader, workers: int) -> tuple[list[str], bool]:
+def _sample(sources: list[Source], reader: EntryReader, workers: int) -> tuple[list[str], bool]:
     """The start of every file, so that all domains count and all parts get one tokenizer; and if it has residues."""
     sampled = sources[:: max(1, len(sources) // 20_000)]
     texts, residues = [], False
@@ -236,7 +242,7 @@ def _sample(sources: list[Source], reader: _EntryReader, workers: int) -> tuple[
     return texts, residues
 
 
-def _processed(encoder: Encoder, screen: _Screen, documents: list[Document]) -> Processed:
+def _processed(encoder: Encoder, screen: Screen, documents: list[Document]) -> Processed:
     return Processed(encoder.encode(documents), list(map(screen, documents)), *sketch(documents))
 
 
@@ -257,14 +263,14 @@ def _manifest(writer: ShardWriter, shards: dict[str, Any], tokenizer: Tokenizer,
         "sketches": True,
         **{key: sum(entry[key] for entry in shards["domains"].values()) for key in ("documents", "tokens")},
         "tokenizer_fingerprint": tokenizer.fingerprint,
-        _RECORD: _encoding_fingerprint(tokenizer),
+        ENCODING_KEY: encoding_fingerprint(tokenizer),
         "vocab_size": tokenizer.size,
         "end_id": tokenizer.end_id,
         "dtype": token_dtype(tokenizer),
         "part": options.part,
         "parts": options.parts,
         "dialogues": writer.has_dialogues,
-        "unused_fields": writer._ledger.texts("field")[:_LISTED_FIELDS],
+        "unused_fields": writer.ledger.texts("field")[:_LISTED_FIELDS],
         "filters": {"near_duplicates": options.drop_near_duplicates, "benchmarks": list(options.decontaminate)},
         **shards,
         "dropped": {name: entry["dropped"] for name, entry in sorted(writer.domains.items())},

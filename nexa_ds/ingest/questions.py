@@ -14,13 +14,13 @@ import numpy as np
 from nexa_ds.corpus.sketches import MOST_TRAINED, Overlap, Sketches, id_of
 from nexa_ds.corpus.trained import read_trained
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.fields import _choices
+from nexa_ds.ingest.fields import choices_of
 from nexa_ds.ingest.inputs.listing import find_sources
-from nexa_ds.ingest.inputs.source import _SPLITS, COMPRESSIONS, Source, _format_of
+from nexa_ds.ingest.inputs.source import COMPRESSIONS, SPLIT_NAMES, Source, format_of
 from nexa_ds.ingest.inputs.splits import given_splits, split_name
 from nexa_ds.ingest.readers.formats import read_records
 from nexa_ds.ingest.readers.streams import Broken, open_bytes
-from nexa_ds.ingest.records import _PASSAGE, _as_words, _lookup, _Record, field_key
+from nexa_ds.ingest.records import PASSAGE_FIELDS, FieldRecord, as_words, field_key, lookup
 
 _QUESTION = ("question", "question_stem", "prompt", "query")
 _ANSWER = ("answer", "answer_index", "answer_key", "answerkey", "correct_answer", "label", "gold", "target")
@@ -35,7 +35,7 @@ BENCHMARK = (
 )
 
 
-class _Question(NamedTuple):
+class Question(NamedTuple):
     """A question in the form that the model reads, its choices, and the index of the right one."""
 
     prompt: str
@@ -53,14 +53,14 @@ class _Draft(NamedTuple):
     is_an_index: bool  # by the file's own types, which a CSV file lacks: a number, among choices that are text
 
 
-def _read_benchmarks(files: Sequence[str], notify: Callable[[str], None]) -> dict[str, list[_Question]]:
+def read_benchmarks(files: Sequence[str], notify: Callable[[str], None]) -> dict[str, list[Question]]:
     """Each file's questions, under its name without the suffix."""
-    benchmarks: dict[str, list[_Question]] = {}
+    benchmarks: dict[str, list[Question]] = {}
     for path in dict.fromkeys(map(Path, files)):
         name = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).stem
         if name in benchmarks:
             raise InputError(f"Two benchmarks are called {name}, and scores go by that name. Rename {path}.")
-        if not path.is_file() or _format_of(path, {})[0] not in _FORMATS:
+        if not path.is_file() or format_of(path, {})[0] not in _FORMATS:
             problem = "is not a file of records" if path.exists() else "does not exist"
             raise InputError(f"The benchmark {path} {problem}. Give a JSON Lines, CSV or Parquet file of questions.")
         if not (drafts := list(_drafts(path, notify))):
@@ -81,8 +81,8 @@ def is_benchmark(source: Source) -> bool:
             for row in islice(read_records(source, stream, _QUESTION, None, lambda text: None), _RECORDS_JUDGED):
                 if isinstance(row, Broken) or not isinstance(row.value, dict):
                     return False
-                _draft(row.line, _Record(row.value))
-                if _SPLITS.get(str(_lookup(row.value, "split")).strip().lower()) == "train":
+                _draft(row.line, FieldRecord(row.value))
+                if SPLIT_NAMES.get(str(lookup(row.value, "split")).strip().lower()) == "train":
                     return False
                 count += 1
     except (InputError, ValueError, TypeError):  # a fault is reported when the file is read as data
@@ -93,7 +93,7 @@ def is_benchmark(source: Source) -> bool:
 def question_ids(file: Path) -> set[int]:
     """An id for each question of a file that could be a benchmark. Any other file has none."""
     ids = set()
-    if _format_of(file, {})[0] in _FORMATS and file.is_file() and file.stat().st_size <= _MAX_BENCHMARK_BYTES:
+    if format_of(file, {})[0] in _FORMATS and file.is_file() and file.stat().st_size <= _MAX_BENCHMARK_BYTES:
         with suppress(InputError):
             for draft in _drafts(file, lambda text: None):
                 ids.add(id_of("\n".join([*draft.prompt.split(), *sorted(draft.choices)]).encode("utf-8", "replace")))
@@ -116,7 +116,7 @@ def _drafts(path: Path, notify: Callable[[str], None]) -> Iterator[_Draft]:
             try:
                 if isinstance(row, Broken):
                     raise ValueError(row.reason)
-                record = _Record(row.value if isinstance(row.value, dict) else {})
+                record = FieldRecord(row.value if isinstance(row.value, dict) else {})
                 yield _draft(row.line, record)
             except (ValueError, TypeError) as error:
                 raise InputError(
@@ -128,16 +128,16 @@ def _drafts(path: Path, notify: Callable[[str], None]) -> Iterator[_Draft]:
         notify(f"{path.name}: fields that are not used: {', '.join(unused)[:200]}.")
 
 
-def _draft(line: int, record: _Record) -> _Draft:
+def _draft(line: int, record: FieldRecord) -> _Draft:
     for role, names in (("question", _QUESTION), ("answer", _ANSWER)):
         if not record.present(names):
             raise ValueError(f"there is no {role} among the fields ({', '.join(record.fields)[:200]})")
     if not (question := record.text(record.present(_QUESTION)[0]).strip()):
         raise ValueError("the question is empty")
-    passage = "".join(record.text(name).strip() for name in record.present(_PASSAGE)[:1])
+    passage = "".join(record.text(name).strip() for name in record.present(PASSAGE_FIELDS)[:1])
     choices = [
         (label, text.strip())
-        for label, text in _choices(record, strips_letters=False) or _numbered_choices(record)
+        for label, text in choices_of(record, strips_letters=False) or _numbered_choices(record)
         if text.strip()
     ]
     if len(choices) < 2:
@@ -154,16 +154,16 @@ def _draft(line: int, record: _Record) -> _Draft:
     return _Draft(line, prompt, texts, _readings(answer, choices), is_an_index)
 
 
-def _numbered_choices(record: _Record) -> list[tuple[str, str]]:
+def _numbered_choices(record: FieldRecord) -> list[tuple[str, str]]:
     """Columns such as choice_a or option1. Their own numbers are their labels."""
     found = [match for name in record.fields if (match := _NUMBERED_CHOICE.fullmatch(field_key(name)))]
     found.sort(key=lambda match: match[2].zfill(2))
-    return [(match[2].upper(), _as_words(match[0], record.take(match[0]))) for match in found]
+    return [(match[2].upper(), as_words(match[0], record.take(match[0]))) for match in found]
 
 
 def _readings(answer: Any, choices: list[tuple[str, str]]) -> dict[str, int]:
     """The choice that an answer means under each reading that fits it."""
-    typed = _as_words("the answer", answer).strip()
+    typed = as_words("the answer", answer).strip()
     labels, texts = [label.upper() for label, _ in choices], [text for _, text in choices]
     readings = {}
     if number := re.fullmatch(r"(\d{1,2})(\.0)?", typed):
@@ -190,7 +190,7 @@ def _spellings(label: str, text: str) -> tuple[str, str]:
     return text.casefold(), re.sub(rf"(?i)^\(?{re.escape(label)}[.):] +", "", text).casefold()
 
 
-def _settled(drafts: list[_Draft], path: Path) -> list[_Question]:
+def _settled(drafts: list[_Draft], path: Path) -> list[Question]:
     """Where an answer has two readings, take the one that fits the whole file."""
     everywhere = set.intersection(*(set(draft.readings) for draft in drafts))
     questions = []
@@ -203,7 +203,7 @@ def _settled(drafts: list[_Draft], path: Path) -> list[_Question]:
                 f"{path}:{draft.line}: the answer could be {' or '.join(sorted(kinds))}, and those are different "
                 "choices. Write every answer as a letter in brackets, such as (B)."
             )
-        questions.append(_Question(draft.prompt, draft.choices, meant.pop()))
+        questions.append(Question(draft.prompt, draft.choices, meant.pop()))
     return questions
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-_PASSAGE = ("context", "contexts", "passage", "passages")
-_NOTHING: tuple[Any, ...] = (None, "", [], {})
+PASSAGE_FIELDS = ("context", "contexts", "passage", "passages")
+NOTHING: tuple[Any, ...] = (None, "", [], {})
 _MISSING = object()
 
 
@@ -20,7 +20,7 @@ def field_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
-class _Record:
+class FieldRecord:
     """A record's fields, and which of them have been used."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
@@ -28,7 +28,7 @@ class _Record:
 
     def present(self, names: Sequence[str]) -> list[str]:
         return [
-            name for name in names if name in self._keys or ("." in name and _lookup(self.fields, name) is not _MISSING)
+            name for name in names if name in self._keys or ("." in name and lookup(self.fields, name) is not _MISSING)
         ]
 
     def unread(self, names: Sequence[str]) -> list[str]:
@@ -38,34 +38,34 @@ class _Record:
         names = self.present(usual) or self.present(otherwise)[:1]
         if not names:
             flags = "--text-field, or --prompt-field and --response-field"
-            raise _unclear(self.fields, "no field is known to hold text", flags)
+            raise unclear_field(self.fields, "no field is known to hold text", flags)
         if len(names) > 1:
-            raise _unclear(self.fields, f"the {role} could be {' or '.join(names)}", f"--{role}-field")
+            raise unclear_field(self.fields, f"the {role} could be {' or '.join(names)}", f"--{role}-field")
         return names[0]
 
     def take(self, name: str, flag: str = "") -> Any:
-        if (value := _lookup(self.fields, name)) is _MISSING:
-            raise _unclear(self.fields, f"there is no field {name!r}", flag)
+        if (value := lookup(self.fields, name)) is _MISSING:
+            raise unclear_field(self.fields, f"there is no field {name!r}", flag)
         self.used.update((field_key(name), field_key(name.partition(".")[0])))
         return value
 
     def text(self, name: str) -> str:
         """A passage's text, which may be a list, or stand within an object as PubMedQA's does."""
-        value = _lookup(self.fields, name)
-        if isinstance(value, dict) and (inner := _Record(value).present((*_PASSAGE, "text"))):
-            value = _lookup(value, inner[0])
+        value = lookup(self.fields, name)
+        if isinstance(value, dict) and (inner := FieldRecord(value).present((*PASSAGE_FIELDS, "text"))):
+            value = lookup(value, inner[0])
         if isinstance(value, list) and all(isinstance(part, dict) and "text" in part for part in value):
             value = [part["text"] for part in value]
         self.used.add(name)
-        return _as_words(name, value)
+        return as_words(name, value)
 
     def unused(self) -> list[str]:
         return [
-            name for name, value in self.fields.items() if field_key(name) not in self.used and value not in _NOTHING
+            name for name, value in self.fields.items() if field_key(name) not in self.used and value not in NOTHING
         ]
 
 
-def _lookup(value: Any, path: str) -> Any:
+def lookup(value: Any, path: str) -> Any:
     if isinstance(value, list) and value:
         value = value[0]
     if not isinstance(value, dict):
@@ -77,11 +77,11 @@ def _lookup(value: Any, path: str) -> Any:
         if field_key(name) == field_key(path):
             return inner
         if rest and field_key(name) == field_key(head):
-            return _lookup(inner, rest)
+            return lookup(inner, rest)
     return _MISSING
 
 
-def _as_text(name: str, value: Any) -> str:
+def as_text(name: str, value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, bytes):
@@ -91,8 +91,8 @@ def _as_text(name: str, value: Any) -> str:
     raise ValueError(f"{name} holds {type(value).__name__}, not text")
 
 
-def _as_words(name: str, value: Any) -> str:
-    return str(value) if isinstance(value, int | float) else _as_text(name, value)
+def as_words(name: str, value: Any) -> str:
+    return str(value) if isinstance(value, int | float) else as_text(name, value)
 
 
 def _paths(record: dict[str, Any]) -> list[str]:
@@ -103,6 +103,6 @@ def _paths(record: dict[str, Any]) -> list[str]:
     ]
 
 
-def _unclear(record: dict[str, Any], problem: str, flag: str) -> UnclearFields:
+def unclear_field(record: dict[str, Any], problem: str, flag: str) -> UnclearFields:
     listed = ", ".join(path[:40] for path in _paths(record)[:40])
     return UnclearFields(f"{problem}. The fields are: {listed}. Choose with {flag}")

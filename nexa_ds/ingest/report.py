@@ -10,16 +10,16 @@ from typing import Any
 
 from nexa_ds.errors import InputError
 from nexa_ds.storage.files import sync, write_text
-from nexa_ds.terminal import _printable, print_table
+from nexa_ds.terminal import print_table, printable
 
 _INPUTS, _DROPPED, WITHHELD = "inputs.jsonl", "dropped.jsonl", "withheld.jsonl"
-_REASONS = ("empty", "duplicate", "broken", "near-duplicate", "contaminated", "test")
+DROP_REASONS = ("empty", "duplicate", "broken", "near-duplicate", "contaminated", "test")
 _NAMES_SHOWN = {"unusable": 20, "damaged": 20, "left out": 3}
 _WITHHELD_KEYS = ("file", "line", "domain", "kind", "id", "tokens", "begins")
 _FILES_SHOWN, _REASONS_SHOWN = 12, 20
 
 
-class _Ledger:
+class Ledger:
     """Rows of (file, kind, text, domain, line, count), in the writer's database so that they resume with it."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
@@ -62,7 +62,7 @@ class _Ledger:
         for file, own in groupby(rows, lambda row: row[0]):
             counts, entry = Counter[str](), {"file": json.loads(file), "status": "read"}
             for _, kind, text, count in own:
-                if kind in ("kept", *_REASONS):
+                if kind in ("kept", *DROP_REASONS):
                     counts[kind] += count
                 elif kind == "notice":
                     entry.setdefault("notices", []).append(json.loads(text))
@@ -72,12 +72,12 @@ class _Ledger:
 
     def _drops(self) -> Iterator[dict[str, Any]]:
         for file, kind, text, domain, line, count in self._database.execute("SELECT * FROM ledger ORDER BY rowid"):
-            if kind in _REASONS:
+            if kind in DROP_REASONS:
                 row = {"file": json.loads(file), "line": line, "domain": domain, "reason": kind}
                 yield from [row | ({"detail": detail} if (detail := json.loads(text)) else {})] * count
 
 
-def _read_inputs(parts: Sequence[Path]) -> list[dict[str, Any]]:
+def read_inputs(parts: Sequence[Path]) -> list[dict[str, Any]]:
     """The account of a corpus or its parts. It is empty for a corpus from before there was one."""
     merged: dict[str, dict[str, Any]] = {}
     for path in (part / _INPUTS for part in parts if (part / _INPUTS).exists()):
@@ -112,7 +112,7 @@ def read_withheld(parts: Sequence[Path]) -> list[dict[str, Any]]:
 
 def add_drops(corpus: Path, documents: Sequence[dict[str, Any]], reason: str, detail: str) -> None:
     """Enter in a finished corpus's account that some of its withheld documents have been dropped."""
-    inputs = {row["file"]: row for row in _read_inputs([corpus])}
+    inputs = {row["file"]: row for row in read_inputs([corpus])}
     dropped = (corpus / _DROPPED).read_text() if (corpus / _DROPPED).exists() else ""
     for one in documents:
         place = {key: one[key] for key in ("file", "line", "domain")}
@@ -132,10 +132,10 @@ def print_withheld(withheld: Sequence[dict[str, Any]], place: Path, most: int) -
     what = " and ".join(f"{count:,} {kind}(s)" for kind, count in sorted(counts.items()))
     print(f"Held out for validation: {what}. {place / WITHHELD} lists them all.")
     for row in sorted(withheld, key=lambda row: row["kind"])[:most]:
-        print(_printable("  {file}:{line}, a {kind} of {tokens:,} tokens: {begins:.50}...".format(**row)))
+        print(printable("  {file}:{line}, a {kind} of {tokens:,} tokens: {begins:.50}...".format(**row)))
 
 
-def _print_inputs(inputs: list[dict[str, Any]], unused_fields: Sequence[str], place: Path) -> None:
+def print_inputs(inputs: list[dict[str, Any]], unused_fields: Sequence[str], place: Path) -> None:
     """Name a few files for each outcome. What Nexa tried and failed to read gets more room than what it passed by."""
     by_status: dict[str, list[dict[str, Any]]] = {}
     for row in inputs:
@@ -146,7 +146,7 @@ def _print_inputs(inputs: list[dict[str, Any]], unused_fields: Sequence[str], pl
     shown = read if len(read) <= _FILES_SHOWN else [row for row in read if not row["documents"]][:_FILES_SHOWN]
     for row in shown:
         drops = "".join(f", {count:,} {reason}" for reason, count in row["dropped"].items())
-        print(_printable(f"  Read {row['file']}: {row['documents']:,} kept{drops}"))
+        print(printable(f"  Read {row['file']}: {row['documents']:,} kept{drops}"))
     for status, most in _NAMES_SHOWN.items():
         by_reason: dict[str, list[dict[str, Any]]] = {}
         for row in by_status.get(status, ()):
@@ -157,25 +157,25 @@ def _print_inputs(inputs: list[dict[str, Any]], unused_fields: Sequence[str], pl
                 len(rows) > most
             )
             line = f"Damaged: {reason}{_kept_of(rows[0])}" if status == "damaged" else f"Left out {names}: {reason}"
-            print(_printable(f"  {line}."))
+            print(printable(f"  {line}."))
         if rest := sum(len(rows) for _, rows in groups[_REASONS_SHOWN:]):
             print(f"  And {rest:,} more file(s) that are {status}.")
     if unused_fields:
-        print(_printable(f"Fields that are not used: {', '.join(unused_fields)}."))
+        print(printable(f"Fields that are not used: {', '.join(unused_fields)}."))
 
 
 def _kept_of(row: dict[str, Any]) -> str:
     return f". Its first {row['documents']:,} document(s) are kept" * bool(row["documents"])
 
 
-def _print_domains(manifest: dict[str, Any]) -> None:
+def print_domains(manifest: dict[str, Any]) -> None:
     nothing = {"documents": 0, "tokens": 0, "validation": {"documents": 0}}
     drops = manifest["dropped"]
-    reasons = [reason for reason in _REASONS if any(reason in dropped for dropped in drops.values())]
+    reasons = [reason for reason in DROP_REASONS if any(reason in dropped for dropped in drops.values())]
     rows: list[list[Any]] = []
     for name, dropped in drops.items():
         kept: Any = manifest["domains"].get(name, nothing)
         counts = (dropped.get(reason, 0) for reason in reasons)
-        rows.append([_printable(name), kept["documents"], kept["tokens"], kept["validation"]["documents"], *counts])
+        rows.append([printable(name), kept["documents"], kept["tokens"], kept["validation"]["documents"], *counts])
     total = ["total", *(sum(row[column] for row in rows) for column in range(1, 4 + len(reasons)))]
     print_table(["domain", "documents", "tokens", "validation", *reasons], [*rows, total])

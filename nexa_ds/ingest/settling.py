@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from nexa_ds.corpus.checksums import _write_checksums
-from nexa_ds.corpus.manifest import _read_manifest
+from nexa_ds.corpus.checksums import write_checksums
+from nexa_ds.corpus.manifest import read_corpus_manifest
 from nexa_ds.corpus.sketches import Hashes, Overlap, Sketches, limit_for
 from nexa_ds.corpus.store import Shard, is_corpus
 from nexa_ds.corpus.trained import TRAINED, read_sketches, read_trained, write_numbers, write_sketches, write_trained
@@ -166,7 +166,7 @@ def reconcile(part: Path, manifest: dict[str, Any]) -> int:
     """
     with exclusive(part.parent, math.inf, ".parts.lock"):
         folders = (path for path in sorted(part.parent.glob("part-*")) if is_corpus(path) and path.suffix != ".partial")
-        found = {path: _read_manifest(path) for path in folders}
+        found = {path: read_corpus_manifest(path) for path in folders}
         parts = {path: one for path, one in found.items() if one.get("job") == manifest["job"] and one.get("sketches")}
         if {one["part"] for one in parts.values()} != set(range(manifest["parts"])):
             return 0
@@ -201,14 +201,14 @@ def _drop(part: Path, manifest: dict[str, Any], leaks: dict[str, np.ndarray]) ->
     for name, is_trained in leaks.items():
         entry = manifest["domains"][name]["validation"]
         new, sketches = NewShard(draft, entry["shard"]), read_sketches(part / entry["shard"])
-        documents = Shard(part, entry, manifest["dtype"])._documents()
+        documents = Shard(part, entry, manifest["dtype"]).documents()
         if kept := [one for one, is_gone in zip(documents, is_trained, strict=True) if not is_gone]:
             new.add(Documents.of(kept, np.zeros(len(kept), ROW), sketches.grams))
         shard = new.finish(sketches.where(~is_trained))
         if passages := int((~is_trained)[len(is_trained) - entry.get("passages", 0) :].sum()):  # they come last
             shard["passages"] = passages
         if kept:
-            shard["identity"] = Shard(draft, shard, manifest["dtype"])._identity
+            shard["identity"] = Shard(draft, shard, manifest["dtype"]).identity
         manifest["domains"][name] = with_totals(manifest["domains"][name] | {"validation": shard})
         gone |= {(name, f"{one:012x}") for one in sketches.ids[is_trained].tolist()}
     dropped = [row for row in withheld if (row["domain"], row["id"]) in gone and row["kind"] == "document"]
@@ -220,5 +220,5 @@ def _drop(part: Path, manifest: dict[str, Any], leaks: dict[str, np.ndarray]) ->
     )
     totals = {key: sum(entry[key] for entry in manifest["domains"].values()) for key in ("documents", "tokens")}
     write_json(draft / "manifest.json", manifest | totals)
-    _write_checksums(draft)
+    write_checksums(draft)
     publish(draft, part)

@@ -22,12 +22,12 @@ from nexa_ds.storage.scratch import scratch_folder
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
 _Tag = TypeVar("_Tag")
-_SECONDS_A_FILE = 120  # of CPU time
-_BYTES_A_FILE = 4 * 2**30
+SECONDS_A_FILE = 120  # of CPU time
+BYTES_A_FILE = 4 * 2**30
 _work: Callable[[Any], Any]  # of a worker process
 
 
-def _in_order(
+def in_order(
     tasks: Iterable[tuple[_Task, _Tag]], work: Callable[[_Task], _Result], workers: int
 ) -> Iterator[tuple[_Result, _Tag]]:
     """Yield each task's result with its tag. Only a few per worker are in memory at once."""
@@ -47,7 +47,7 @@ def _in_order(
         pool.shutdown(cancel_futures=True)
 
 
-class _Guarded(Generic[_Task, _Result]):
+class GuardedWorkers(Generic[_Task, _Result]):
     """Parses files ahead of their use, in processes with limits, since a parser can crash or hang on a bad file."""
 
     def __init__(self, work: Callable[[_Task], _Result], workers: int) -> None:
@@ -130,8 +130,8 @@ def _run(task: Any) -> Any:
 
 def _run_within_limits(task: Any, scratch: str) -> Any:
     tempfile.tempdir = scratch
-    wanted, most = psutil.Process().memory_info().vms + _BYTES_A_FILE, resource.getrlimit(resource.RLIMIT_AS)[1]
+    wanted, most = psutil.Process().memory_info().vms + BYTES_A_FILE, resource.getrlimit(resource.RLIMIT_AS)[1]
     resource.setrlimit(resource.RLIMIT_AS, (wanted if most < 0 else min(wanted, most), most))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_PROF, _SECONDS_A_FILE)
+    signal.setitimer(signal.ITIMER_PROF, SECONDS_A_FILE)
     return _work(task)

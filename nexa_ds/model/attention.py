@@ -35,12 +35,12 @@ class Attention(NamedTuple):
 
 def choose_attention(device: torch.device, dtype: torch.dtype) -> Attention:
     """Pick the backend expected to be fastest, untested. Training validates its choice in the start-up check."""
-    name = _attention_choices(device, dtype)[0]
-    attention = _attention_named(name)
+    name = attention_choices(device, dtype)[0]
+    attention = attention_named(name)
     return attention._replace(reason=flash_attention_problem()) if name == "varlen" else attention
 
 
-def _attention_choices(device: torch.device, dtype: torch.dtype) -> list[str]:
+def attention_choices(device: torch.device, dtype: torch.dtype) -> list[str]:
     """The kernels that this machine should be able to run, fastest first. The last is plain PyTorch."""
     if device.type == "cpu":
         return ["blocked", "sdpa"] if dtype == torch.bfloat16 else ["sdpa"]
@@ -55,7 +55,7 @@ def _attention_choices(device: torch.device, dtype: torch.dtype) -> list[str]:
     return [*filter(usable.get, usable), "varlen", "sdpa"]
 
 
-def _attention_named(name: str, longest: int = 0) -> Attention:
+def attention_named(name: str, longest: int = 0) -> Attention:
     """Build a backend. `longest` bounds chunk lengths, so variable-length kernels compile once for all batches."""
     if name == "blocked":
         return Attention("blocked matmuls", "the fastest in bf16 on a CPU", partial(_grouped, blocked_attention))

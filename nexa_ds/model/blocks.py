@@ -18,7 +18,7 @@ _MULTIPLE = 128
 recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
-class _CompiledBlocks:
+class CompiledBlocks:
     """Runs layers through one compiled graph per length bucket, or a dynamic one once the buckets are used up.
 
     `parts` is the sequence-parallel size.
@@ -55,7 +55,7 @@ class _CompiledBlocks:
         return recomputed(self._run, _expert_half, layer, hidden, {})
 
     def _run(self, part: Callable[..., Tensor], layer: Any, hidden: Tensor, options: dict[str, Any]) -> Tensor:
-        if not kernels._is_compiled():
+        if not kernels.is_compiled():
             return part(layer, hidden, options)
         if hidden.shape[1] * self._parts not in self._buckets:
             for tensor in (hidden, *options.get("position_embeddings", ())):
@@ -63,7 +63,7 @@ class _CompiledBlocks:
         return self._graphs[part](layer, hidden, options)
 
     def router_losses(self, logits: Tensor, domains: Tensor, load: Tensor, owned: Tensor) -> Tensor:
-        if not kernels._is_compiled():
+        if not kernels.is_compiled():
             return router_losses(logits, domains, load, owned)
         torch._dynamo.maybe_mark_dynamic(logits, 1)
         torch._dynamo.maybe_mark_dynamic(domains, 0)

@@ -9,8 +9,8 @@ import torch
 
 from nexa_ds.config.nexa_section import Model, Nexa
 from nexa_ds.keys import blocks, key64
-from nexa_ds.model.roles import _initial_scales, _role
-from nexa_ds.model.spec import _ARCHITECTURES, _architecture
+from nexa_ds.model.roles import initial_scales, role_of
+from nexa_ds.model.spec import ARCHITECTURES, spec_of
 
 _INIT_BLOCK = 2**18
 
@@ -28,13 +28,13 @@ def stock_config(model: Model, end_id: int) -> Any:
         rope.setdefault("original_max_position_embeddings", round(model.max_position_embeddings / rope["factor"]))
     fields |= {"head_dim": model.head_size, "intermediate_size": model.moe_intermediate_size}
     fields["num_local_experts"] = fields.pop("num_experts")
-    return _architecture(model).stock("Config")(**fields, bos_token_id=None, eos_token_id=end_id)
+    return spec_of(model).stock("Config")(**fields, bos_token_id=None, eos_token_id=end_id)
 
 
 def empty_model(config: Any, dtype: torch.dtype, device: str = "cpu") -> Any:
     """Build a model with uninitialised weights. On a CPU they take no memory until they are written."""
     with torch.device("meta"):
-        model = _ARCHITECTURES[config.model_type].stock("ForCausalLM")(config).to(dtype)
+        model = ARCHITECTURES[config.model_type].stock("ForCausalLM")(config).to(dtype)
     model.to_empty(device=device)
     model.tie_weights()
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
@@ -58,11 +58,11 @@ class InitialWeights:
         self._seed, self._deviation, self._scales, self._tied = seed, deviation, scales or {}, tied
 
     @classmethod
-    def _of(cls, nexa: Nexa) -> Self:
-        return cls(nexa.seed, nexa.model.initializer_range, _initial_scales(nexa), nexa.model.tie_word_embeddings)
+    def of(cls, nexa: Nexa) -> Self:
+        return cls(nexa.seed, nexa.model.initializer_range, initial_scales(nexa), nexa.model.tie_word_embeddings)
 
     def read_into(self, name: str, start: int, out: torch.Tensor) -> None:
-        scale = self._scales.get(_role(name, self._tied), 1.0)
+        scale = self._scales.get(role_of(name, self._tied), 1.0)
         if name.endswith("norm.weight") or not scale:
             out.fill_(scale)
             return

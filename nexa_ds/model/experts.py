@@ -95,7 +95,7 @@ def _outer(left: Tensor, right: Tensor, sizes: list[int]) -> Tensor:
     return result
 
 
-def _grouped_experts(
+def grouped_experts(
     kernel: str, x: Tensor, chosen: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, w3: Tensor
 ) -> Tensor:
     """As `routed_experts`. `kernel` is "grouped_mm" for PyTorch's grouped matmul, or "triton" for DeepSpeed's."""
@@ -103,7 +103,7 @@ def _grouped_experts(
 
 
 class _GroupedExperts(torch.autograd.Function):
-    """The forward and backward pass of `_grouped_experts`."""
+    """The forward and backward pass of `grouped_experts`."""
 
     @staticmethod
     def forward(

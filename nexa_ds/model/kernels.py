@@ -18,7 +18,7 @@ _CACHED_LOGITS = 2**19
 _use_compiled = False
 
 
-def _fused(*token_dims: int | None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def fused(*token_dims: int | None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Compile a function while compilation is on. `token_dims` gives each argument's one dynamic dimension."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,7 +38,7 @@ def _fused(*token_dims: int | None) -> Callable[[Callable[..., Any]], Callable[.
     return decorate
 
 
-@_fused(0)
+@fused(0)
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """RMSNorm of x [tokens, width], computed in fp32."""
     wide = x.float()
@@ -48,7 +48,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 _stock_rotate = modeling_qwen3_moe.apply_rotary_pos_emb
 
 
-@_fused(0, 0, 0)
+@fused(0, 0, 0)
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Apply RoPE. x is [tokens, heads, head size]; cos and sin are [tokens, head size]."""
     halves = x.unflatten(-1, (2, -1))
@@ -56,13 +56,13 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos[:, None] + (halves.flip(-2) * signs).flatten(-2) * sin[:, None]
 
 
-@_fused(0, 0, 0)
+@fused(0, 0, 0)
 def swiglu(gate: Tensor, up: Tensor, row_weights: Tensor) -> Tensor:
     """SwiGLU of gate and up [rows, width], scaled by each row's router weight."""
     return (torch.nn.functional.silu(gate.float()) * up * row_weights[:, None]).to(gate.dtype)
 
 
-@_fused(0, 0, 0, 0)
+@fused(0, 0, 0, 0)
 def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor, row_weights: Tensor) -> tuple[Tensor, ...]:
     """Return the gradients of `swiglu` for gate, up and the router weights, and its recomputed output."""
     dtype, gate, up, weights = gate.dtype, gate.float(), up.float(), row_weights[:, None]
@@ -91,17 +91,17 @@ def cross_entropy_(logits: Tensor, labels: Tensor) -> Tensor:
     return (normaliser - picked) * counted
 
 
-@_fused(0)
+@fused(0)
 def _log_sum_exp(logits: Tensor) -> Tensor:
     return logits.float().logsumexp(-1)
 
 
-@_fused(0, 0, 0)
+@fused(0, 0, 0)
 def _to_probabilities_(logits: Tensor, normaliser: Tensor, counted: Tensor) -> None:
     logits.copy_((logits.float() - normaliser[:, None]).exp() * counted[:, None])
 
 
-@_fused(0, 0)
+@fused(0, 0)
 def accumulate_(total: Tensor, part: Tensor) -> None:
     """Add `part` to `total` in place. When compiled, this needs no upcast copy of `part`."""
     total.add_(part)
@@ -113,12 +113,12 @@ def use_compiled(wanted: bool) -> None:
     _use_compiled = wanted
 
 
-def _is_compiled() -> bool:
+def is_compiled() -> bool:
     return _use_compiled
 
 
 @contextmanager
-def _compiled_kernels(wanted: bool, strict: bool = False) -> Iterator[None]:
+def compiled_kernels(wanted: bool, strict: bool = False) -> Iterator[None]:
     """Compile kernels within this context, if `wanted`. One that fails to compile runs eagerly, unless `strict`."""
     with ExitStack() as stack:
         if wanted:
@@ -138,7 +138,7 @@ def _compiled_kernels(wanted: bool, strict: bool = False) -> Iterator[None]:
         yield
 
 
-def _missing_build_tools(device: torch.device) -> str:
+def missing_build_tools(device: torch.device) -> str:
     """Return what Triton and `torch.compile` lack on this machine, or ""."""
     compiler = os.environ.get("CC", "gcc") if device.type == "cuda" else os.environ.get("CXX", "g++")
     if not shutil.which(compiler):
@@ -150,10 +150,10 @@ def _missing_build_tools(device: torch.device) -> str:
 
 def prepare_compiler(device: torch.device) -> str:
     """Test `torch.compile` on a small kernel. Returns why it cannot be used, or ""."""
-    if missing := _missing_build_tools(device):
+    if missing := missing_build_tools(device):
         return missing
     try:
-        with _compiled_kernels(True, strict=True):
+        with compiled_kernels(True, strict=True):
             swiglu(*torch.ones(2, 64, 8, device=device), torch.ones(64, device=device))
     except RuntimeError as error:
         return f"a trial failed: {str(error).strip().splitlines()[0]}"
@@ -164,7 +164,7 @@ def fuse_norms_and_rotation(model: Any) -> None:
     """Route a stock model's RMS norms and RoPE through the kernels above."""
     for module in model.modules():
         if type(module).__name__.endswith("RMSNorm"):
-            _replace_forward(module, _norm)
+            replace_forward(module, _norm)
     modeling: Any = sys.modules[type(model.model).__module__]
     modeling.apply_rotary_pos_emb = _rotate_both  # transformers offers no hook for it
 
@@ -179,7 +179,7 @@ def _rotate_both(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
     return [_rotate(x.squeeze(0).transpose(0, 1), cos[0], sin[0]).transpose(0, 1).unsqueeze(0) for x in (query, key)]
 
 
-def _replace_forward(module: Any, forward: Callable[..., Any]) -> None:
+def replace_forward(module: Any, forward: Callable[..., Any]) -> None:
     """Override `forward` through a subclass: a method set on each instance would compile one graph per layer."""
     module.__class__ = _subclass(module.__class__, forward)
 

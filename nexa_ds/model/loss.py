@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nexa_ds.model.kernels import _fused, _is_compiled, accumulate_, cross_entropy_
+from nexa_ds.model.kernels import accumulate_, cross_entropy_, fused, is_compiled
 from nexa_ds.model.spec import BLOCK_LOGITS
 
 _VOCABULARY_MULTIPLE = {"cpu": 1, "cuda": 64}  # tensor cores need aligned rows, which 50,257 logits are not
@@ -32,7 +32,7 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, training: bool) -> tuple[Tensor, Tensor]:
         rows = max(32, BLOCK_LOGITS["cpu" if hidden.is_cpu else "cuda"] // len(weight) // 32 * 32)
-        if training and hidden.is_cpu and hidden.dtype == torch.bfloat16 and _is_compiled():
+        if training and hidden.is_cpu and hidden.dtype == torch.bfloat16 and is_compiled():
             token_losses, *ctx.gradients = _by_columns(hidden, weight, labels, rows)
         else:
             token_losses, *ctx.gradients = _by_rows(hidden, weight, labels, rows, training)
@@ -92,27 +92,27 @@ def _by_columns(hidden: Tensor, weight: Tensor, labels: Tensor, rows: int) -> tu
     return torch.cat(losses), grad_hidden, grad_weight[:vocabulary]
 
 
-@_fused(1)
+@fused(1)
 def _transposed(panels: Tensor) -> Tensor:
     return panels.mT.contiguous()
 
 
-@_fused(2)
+@fused(2)
 def _strip_maxima(strips: Tensor) -> Tensor:
     return strips.float().amax(1)
 
 
-@_fused(2, 0)
+@fused(2, 0)
 def _exponentiate_(strips: Tensor, largest: Tensor) -> None:
     strips.copy_((strips.float() - largest).exp())
 
 
-@_fused(2)
+@fused(2)
 def _strip_sums(strips: Tensor) -> Tensor:
     """Apart from `_exponentiate_`, since the compiler would keep an fp32 copy of the logits between the two."""
     return strips.float().sum(1)
 
 
-@_fused(0, 2, 0)
+@fused(0, 2, 0)
 def _sum_panels_(out: Tensor, parts: Tensor, scale: Tensor) -> None:
     out.copy_(parts.float().sum(0).T * scale)

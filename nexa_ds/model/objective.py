@@ -120,7 +120,7 @@ class Objective(torch.nn.Module):
 
         `load` is the previous step's expert load. `weights` scales the cross-entropy and each further term.
         """
-        hidden, logits, chosen = self._routed(batch)
+        hidden, logits, chosen = self.routed(batch)
         loss, token_losses = self.lm_head(hidden, batch.labels)
         if self._on_losses:
             self._on_losses(batch, token_losses)
@@ -135,7 +135,7 @@ class Objective(torch.nn.Module):
         totals = TokenSums(sums[:, 0], sums[:, 1], router, count_choices(chosen, batch.domains, self._owned))
         return loss * weights[0] + (router * weights[1:]).sum(), totals.flat()
 
-    def _routed(self, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor]:
+    def routed(self, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor]:
         """The hidden states, and the routers' logits and choices as [layers, tokens, experts or experts used]."""
         self._listening = True
         try:
@@ -144,7 +144,7 @@ class Objective(torch.nn.Module):
             self._listening, self._logits, self._chosen = False, [], []
 
     @contextmanager
-    def _showing_losses_to(self, observer: Callable[[MicroBatch, Tensor], None]) -> Iterator[None]:
+    def showing_losses_to(self, observer: Callable[[MicroBatch, Tensor], None]) -> Iterator[None]:
         """Within this block, pass each micro-batch and its tokens' cross-entropy to `observer`."""
         self._on_losses = observer
         try:

@@ -6,7 +6,7 @@ same size as the model widens. So the best settings of a narrow model are also t
 
 from nexa_ds.config.nexa_section import Nexa
 
-_MATRICES = ("hidden", "output")  # the roles that Muon updates
+MATRICES = ("hidden", "output")  # the roles that Muon updates
 # The power of the width by which each role's starting size, and its learning rate, fall.
 _SIZE_POWER = {"embedding": 0, "head": 1, "hidden": 0.5, "output": 0.5, "router": 0.5, "gain": 0}
 _RATE_POWER = {"embedding": 0, "head": 1, "hidden": 1, "output": 1, "router": 1, "gain": 0}
@@ -20,29 +20,29 @@ _ENDINGS = {
 }
 
 
-def _role(name: str, tied: bool) -> str:
+def role_of(name: str, tied: bool) -> str:
     """Return the role of a parameter, by its name in a checkpoint."""
     if tied and name == "model.norm.weight":  # all that a tied head has of its own: it scales the logits
         return "head"
     return next((role for ending, role in _ENDINGS.items() if name.endswith(ending)), "hidden")
 
 
-def _initial_scales(nexa: Nexa) -> dict[str, float]:
+def initial_scales(nexa: Nexa) -> dict[str, float]:
     """Each role's starting size at the model's width, as a multiple of `initializer_range`, or of 1 for a gain."""
     return {role: scale / _widening(nexa) ** _SIZE_POWER[role] for role, scale in nexa.init}
 
 
-def _rate_multiples(nexa: Nexa) -> dict[str, float]:
+def rate_multiples(nexa: Nexa) -> dict[str, float]:
     """Each role's learning rate at the model's width, as a multiple of `nexa.optimizer.lr`."""
     return {role: rate / _widening(nexa) ** _RATE_POWER[role] for role, rate in nexa.optimizer.rates}
 
 
-def _muon_scale(nexa: Nexa) -> float:
+def muon_scale(nexa: Nexa) -> float:
     """Muon's scale at the model's width. Its update has full rank, so it need only shrink as the width's root."""
     return nexa.optimizer.muon_scale * _widening(nexa) ** 0.5
 
 
-def _proxy_settings(nexa: Nexa, width: int) -> list[str]:
+def proxy_settings(nexa: Nexa, width: int) -> list[str]:
     """The overrides that take a model to another width. Heads keep their size, and experts their proportions."""
     model, ratio = nexa.model, width / nexa.model.hidden_size
     key_heads = max(1, round(model.num_key_value_heads * ratio))

@@ -80,7 +80,7 @@ def assign_experts(
     return dict(sorted(assigned.items()))
 
 
-def _inherited_experts(
+def inherited_experts(
     domains: Sequence[str], shares: Sequence[float], experts: int, routing: Routing, trained: Mapping[str, list[int]]
 ) -> dict[str, list[int]]:
     """As `assign_experts`, unless experts have been `trained` for domains. Then only `routing.experts` changes any."""

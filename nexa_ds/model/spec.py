@@ -26,26 +26,26 @@ class _Architecture(NamedTuple):
         return getattr(transformers, self.classes + kind)
 
 
-_MLP_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-_ARCHITECTURES = {
-    "qwen3_moe": _Architecture("Qwen3-MoE", "Qwen3Moe", ("qwen3", "qwen3_moe"), True, "mlp", _MLP_NAMES, "qwen3moe"),
+MLP_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+ARCHITECTURES = {
+    "qwen3_moe": _Architecture("Qwen3-MoE", "Qwen3Moe", ("qwen3", "qwen3_moe"), True, "mlp", MLP_NAMES, "qwen3moe"),
     "mixtral": _Architecture(
         "Mixtral",
         "Mixtral",
         ("llama", "mistral", "mixtral"),
         False,
         "block_sparse_moe",
-        {name: name for name in _MLP_NAMES},
+        {name: name for name in MLP_NAMES},
         "llama",
     ),
 }
 
 
-def _architecture(model: Model) -> _Architecture:
-    return _ARCHITECTURES[model.architecture]
+def spec_of(model: Model) -> _Architecture:
+    return ARCHITECTURES[model.architecture]
 
 
-def _parameter_shapes(model: Model) -> dict[str, list[int]]:
+def parameter_shapes(model: Model) -> dict[str, list[int]]:
     """Each parameter's shape, by its name in a checkpoint."""
     hidden, width, experts = model.hidden_size, model.moe_intermediate_size, model.num_experts
     query, key = model.num_attention_heads * model.head_size, model.num_key_value_heads * model.head_size
@@ -61,7 +61,7 @@ def _parameter_shapes(model: Model) -> dict[str, list[int]]:
         "mlp.experts.w2": [experts, hidden, width],
         "mlp.experts.w3": [experts, width, hidden],
     }
-    if _architecture(model).has_qk_norm:
+    if spec_of(model).has_qk_norm:
         layer |= {f"self_attn.{kind}_norm.weight": [model.head_size] for kind in "qk"}
     embedding = [model.vocab_size or 0, hidden]
     shapes = {"model.embed_tokens.weight": embedding}
@@ -96,7 +96,7 @@ class Sizes:
         return 6 * self.active / self.attention_flops
 
 
-def _pays_to_compile(nexa: Nexa) -> bool:
+def pays_to_compile(nexa: Nexa) -> bool:
     active = model_sizes(nexa.model, nexa.model.vocab_size or 0).active
     return active * nexa.batch.tokens * nexa.steps >= _COMPILE_FROM_WORK
 
@@ -105,7 +105,7 @@ def model_sizes(model: Model, vocab_size: int) -> Sizes:
     """Count a model's parameters without building it."""
     hidden, layers = model.hidden_size, model.num_hidden_layers
     attention = 2 * hidden * model.head_size * (model.num_attention_heads + model.num_key_value_heads)
-    layer = attention + 2 * model.head_size * _architecture(model).has_qk_norm + 2 * hidden + model.num_experts * hidden
+    layer = attention + 2 * model.head_size * spec_of(model).has_qk_norm + 2 * hidden + model.num_experts * hidden
     dense = vocab_size * hidden * (1 if model.tie_word_embeddings else 2) + layers * layer + hidden
     expert = 3 * layers * hidden * model.moe_intermediate_size
     return Sizes(

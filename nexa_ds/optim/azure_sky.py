@@ -10,7 +10,7 @@ import torch
 from torch.optim.adamw import adamw
 
 from nexa_ds.keys import blocks, key64
-from nexa_ds.optim.muon import _muon_step, _orthogonalised
+from nexa_ds.optim.muon import muon_step, orthogonalised
 
 _BLOCK, _TABLE = 2**20, 2**22
 _STEEPNESS = 12.0
@@ -84,7 +84,7 @@ class AzureSky(torch.optim.Optimizer):
         super().__init__(params, settings | more)
         # ZeRO hands over flat partitions. The trainer records here which parameters they hold.
         self.spans: dict[torch.Tensor, Sequence[Span]] = {}
-        self._matrices: dict[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]] = {}  # orthogonalises a partition
+        self.matrices: dict[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]] = {}  # orthogonalises a partition
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         for name, known in (("base", ("adamw", "muon")), ("noise", ("weights", "update"))):
@@ -122,12 +122,12 @@ class AzureSky(torch.optim.Optimizer):
     def _descend(self, group: dict[str, Any], params: list[Any]) -> None:
         others = []
         for param in params:
-            if group["base"] == "muon" and (param.ndim > 1 or param in self._matrices):
+            if group["base"] == "muon" and (param.ndim > 1 or param in self.matrices):
                 state = self.state[param]
                 if not state:
                     state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(param))
                 state["step"] += 1
-                _muon_step(param, state["exp_avg"], group, self._matrices.get(param, _orthogonalised))
+                muon_step(param, state["exp_avg"], group, self.matrices.get(param, orthogonalised))
             else:
                 others.append(param)
         self._adamw_step(group, others)

@@ -11,7 +11,7 @@ from nexa_ds.errors import InputError
 _ELEMENTS, _STEPS, _LR = 24, 12, 0.1
 
 
-class _ExternalOptimizer:
+class ExternalOptimizer:
     """Wraps `build(param_groups, lr=...)`, such as an optimizer's class.
 
     ZeRO gives each rank flat slices of the parameters, and a checkpoint holds state by element. So the optimizer must

@@ -10,7 +10,7 @@ from statistics import median
 from typing import NamedTuple
 
 from nexa_ds.config.nexa_section import Guard, Nexa
-from nexa_ds.optim.schedule import _warmup_steps
+from nexa_ds.optim.schedule import warmup_steps
 
 _WINDOW, _ENOUGH = 64, 8
 _RECENT = 16  # steps whose losses show its level and its noise
@@ -30,10 +30,10 @@ class History:
     skips: tuple[str, ...] = ()
 
 
-def _guard_at(nexa: Nexa, step: int) -> Guard:
+def guard_at(nexa: Nexa, step: int) -> Guard:
     """From a zero start the gradient can grow tenfold in the warm-up. Skipping steps would never undo that."""
     after = nexa.guard.grad_spike_after
-    if step > (_warmup_steps(nexa) + _WINDOW if after == "auto" else after):
+    if step > (warmup_steps(nexa) + _WINDOW if after == "auto" else after):
         return nexa.guard
     return nexa.guard.model_copy(update={"grad_spike": 0})
 
@@ -80,7 +80,7 @@ def diagnosis(history: History, step: int) -> str:
     )
 
 
-class _Health(NamedTuple):
+class Health(NamedTuple):
     """What the training loss has shown of the weights. A step's loss judges the update before it."""
 
     first: float | None = None  # the first loss on the current data
@@ -89,11 +89,11 @@ class _Health(NamedTuple):
     healthy_step: int = 0  # the latest step whose weights were found healthy
     bad_steps: int = 0  # in a row, with a loss far above `best`
 
-    def on_new_data(self) -> "_Health":
+    def on_new_data(self) -> "Health":
         """Losses on other text cannot be compared."""
-        return self if self.has_diverged else _Health(healthy_step=self.healthy_step)
+        return self if self.has_diverged else Health(healthy_step=self.healthy_step)
 
-    def after(self, step: int, loss: float, guard: Guard, vocabulary: int) -> "_Health":
+    def after(self, step: int, loss: float, guard: Guard, vocabulary: int) -> "Health":
         if not math.isfinite(loss):
             return self._replace(bad_steps=self.bad_steps + 1)
         first, recent = loss if self.first is None else self.first, (*self.recent, loss)[-_RECENT:]
@@ -104,10 +104,10 @@ class _Health(NamedTuple):
             limit = min(limit, max(factor * best, best + 0.5))
         if len(recent) == _RECENT:
             best = max(recent) if best is None else min(best, max(recent))
-        health = _Health(first, best, recent, self.healthy_step, self.bad_steps + 1 if loss > limit else 0)
+        health = Health(first, best, recent, self.healthy_step, self.bad_steps + 1 if loss > limit else 0)
         return health.validated(step - 1, loss, vocabulary)
 
-    def validated(self, step: int, loss: float | None, vocabulary: int) -> "_Health":
+    def validated(self, step: int, loss: float | None, vocabulary: int) -> "Health":
         """Judge the weights of `step` by a loss that they gave, in training or in validation."""
         if loss is None or self.first is None:
             return self
@@ -130,7 +130,7 @@ class _Health(NamedTuple):
         return ""
 
 
-def _lower_rate(peak: float, reached: float, healthy_step: int) -> float:
+def lower_rate(peak: float, reached: float, healthy_step: int) -> float:
     """The peak rate for another try: half of what last worked, which is the fraction `reached` of `peak`."""
     rate = peak * reached / 2 if healthy_step >= _BARELY_BEGUN else min(peak / 2, _CAUTIOUS_RATE)
     return float(f"{rate:.2g}")

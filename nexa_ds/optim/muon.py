@@ -26,7 +26,7 @@ _BATCH_ELEMENTS = {"cpu": 2**19, "cuda": 2**25}  # a CPU's batch stays in its ca
 _Held = Sequence[Sequence[tuple[str, int, int, int]]]  # by rank: (parameter, start, length, offset in the partition)
 
 
-def _orthogonalised(matrices: Tensor) -> Tensor:
+def orthogonalised(matrices: Tensor) -> Tensor:
     """Orthogonalise each of [..., rows, columns], and scale it so that its elements' root mean square is near 1."""
     tall = matrices.shape[-2] > matrices.shape[-1]
     x = matrices.reshape(-1, *matrices.shape[-2:])
@@ -40,7 +40,7 @@ def _orthogonalised(matrices: Tensor) -> Tensor:
     return (x.mT if tall else x).reshape(matrices.shape)
 
 
-def _muon_step(
+def muon_step(
     param: Tensor, momentum: Tensor, group: dict[str, Any], orthogonalise: Callable[[Tensor], Tensor]
 ) -> None:
     """Update `param` and `momentum` in place, from a gradient that is already clipped."""
@@ -83,7 +83,7 @@ def _share_out(held: _Held, shapes: Mapping[str, Sequence[int]]) -> list[_Matrix
     return matrices
 
 
-class _ShardedMatrices:
+class ShardedMatrices:
     """Orthogonalises a flat partition. All ranks call it together, each with its own partition of the same group.
 
     The work is done on `device` and in `dtype`, also when the partition is offloaded.
@@ -123,7 +123,7 @@ class _ShardedMatrices:
             for first in range(0, len(matrices), size):
                 parts = [part for slices in matrices[first : first + size] for part in slices]
                 views = [sources[part.rank].narrow(0, part.offset, part.length) for part in parts]
-                _scatter(_orthogonalised(torch.cat(views).view(-1, *shape)), views)
+                _scatter(orthogonalised(torch.cat(views).view(-1, *shape)), views)
         if self._any_is_split:
             dist.all_to_all_single(outgoing, incoming, lent_sizes, self._borrowed)
             _scatter(outgoing, lent)

@@ -8,23 +8,23 @@ from statistics import mean
 from typing import Any, NamedTuple
 
 from nexa_ds.arguments import split_step
-from nexa_ds.cluster.datasheets import _Gpu
+from nexa_ds.cluster.datasheets import Gpu
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.schedule import _mixtures, step_sizes
+from nexa_ds.dispatch.schedule import mixtures_of, step_sizes
 from nexa_ds.errors import InputError
-from nexa_ds.hf.hub import _is_hub_name
-from nexa_ds.ingest.locate import _check_tokenizer, _passing_notice, locate_corpus
+from nexa_ds.hf.hub import is_hub_name
+from nexa_ds.ingest.locate import check_tokenizer, locate_corpus, passing_notice
 from nexa_ds.ingest.prepare import Options
-from nexa_ds.model.spec import _pays_to_compile, model_sizes
-from nexa_ds.planning.layout import _FULL_SPEED_TOKENS
-from nexa_ds.planning.length import _epochs, _repetition_warning, _suggestion, _tokens_by_step, fitted
+from nexa_ds.model.spec import model_sizes, pays_to_compile
+from nexa_ds.planning.layout import FULL_SPEED_TOKENS
+from nexa_ds.planning.length import count_epochs, fitted, repetition_warning, suggest_recipe, tokens_by_step
 from nexa_ds.planning.memory import vocabulary
 from nexa_ds.storage.scratch import scratch_folder
 from nexa_ds.telemetry.logs import read_log
 from nexa_ds.tokenizer.tokenizer import load_tokenizer
 
-_ASSUMED_MFU = 0.25
+ASSUMED_MFU = 0.25
 _FEWEST_STEPS, _WARM_UP_STEPS, _MOST_STEPS = 5, 25, 1000
 
 
@@ -48,33 +48,33 @@ class _Measured(NamedTuple):
     compiled: bool | None
 
 
-def _data_report(
+def data_report(
     config: RunConfig, name: str, data: Sequence[str], source: Path | None, open_keys: Collection[str]
 ) -> tuple[RunConfig, dict[str, Any]]:
     """Count the text, and return the config as fitted to it. Raw files are prepared in a temporary folder."""
     nexa = config.nexa
-    tokenizer = str(source if _is_hub_name(source) else split_step(source)[0].resolve()) if source else None
+    tokenizer = str(source if is_hub_name(source) else split_step(source)[0].resolve()) if source else None
     with scratch_folder() as scratch:
         options = Options(tokenizer=tokenizer, vocab_size=nexa.data.vocab_size, benchmarks=tuple(nexa.eval.benchmarks))
-        corpus = Corpus(locate_corpus(data, scratch, options, _passing_notice))
+        corpus = Corpus(locate_corpus(data, scratch, options, passing_notice))
         if tokenizer:
-            _check_tokenizer(corpus.paths, load_tokenizer(tokenizer), source)
+            check_tokenizer(corpus.paths, load_tokenizer(tokenizer), source)
         vocab_size, sizes = nexa.model.vocab_size or corpus.tokenizer.size, corpus.split("train", 1).tokens
         config = fitted(config, open_keys, corpus, bool(source))
     nexa = config.nexa
-    epochs = _epochs(nexa, _mixtures(nexa, corpus.domains, sizes), corpus.domains, sizes)
+    epochs = count_epochs(nexa, mixtures_of(nexa, corpus.domains, sizes), corpus.domains, sizes)
     report = {
         "corpus_tokens": sum(sizes),
         "epochs": epochs.overall,
         "epochs_by_domain": epochs.by_domain,
-        "suggestion": _suggestion(nexa, epochs, name, bool(source), vocab_size)._asdict(),
-        "warnings": list(filter(None, [_repetition_warning(epochs, nexa.data.repeat)])),
+        "suggestion": suggest_recipe(nexa, epochs, name, bool(source), vocab_size)._asdict(),
+        "warnings": list(filter(None, [repetition_warning(epochs, nexa.data.repeat)])),
     }
     return config.updated({"nexa.model.vocab_size": vocab_size}), report
 
 
-def _cost_report(
-    config: RunConfig, ranks: int, speed: _Measured | tuple[_Gpu, float] | None, domains: int
+def cost_report(
+    config: RunConfig, ranks: int, speed: _Measured | tuple[Gpu, float] | None, domains: int
 ) -> dict[str, Any]:
     """`speed` is a measured run, or a GPU and the MFU to assume. Without either, the time is unknown."""
     seconds, mfu, basis = None, None, "To learn a CPU's speed, train with --stop-after 20, and pass --from-run RUN."
@@ -89,12 +89,12 @@ def _cost_report(
             f"This assumes {mfu:.0%} MFU of the {gpu.name}'s {gpu.flops / 1e12:,.0f} TFLOP/s, which is a guess: small "
             "models and batches reach less. To measure it, train with --stop-after 20, and pass --from-run RUN."
         )
-        if (share := config.nexa.batch.tokens // ranks) < _FULL_SPEED_TOKENS:
+        if (share := config.nexa.batch.tokens // ranks) < FULL_SPEED_TOKENS:
             basis += f" Warning: a GPU gets only {share:,} tokens a step, so expect far less than that MFU."
     each, count = _checkpoint_bytes(config), _checkpoints_at_most(config, seconds or 0)
     return {
         "steps": config.nexa.steps,
-        "tokens": round(_tokens_by_step(config.nexa.batch, config.nexa.steps)),
+        "tokens": round(tokens_by_step(config.nexa.batch, config.nexa.steps)),
         "hours": seconds and seconds / 3600,
         "gpu_hours": seconds and seconds / 3600 * ranks,
         "mfu": mfu,
@@ -116,7 +116,7 @@ def _basis(config: RunConfig, ranks: int, measured: _Measured) -> str:
     }
     if changed := " and ".join(name for name in others if others[name]):
         text += f" It assumes the same MFU with another {changed}."
-    if new.compile is not False and not measured.compiled and _pays_to_compile(new) and not _pays_to_compile(old):
+    if new.compile is not False and not measured.compiled and pays_to_compile(new) and not pays_to_compile(old):
         text += " The longer run will compile, and so be faster. To measure that, use --stop-after 20, not --steps 20."
     return text
 
@@ -128,12 +128,12 @@ def _token_flops(config: RunConfig, seq_len: int | None = None) -> int:
 def _seconds(config: RunConfig, pace: _Pace, ranks: int, domains: int = 1) -> float:
     nexa, token_seconds = config.nexa, _token_flops(config) / (pace.flops * ranks)
     evaluations = -(-nexa.steps // nexa.eval.every) if nexa.eval.every else 1
-    forward = domains * nexa.eval._sample_tokens(domains) * token_seconds / 3
-    training = _tokens_by_step(nexa.batch, nexa.steps) * token_seconds
+    forward = domains * nexa.eval.sample_tokens(domains) * token_seconds / 3
+    training = tokens_by_step(nexa.batch, nexa.steps) * token_seconds
     return pace.start_seconds + training + evaluations * (pace.evaluation_seconds or forward)
 
 
-def _measured(run: Path) -> _Measured:
+def measure_run(run: Path) -> _Measured:
     """Read the speed of a run's latest job. What its first steps take beyond that counts as start-up.
 
     Those still compile kernels for new shapes and try micro-batch sizes, so a short job is judged by its fastest third.
@@ -176,7 +176,7 @@ def _checkpoint_bytes(config: RunConfig) -> int:
     model, vocab_size = config.nexa.model, vocabulary(config)
     total = model_sizes(model, vocab_size).total
     embeddings = vocab_size * model.hidden_size * (1 if model.tie_word_embeddings else 2)
-    return 12 * total - 4 * (total - embeddings) * config.nexa.optimizer._uses_muon
+    return 12 * total - 4 * (total - embeddings) * config.nexa.optimizer.uses_muon
 
 
 def _checkpoints_at_most(config: RunConfig, seconds: float) -> int:

@@ -10,7 +10,7 @@ from nexa_ds.engine.settings import reduces_in_fp32
 from nexa_ds.model.spec import model_sizes
 from nexa_ds.planning.memory import Memory, estimate_memory, vocabulary
 
-_FULL_SPEED_TOKENS = 8192  # on a GPU, smaller micro-batches make the experts' matmuls inefficient
+FULL_SPEED_TOKENS = 8192  # on a GPU, smaller micro-batches make the experts' matmuls inefficient
 # Assumed rates, which only rank layouts against each other: sustained FLOP/s, then bytes/s in a node, between
 # nodes, and to the host.
 _FLOPS, _LINK, _NETWORK, _PCIE = 150e12, 150e9, 20e9, 12e9
@@ -144,7 +144,7 @@ def _seconds(plan: Plan, cluster: Cluster) -> float:
     share = max(share, nexa.batch.seq_len) / nexa.sequence_parallel
     flops = (6 * sizes.active + sizes.attention_flops * nexa.batch.seq_len) * share
     recompute = {False: 1, "selective": 1.15, True: 1.33}[nexa.activation_checkpointing]
-    short = max(1, _FULL_SPEED_TOKENS * nexa.sequence_parallel / plan.micro_tokens) ** 0.25
+    short = max(1, FULL_SPEED_TOKENS * nexa.sequence_parallel / plan.micro_tokens) ** 0.25
     wire = _LINK if cluster.ranks <= cluster.ranks_per_node else _NETWORK
     moving = plan.traffic["ZeRO"] / wire + (plan.traffic["experts"] + plan.traffic["sequence"]) / _LINK
     return flops * recompute * short / _FLOPS + moving + plan.memory.offloaded / _PCIE

@@ -13,7 +13,7 @@ from nexa_ds.config import RunConfig, load_config
 from nexa_ds.config.nexa_section import Batch, Nexa
 from nexa_ds.corpus.conversations import longest_conversation
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.schedule import _Mixtures, _mixtures
+from nexa_ds.dispatch.schedule import Mixtures, mixtures_of
 from nexa_ds.model.spec import model_sizes
 
 MOST_EPOCHS = 4  # up to here, repeated text is nearly as good as new (Muennighoff et al., arXiv:2305.16264)
@@ -29,7 +29,7 @@ _MOST_EVALUATIONS = 10  # that are added to catch the best step
 _LONGEST_CHUNK, _MOST_GROWTH = 16_384, 4  # for conversations: in tokens, and as a multiple of the parent's context
 
 
-class _Epochs(NamedTuple):
+class Epochs(NamedTuple):
     overall: float
     by_domain: dict[str, float]
 
@@ -40,7 +40,7 @@ class _Suggestion(NamedTuple):
     open_model: bool  # the corpus is too small to teach a useful model its language
 
 
-def _tokens_by_step(batch: Batch, step: int) -> float:
+def tokens_by_step(batch: Batch, step: int) -> float:
     """The tokens in the steps up to `step`, with the batch's warm-up."""
     if not (ramp := batch.tokens_warmup):
         return batch.tokens * step
@@ -49,26 +49,26 @@ def _tokens_by_step(batch: Batch, step: int) -> float:
     return ramp.start * ramped + grown + batch.tokens * (step - ramped)
 
 
-def _epochs(
+def count_epochs(
     nexa: Nexa,
-    mixtures: _Mixtures,
+    mixtures: Mixtures,
     domains: Sequence[str],
     sizes: Sequence[int],
     step: int = 0,
     read: Sequence[float] = (),
-) -> _Epochs:
+) -> Epochs:
     """The epochs at the run's end. `sizes` are the domains' training tokens, and `read` those taken by `step`."""
     taken = np.array(read or [0] * len(domains), float)
     for last in [*(first - 1 for first in mixtures.phases if first <= nexa.steps), nexa.steps]:
         if last > step:
-            tokens = _tokens_by_step(nexa.batch, last) - _tokens_by_step(nexa.batch, step)
+            tokens = tokens_by_step(nexa.batch, last) - tokens_by_step(nexa.batch, step)
             taken += tokens * np.array(mixtures.at(last))
             step = last
     by_domain = {name: own / size for name, own, size in zip(domains, taken.tolist(), sizes, strict=True) if size}
-    return _Epochs(float(taken.sum()) / sum(sizes), by_domain)
+    return Epochs(float(taken.sum()) / sum(sizes), by_domain)
 
 
-def _repetition_warning(epochs: _Epochs, repeat: Mapping[str, float]) -> str:
+def repetition_warning(epochs: Epochs, repeat: Mapping[str, float]) -> str:
     """Name the domains that are read too often, beyond what `repeat` asks for."""
     limits = {name: MOST_EPOCHS * max(1, repeat.get(name, 1)) * _ROUNDING for name in epochs.by_domain}
     repeated = sorted(((count, name) for name, count in epochs.by_domain.items() if count > limits[name]), reverse=True)
@@ -83,9 +83,9 @@ def _repetition_warning(epochs: _Epochs, repeat: Mapping[str, float]) -> str:
     )
 
 
-def _suggestion(nexa: Nexa, epochs: _Epochs, name: str, has_source: bool, vocab_size: int) -> _Suggestion:
+def suggest_recipe(nexa: Nexa, epochs: Epochs, name: str, has_source: bool, vocab_size: int) -> _Suggestion:
     """The largest shipped model that the text can feed, at its mixture, and its steps. A given model stays."""
-    room = _tokens_by_step(nexa.batch, nexa.steps) * MOST_EPOCHS / max(epochs.by_domain.values())
+    room = tokens_by_step(nexa.batch, nexa.steps) * MOST_EPOCHS / max(epochs.by_domain.values())
     if not has_source:
         for name in _SIZES:
             nexa = load_config(name).nexa
@@ -102,7 +102,7 @@ def fitted(
 ) -> RunConfig:
     """The config of a new run on `corpus`. `open_keys` are those of FITTED_KEYS that the user has not set."""
     sizes = corpus.split("train", 1).tokens
-    mixtures = _mixtures(config.nexa, corpus.domains, sizes, known)
+    mixtures = mixtures_of(config.nexa, corpus.domains, sizes, known)
     is_used = [any(shares) for shares in zip(mixtures.base, *mixtures.phases.values(), strict=True)]
     tokens = sum(size for size, used in zip(sizes, is_used, strict=True) if used)
     if has_parent and SEQ_LEN in open_keys:
@@ -138,7 +138,7 @@ def _length(tokens: int, config: RunConfig, may_shrink: bool, has_parent: bool) 
     batch, steps = config.nexa.batch, config.nexa.steps
 
     def steps_within(epochs: int) -> int:
-        return bisect_right(range(1, 10**12), float(epochs * tokens), key=lambda step: _tokens_by_step(batch, step))
+        return bisect_right(range(1, 10**12), float(epochs * tokens), key=lambda step: tokens_by_step(batch, step))
 
     while may_shrink and not batch.tokens_warmup and steps_within(MOST_EPOCHS) < _FEWEST_STEPS:
         if batch.tokens // 2 < batch.seq_len:

@@ -61,7 +61,7 @@ def estimate_memory(config: RunConfig, ranks: int, device: str, width: int) -> M
     if zero.stage == 3:
         buffers += width * min(held, head + 4 * bucket)
     state, update = (16 if offload else 12) * owned, (4 + width) * largest_group
-    if config.nexa.optimizer._uses_muon:  # matrices keep one moment, and a group's update is built beside its gradient
+    if config.nexa.optimizer.uses_muon:  # matrices keep one moment, and a group's update is built beside its gradient
         state -= 4 * (sizes.total - head * (1 if model.tie_word_embeddings else 2)) / ranks
         update += (4 + width) * min(owned, GROUP_ELEMENTS[device])
     on_host = offload and device == "cuda"

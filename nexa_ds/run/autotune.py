@@ -12,24 +12,24 @@ from nexa_ds.cluster.out_of_memory import MICRO_TOKENS_CAP
 from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.cluster.ranks import World
 from nexa_ds.config import RunConfig
-from nexa_ds.dispatch.dataloader import Feed
+from nexa_ds.dispatch.dataloader import DataLoader
 from nexa_ds.dispatch.order import Step
 from nexa_ds.engine.clock import Clock
 from nexa_ds.model.spec import model_sizes
 from nexa_ds.planning.layout import Cluster
 from nexa_ds.planning.memory import estimate_memory, vocabulary
-from nexa_ds.telemetry.probes import Probes, _peak_flops
+from nexa_ds.telemetry.probes import Probes, peak_flops
 from nexa_ds.telemetry.recorder import Recorder, Report
 
 _CPU_START_TOKENS = 8192  # beyond this a CPU gains little, and loses its cache
 _UNREPRESENTATIVE_STEPS = 1  # the first compiles, and faults its pages in
 
 
-class Steering:
+class Autotuner:
     """Measures each step on all ranks, and tunes `shaper` and the dataloader. That never changes a batch's content."""
 
     def __init__(
-        self, config: RunConfig, world: World, cluster: Cluster, precision: str, feed: Feed, recorder: Recorder
+        self, config: RunConfig, world: World, cluster: Cluster, precision: str, feed: DataLoader, recorder: Recorder
     ) -> None:
         nexa, team = config.nexa, world.team
         self._team, self._feed, self._recorder = team, feed, recorder
@@ -38,7 +38,7 @@ class Steering:
         self._memory = estimate_memory(config, team.size, cluster.device, cluster.width)
         self.probes = Probes(world.device, world.local_size)
         rates, spares = zip(
-            *team.gather((_peak_flops(world.device, DTYPES[precision]), self.probes.latest.spare_bytes)), strict=True
+            *team.gather((peak_flops(world.device, DTYPES[precision]), self.probes.latest.spare_bytes)), strict=True
         )
         self._peak_flops = sum(rates)
         # Without adaptation the size must not depend on what else is running, or a resume would not be exact.
@@ -54,10 +54,10 @@ class Steering:
         recorder.event("shape", f"Micro-batches of up to {self.shaper.micro_tokens:,} tokens to begin with")
         self._steps_seen = 0
         self.step_seconds = 0.0
-        self._timings: dict[str, float] = {}  # of the latest step
+        self.timings: dict[str, float] = {}  # of the latest step
         self.restart_clock()
 
-    def _use(self, feed: Feed) -> None:
+    def use(self, feed: DataLoader) -> None:
         self._feed = feed
         feed.select(self.shaper.own_share)
 
@@ -65,7 +65,7 @@ class Steering:
         """Time the next step from now."""
         self._since = time.perf_counter()
 
-    def _leave_out(self, seconds: float) -> None:
+    def leave_out(self, seconds: float) -> None:
         self._since += seconds
 
     def log_and_tune(
@@ -80,7 +80,7 @@ class Steering:
         self.step_seconds = time.perf_counter() - self._since
         self.restart_clock()
         flops = self._sizes.flops(step.tokens, step.squared_lengths)
-        self._timings = {
+        self.timings = {
             "step_seconds": self.step_seconds,
             "data_wait_ms": 1e3 * max(report.data_wait_seconds for report in reports),
             "tokens_per_second": metrics["tokens"] / self.step_seconds,
@@ -88,7 +88,7 @@ class Steering:
             "micro_tokens": self.shaper.micro_tokens,
         }
         shares = [self.shaper.share_tokens[rank // self._group] // self._group for rank in range(len(reports))]
-        self._recorder.record_step(metrics | self._timings, reports, shares)
+        self._recorder.record_step(metrics | self.timings, reports, shares)
         self._steps_seen += 1
         if self._adaptive and self._steps_seen > _UNREPRESENTATIVE_STEPS:
             self._adapt(reports)

@@ -13,17 +13,17 @@ from nexa_ds.errors import InputError
 from nexa_ds.keys import key64
 from nexa_ds.model.objective import TokenOutputs
 from nexa_ds.model.routing import TERMS
-from nexa_ds.optim.external import _ExternalOptimizer
-from nexa_ds.run.validation import _log_likelihoods
+from nexa_ds.optim.external import ExternalOptimizer
+from nexa_ds.run.validation import log_likelihoods
 from nexa_ds.terminal import say
 
 if TYPE_CHECKING:
-    from nexa_ds.run.run import _Run
+    from nexa_ds.run.run import Run
 
 Scorer = Callable[[Iterable[tuple[str, str]]], list[float]]  # from (prompt, completion) pairs to log-likelihoods
 
 
-class _Extensions:
+class Extensions:
     """Checks a Trainer's `optimizer`, `extra_losses` and `evaluations`, and names them in the run's recipe."""
 
     def __init__(
@@ -35,7 +35,7 @@ class _Extensions:
         for name in extra_losses:
             if not name.endswith("_loss") or name in (*TERMS, "val_loss"):
                 raise InputError(f"An extra loss cannot be logged as {name!r}. Choose a new name that ends in _loss.")
-        self.optimizer = None if optimizer is None else _ExternalOptimizer(optimizer)
+        self.optimizer = None if optimizer is None else ExternalOptimizer(optimizer)
         self.extra_losses = {name: _CheckedLoss(name, extra_losses[name]) for name in sorted(extra_losses)}
         self.evaluations = dict(evaluations)
 
@@ -86,7 +86,7 @@ class _CheckedLoss:
         return bool((again.float() - values[some].float()).norm() > rounding * values[some].float().norm())
 
 
-def _measure(name: str, evaluation: Callable[[Scorer], float], score: Scorer) -> float:
+def measure_probe(name: str, evaluation: Callable[[Scorer], float], score: Scorer) -> float:
     value = evaluation(score)
     try:
         return float(value)
@@ -94,14 +94,14 @@ def _measure(name: str, evaluation: Callable[[Scorer], float], score: Scorer) ->
         raise InputError(f"The evaluation {name!r} returned {value!r:.80}. Return one number.") from None
 
 
-def _score(run: "_Run", pairs: Iterable[tuple[str, str]]) -> list[float]:
+def run_scorers(run: "Run", pairs: Iterable[tuple[str, str]]) -> list[float]:
     """Return each completion's log-likelihood after its prompt. The ranks share the work, and all get the result."""
     tokenizer, nexa, team = run.start.corpus.tokenizer, run.start.config.nexa, run.opened.world.team
     chunks = []
     for pair in pairs:
         if isinstance(pair, str) or len(pair) != 2 or not all(isinstance(text, str) for text in pair):
             raise InputError(f"score takes a list of (prompt, completion) pairs of text, and got {pair!r:.80} in it.")
-        prompt, whole = tokenizer._prompt_ids(pair[0]), tokenizer._prompt_ids(pair[0] + pair[1])
+        prompt, whole = tokenizer.prompt_ids(pair[0]), tokenizer.prompt_ids(pair[0] + pair[1])
         # Encoded alone, a completion can gain a space that the text does not have.
         tokens = np.array(
             whole if pair[0] and whole[: len(prompt)] == prompt else prompt + tokenizer.encode(pair[1]), np.int32
@@ -116,4 +116,4 @@ def _score(run: "_Run", pairs: Iterable[tuple[str, str]]) -> list[float]:
         chunks.append(Chunk(0, tokens, labels, np.zeros(len(tokens), np.uint8)))
     if len(set(team.gather(key64([chunk.labels.tolist() + chunk.tokens.tolist() for chunk in chunks])))) > 1:
         raise InputError("The ranks gave score different pairs. Give each the same list, in the same order.")
-    return _log_likelihoods(run, chunks) if chunks else []
+    return log_likelihoods(run, chunks) if chunks else []

@@ -10,7 +10,7 @@ from nexa_ds.corpus.store import Corpus
 from nexa_ds.corpus.trained import find_trained, record_of
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.questions import trained_files
-from nexa_ds.storage.files import _read_checked, _write_checked
+from nexa_ds.storage.files import read_checked, write_checked
 
 
 def remember_corpus(run: Path, corpus: Corpus, inherited: Sequence[Path], notify: Callable[[str], None]) -> None:
@@ -32,12 +32,12 @@ def check_benchmarks(run: Path, files: Sequence[str]) -> None:
 def skip_trained_validation(run: Path, corpus: Corpus) -> tuple[int, int]:
     """Have evaluations pass over what was trained on. Returns how many documents that is, and how many there are."""
     shards, records = corpus.split("validation", 1).shards, sorted((run / FOLDER).glob("*.grams"))
-    asked = {"shards": [shard._identity for shard in shards], "records": [record.name for record in records]}
-    note = _read_checked(run / FOLDER / "skipped.json") or {}  # since the records of a large corpus take minutes
+    asked = {"shards": [shard.identity for shard in shards], "records": [record.name for record in records]}
+    note = read_checked(run / FOLDER / "skipped.json") or {}  # since the records of a large corpus take minutes
     if note.get("asked") != asked:
         found = find_trained(shards, corpus.tokenizer, records)
         note = {"asked": asked, "skipped": [np.flatnonzero(own).tolist() for own in found]}
-        _write_checked(run / FOLDER / "skipped.json", note)
+        write_checked(run / FOLDER / "skipped.json", note)
     for shard, skipped in zip(shards, note["skipped"], strict=True):
         shard.skipped = frozenset(skipped)
-    return sum(map(len, note["skipped"])), sum(len(shard._stored[2]) for shard in shards)
+    return sum(map(len, note["skipped"])), sum(len(shard.arrays[2]) for shard in shards)

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nexa_ds.checkpoint.choice import choose
-from nexa_ds.checkpoint.store import _newest_manifest, is_export
+from nexa_ds.checkpoint.store import is_export, newest_manifest
 from nexa_ds.config import RunConfig, load_config
 from nexa_ds.config.loading import own_keys, written_settings
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
-from nexa_ds.hf.hub import _hub_settings, _is_hub_name
-from nexa_ds.hf.settings import _is_dense, _model_in, _read_settings
+from nexa_ds.hf.hub import hub_settings, is_hub_name
+from nexa_ds.hf.settings import is_dense, model_in, read_settings
 from nexa_ds.hf.stored import stored_architecture
 from nexa_ds.planning.length import CONTEXT, FITTED_KEYS, RATE, SEQ_LEN, TOKENS
 
@@ -23,7 +23,7 @@ _UNSET = 2**31 - 1
 _RATE_TIMES_WIDTH, _HIGHEST_OPEN_RATE = 0.06, 1e-4
 
 
-class _Source(NamedTuple):
+class InitSource(NamedTuple):
     """A model to start from, as far as its settings describe it."""
 
     model: Model
@@ -34,24 +34,24 @@ class _Source(NamedTuple):
     seq_len: int | None = None  # that Nexa trained it at
 
     @classmethod
-    def continuing(cls, run: Path) -> "_Source":
+    def continuing(cls, run: Path) -> "InitSource":
         """The model of a run that goes on, or branches."""
         source = cls.at(run)
-        saved = _newest_manifest(run)["config"]["nexa"]["optimizer"]
+        saved = newest_manifest(run)["config"]["nexa"]["optimizer"]
         return source._replace(router_rate=saved["rates"]["router"], is_continued=True) if source.is_open else source
 
     @classmethod
-    def at(cls, source: Path) -> "_Source":
-        if not (_is_hub_name(source) or is_export(source)):
+    def at(cls, source: Path) -> "InitSource":
+        if not (is_hub_name(source) or is_export(source)):
             choice = choose(source)
-            folder = choice.directory if choice and _newest_manifest(choice.directory) else source
-            model, manifest = stored_architecture(folder), _newest_manifest(folder)
+            folder = choice.directory if choice and newest_manifest(choice.directory) else source
+            model, manifest = stored_architecture(folder), newest_manifest(folder)
             seq_len = manifest["config"]["nexa"]["batch"]["seq_len"]
             return cls(model, False, _began_open(manifest.get("lineage")), seq_len=seq_len)
-        folder = _hub_settings(str(source)) if _is_hub_name(source) else source
-        settings = _read_settings(folder)
+        folder = hub_settings(str(source)) if is_hub_name(source) else source
+        settings = read_settings(folder)
         is_open = "nexa_seq_len" not in settings or _began_open(settings.get("nexa_lineage"))
-        return cls(_model_in(folder), _is_dense(settings), is_open, seq_len=settings.get("nexa_seq_len"))
+        return cls(model_in(folder), is_dense(settings), is_open, seq_len=settings.get("nexa_seq_len"))
 
     def gentle_settings(self, name: str | None, overrides: Sequence[str], version: int) -> dict[str, Any]:
         """A rate that keeps what the model knows, and a sequence length that it can read."""
@@ -60,7 +60,7 @@ class _Source(NamedTuple):
         rate = min(_RATE_TIMES_WIDTH / self.model.hidden_size, _HIGHEST_OPEN_RATE if self.is_open else 1)
         seq_len = self.seq_len if self.seq_len and not name and not self.is_open else sizes.get(SEQ_LEN, 256)
         limits = (sizes.get(key, seq_len) for key in (TOKENS, "nexa.batch.micro_tokens", CONTEXT))
-        return {RATE: float(f"{rate:.2g}"), SEQ_LEN: min(seq_len, self.model._longest_chunk, *limits)}
+        return {RATE: float(f"{rate:.2g}"), SEQ_LEN: min(seq_len, self.model.longest_chunk, *limits)}
 
     def config(self, name: str, overrides: Sequence[str], version: int) -> RunConfig:
         """Load a config, with this model in place of the shipped config's own."""
@@ -81,10 +81,10 @@ class _Source(NamedTuple):
         return config
 
 
-def _new_config(
+def new_config(
     name: str | None,
     overrides: Sequence[str],
-    source: _Source | None,
+    source: InitSource | None,
     version: int | None = None,
     fitted: Mapping[str, Any] | None = None,
 ) -> RunConfig:
@@ -104,13 +104,13 @@ def _new_config(
     return load_config(_recipe_name(name, None), overrides, recipe_version=version)
 
 
-def keys_to_fit(name: str | None, overrides: Sequence[str], source: _Source | None) -> list[str]:
+def keys_to_fit(name: str | None, overrides: Sequence[str], source: InitSource | None) -> list[str]:
     """Those of the keys that follow the corpus and the parent which the user has left to the recipe."""
     own = own_keys(_recipe_name(name, source), overrides)
     return [key for key in FITTED_KEYS if key not in own]
 
 
-def _recipe_name(name: str | None, source: _Source | None) -> str:
+def _recipe_name(name: str | None, source: InitSource | None) -> str:
     return name or (_OPEN_RECIPE if source and source.is_open else "tiny")
 
 

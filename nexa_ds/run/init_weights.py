@@ -2,22 +2,22 @@
 
 from pathlib import Path
 
-from nexa_ds.checkpoint.restore import _architecture_changes
+from nexa_ds.checkpoint.restore import architecture_changes
 from nexa_ds.checkpoint.tensors import RangeReader
-from nexa_ds.cluster.ranks import Team
+from nexa_ds.cluster.ranks import Ranks
 from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.errors import InputError
-from nexa_ds.hf.hub import _weight_files
-from nexa_ds.hf.settings import _unused_settings
+from nexa_ds.hf.hub import weight_files
+from nexa_ds.hf.settings import unused_settings
 from nexa_ds.hf.stored import StoredModel
-from nexa_ds.hf.weights import _Upcycled
+from nexa_ds.hf.weights import Upcycled
 from nexa_ds.model.build import InitialWeights
-from nexa_ds.model.spec import _architecture
+from nexa_ds.model.spec import spec_of
 
 _GENTLE_RATE = 5e-4
 
 
-def _initial_weights(parent: StoredModel, nexa: Nexa, source: Path, team: Team) -> tuple[RangeReader, str]:
+def initial_weights(parent: StoredModel, nexa: Nexa, source: Path, team: Ranks) -> tuple[RangeReader, str]:
     """Check that the run's model is the parent, or the parent with copies of its one expert. All ranks call it."""
     model, was, weights = nexa.model, parent.model, parent.weights
     sentences = [f"Starting from the model in {parent.path if parent.manifest else source}."]
@@ -25,21 +25,21 @@ def _initial_weights(parent: StoredModel, nexa: Nexa, source: Path, team: Team) 
         if not model.norm_topk_prob:
             raise InputError("Upcycling needs router weights that add up to 1. Set nexa.model.norm_topk_prob=true.")
         made = {key: getattr(model, key) for key in ("num_experts", "num_experts_per_tok", "norm_topk_prob")}
-        was, weights = was.model_copy(update=made), _Upcycled(weights, was, InitialWeights._of(nexa))
-        sentences.append(f"Each MLP becomes {model.num_experts} experts of a {_architecture(model).title}.")
-    if changes := _architecture_changes(was, model):
+        was, weights = was.model_copy(update=made), Upcycled(weights, was, InitialWeights.of(nexa))
+        sentences.append(f"Each MLP becomes {model.num_experts} experts of a {spec_of(model).title}.")
+    if changes := architecture_changes(was, model):
         raise InputError(f"{source} holds another model ({changes}). Its shape is kept, so leave those keys unset.")
-    if not all(team.gather(bool(parent.manifest or _weight_files(parent.path)))):
+    if not all(team.gather(bool(parent.manifest or weight_files(parent.path)))):
         raise InputError(f"Some nodes cannot see {parent.path}. Put the model, or HF_HOME, on storage that all share.")
-    if not parent._is_nexas:
-        from nexa_ds.hf.checks import _check_source
+    if not parent.is_nexas:
+        from nexa_ds.hf.checks import check_source
 
-        sentences += [team.from_first(lambda: _check_source(parent, model, weights)), *_cautions(parent, nexa)]
+        sentences += [team.from_first(lambda: check_source(parent, model, weights)), *_cautions(parent, nexa)]
     return weights, " ".join(sentences)
 
 
 def _cautions(parent: StoredModel, nexa: Nexa) -> list[str]:
-    cautions = [f"Nexa trains without its {key}." for key in _unused_settings(parent.path)]
+    cautions = [f"Nexa trains without its {key}." for key in unused_settings(parent.path)]
     context = parent.model.max_position_embeddings
     if nexa.batch.seq_len > context and nexa.model.rope_parameters == parent.model.rope_parameters:
         cautions.append(f"Warning: nexa.batch.seq_len is past its context of {context:,}, which grows to match.")

@@ -10,20 +10,20 @@ from typing import NoReturn, cast
 import torch.distributed as dist
 
 from nexa_ds.batching.shaper import Shaper
-from nexa_ds.cluster.out_of_memory import MICRO_TOKENS_CAP, RETURN_FREED_PAGES, Rescue, _SaveAndRaise, is_out_of_memory
+from nexa_ds.cluster.out_of_memory import MICRO_TOKENS_CAP, RETURN_FREED_PAGES, Rescue, SaveAndRaise, is_out_of_memory
 from nexa_ds.errors import NexaError
 from nexa_ds.planning.layout import Cluster, advice
 from nexa_ds.run.origin import NOTES
-from nexa_ds.run.startup import _log_failure, _OpenRun
+from nexa_ds.run.startup import OpenRun, log_failure
 
 _RESERVE_BYTES = 2**26
 
 
-class _OutOfMemory:
+class OutOfMemory:
     """On OOM, has all ranks `save` the last finished step. The command then restarts if it can, and Python raises."""
 
     def __init__(
-        self, run: _OpenRun, cluster: Cluster, shaper: Shaper, keeps_pages: bool, save: Callable[[], None]
+        self, run: OpenRun, cluster: Cluster, shaper: Shaper, keeps_pages: bool, save: Callable[[], None]
     ) -> None:
         self._run, self._cluster, self._shaper, self._keeps_pages = run, cluster, shaper, keeps_pages
 
@@ -33,19 +33,17 @@ class _OutOfMemory:
             run.recorder.close()
 
         def log_and_fail(error: NexaError) -> NoReturn:
-            _log_failure(run, error)
+            log_failure(run, error)
             cast(Callable[[NexaError], NoReturn], fail)(error)
 
         notes, fail, seconds = run.out / NOTES, run.process.fail, run.start.config.nexa.guard.hang_seconds
-        self._rescue = (
-            Rescue(notes, log_and_save, log_and_fail, seconds) if fail else _SaveAndRaise(notes, log_and_save)
-        )
+        self._rescue = Rescue(notes, log_and_save, log_and_fail, seconds) if fail else SaveAndRaise(notes, log_and_save)
         prefix = run.world.team.from_first(lambda: uuid.uuid4().hex)
-        self._rescue._listen(dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store()))
+        self._rescue.listen(dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store()))
         # Room for the save's threads and buffers, as the heap may have grown to the process's limit. It is never
         # touched, so it counts towards such a limit and takes no memory.
         self._reserve = mmap.mmap(-1, _RESERVE_BYTES, flags=mmap.MAP_PRIVATE)
-        run.watchdog.on_poll = self._rescue._poll
+        run.watchdog.on_poll = self._rescue.poll
 
     @contextmanager
     def handled(self, step: int) -> Iterator[None]:
@@ -65,7 +63,7 @@ class _OutOfMemory:
 
     def close(self) -> None:
         self._reserve.close()
-        self._rescue._close()
+        self._rescue.close()
 
     def _remedy(self, step: int) -> tuple[dict[str, str], str]:
         """Return the environment to restart with, which is empty if a restart cannot help, and the message."""

@@ -7,11 +7,11 @@ from typing import Any
 
 from nexa_ds.arguments import split_step
 from nexa_ds.checkpoint.choice import choose
-from nexa_ds.checkpoint.store import _newest_manifest, is_export, read_manifest
+from nexa_ds.checkpoint.store import is_export, newest_manifest, read_manifest
 from nexa_ds.errors import InputError
 from nexa_ds.keys import key64
 from nexa_ds.run.request import Request
-from nexa_ds.run.saved import _branch_points
+from nexa_ds.run.saved import branch_points
 
 _SAMPLED_BYTES = 2**16
 
@@ -41,7 +41,7 @@ def moved_notice(request: Request, manifest: dict[str, Any]) -> str:
         if request.init_from and (change := _change_of_source(request.init_from, manifest.get("lineage", []))):
             return _notice(request.init_from, change, "start")
         if request.branch_from and (origin := manifest["branch_from"]):
-            now = _newest_manifest(_branch_points(request.branch_from)[0]).get("step")
+            now = newest_manifest(branch_points(request.branch_from)[0]).get("step")
             if origin.get("asked_step", now) != now:
                 return _notice(request.branch_from, f"from step {origin['asked_step']} to step {now}", "branch")
     return ""

@@ -14,13 +14,13 @@ from typing import Any
 
 from nexa_ds.checkpoint.store import checkpoints_of
 from nexa_ds.config import parse_config
-from nexa_ds.dashboard.status import _START_ERROR
+from nexa_ds.dashboard.status import START_ERROR
 from nexa_ds.errors import InputError, NexaError
-from nexa_ds.ingest.inputs.listing import _named
-from nexa_ds.ingest.inputs.source import _format_of
+from nexa_ds.ingest.inputs.listing import split_domain_name
+from nexa_ds.ingest.inputs.source import format_of
 from nexa_ds.run.request import Request
-from nexa_ds.run.saved import _RECORD
-from nexa_ds.storage.files import _read_checked, _write_checked
+from nexa_ds.run.saved import RUN_RECORD
+from nexa_ds.storage.files import read_checked, write_checked
 from nexa_ds.storage.locks import exclusive
 
 _PENDING = "request.json"
@@ -64,8 +64,8 @@ def _check_drops_nothing(request: Request, pending: dict[str, Any]) -> None:
 
 def _holds_data(request: Request) -> bool:
     """One file may be a note or the job's own output."""
-    is_named = any(os.path.realpath(_named(one)[1]) == os.path.realpath(request.out) for one in request.data)
-    files = (path for path in request.out.rglob("*") if path.is_file() and _format_of(path, {})[0])
+    is_named = any(os.path.realpath(split_domain_name(one)[1]) == os.path.realpath(request.out) for one in request.data)
+    files = (path for path in request.out.rglob("*") if path.is_file() and format_of(path, {})[0])
     return is_named or len(list(islice(files, 2))) == 2
 
 
@@ -74,12 +74,12 @@ def check_run_directory(request: Request) -> None:
     run = request.out
     was_opened = (run / ".lock").exists()
     ours = was_opened or any(run.glob("checkpoints/step-*/rank-*.safetensors"))
-    in_the_way = ("*.jsonl", "*config.json", _RECORD, _PENDING, "tokenizer.json", "checkpoints", "trained")
+    in_the_way = ("*.jsonl", "*config.json", RUN_RECORD, _PENDING, "tokenizer.json", "checkpoints", "trained")
     if run.is_file() or (not ours and any(path for pattern in in_the_way for path in run.glob(pattern))):
         raise InputError(f"{run} holds files that a run would overwrite. Choose another --out.")
     if not ours and _holds_data(request):
         raise InputError(f"{run} is a folder of data, and a run needs a folder of its own. Choose another --out.")
-    is_known = any(_read_checked(run / name) for name in (_PENDING, _RECORD)) or (run / "checkpoints").exists()
+    is_known = any(read_checked(run / name) for name in (_PENDING, RUN_RECORD)) or (run / "checkpoints").exists()
     if was_opened and not is_known and not request.names_a_run:
         raise InputError(
             f"A job stopped in {run} before it could record its settings. Give the whole command again, with its "
@@ -95,8 +95,8 @@ def record(request: Request) -> None:
         config = os.path.abspath(os.path.expanduser(request.config or "")) if is_file else request.config
         facts = {"has_begun": has_begun, "names_a_run": request.names_a_run, "was_refused": False}
         settings = {"config": config, "overrides": _lasting(request.overrides)}
-        _write_checked(request.out / _PENDING, request.sources() | settings | facts)
-    (request.out / _START_ERROR).unlink(missing_ok=True)
+        write_checked(request.out / _PENDING, request.sources() | settings | facts)
+    (request.out / START_ERROR).unlink(missing_ok=True)
 
 
 def settle(run: Path) -> None:
@@ -106,13 +106,13 @@ def settle(run: Path) -> None:
 def note_failure(run: Path, cause: str, was_refused: bool) -> None:
     """Leave word for the dashboard that a job could not start. The caller holds the run's lock."""
     with suppress(OSError):
-        (run / _START_ERROR).parent.mkdir(exist_ok=True)
-        (run / _START_ERROR).write_text(cause, "utf-8", "backslashreplace")
+        (run / START_ERROR).parent.mkdir(exist_ok=True)
+        (run / START_ERROR).write_text(cause, "utf-8", "backslashreplace")
         if was_refused and (pending := _pending_in(run)):
             if pending["has_begun"]:  # the run goes on as it was
                 settle(run)
             else:
-                _write_checked(run / _PENDING, pending | {"was_refused": True})
+                write_checked(run / _PENDING, pending | {"was_refused": True})
 
 
 def record_early(request: Request) -> None:
@@ -143,7 +143,7 @@ def _unless_in_use(run: Path) -> Iterator[bool]:
 
 
 def _pending_in(run: Path) -> dict[str, Any] | None:
-    pending = _read_checked(run / _PENDING) if run.is_dir() else None
+    pending = read_checked(run / _PENDING) if run.is_dir() else None
     return pending if pending and pending["has_begun"] == bool(checkpoints_of(run)) else None
 
 

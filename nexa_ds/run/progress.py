@@ -5,8 +5,8 @@ from typing import Any
 
 from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.dispatch.order import Position
-from nexa_ds.optim.guard import History, _Health
-from nexa_ds.optim.schedule import _Bridge, _bridged_rate
+from nexa_ds.optim.guard import Health, History
+from nexa_ds.optim.schedule import Bridge, bridged_rate
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Progress:
     history: History = History()
     loss_scale: dict[str, float] = field(default_factory=dict)
     val_loss: float | None = None  # if measured at this step
-    health: _Health = _Health()
-    bridge: _Bridge | None = None
+    health: Health = Health()
+    bridge: Bridge | None = None
     rollbacks: int = 0
     lowered_lr: float | None = None  # after a rollback, the peak rate in place of nexa.optimizer.lr
 
@@ -34,15 +34,15 @@ class Progress:
     def from_json(cls, saved: dict[str, Any]) -> "Progress":
         cursor = tuple(Position(*position) for position in saved["cursor"])
         history = History(**{name: tuple(values) for name, values in saved["history"].items()})
-        health = _Health(*saved["health"]) if "health" in saved else _Health(healthy_step=saved["step"] - 1)
-        bridge = _Bridge(*saved["bridge"]) if saved.get("bridge") else None
+        health = Health(*saved["health"]) if "health" in saved else Health(healthy_step=saved["step"] - 1)
+        bridge = Bridge(*saved["bridge"]) if saved.get("bridge") else None
         return replace(cls(**saved), cursor=cursor, history=history, health=health, bridge=bridge)
 
-    def _in_effect(self, nexa: Nexa) -> Nexa:
+    def in_effect(self, nexa: Nexa) -> Nexa:
         """The settings, with the peak rate that a rollback chose."""
         if self.lowered_lr is None:
             return nexa
         return nexa.model_copy(update={"optimizer": nexa.optimizer.model_copy(update={"lr": self.lowered_lr})})
 
-    def _rate(self, nexa: Nexa, step: int) -> float:
-        return _bridged_rate(self._in_effect(nexa), step, self.bridge)
+    def rate(self, nexa: Nexa, step: int) -> float:
+        return bridged_rate(self.in_effect(nexa), step, self.bridge)

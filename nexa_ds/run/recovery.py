@@ -8,11 +8,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.checkpoint.retention import _is_rollback_point
-from nexa_ds.checkpoint.store import _delete, _has_diverged, checkpoints_of, find_damage, read_manifest
+from nexa_ds.checkpoint.retention import is_rollback_point
+from nexa_ds.checkpoint.store import checkpoints_of, delete_checkpoint, find_damage, has_diverged, read_manifest
 from nexa_ds.config import parse_config
-from nexa_ds.optim.guard import _lower_rate, diagnosis
-from nexa_ds.optim.schedule import _warm_rate
+from nexa_ds.optim.guard import diagnosis, lower_rate
+from nexa_ds.optim.schedule import warm_rate
 from nexa_ds.run.progress import Progress
 from nexa_ds.run.starting_point import StartingPoint
 from nexa_ds.telemetry import logs
@@ -20,12 +20,12 @@ from nexa_ds.telemetry import logs
 _STEP_SIZE = ("nexa.optimizer.", "gradient_clipping", "nexa.reference_width")
 
 
-def _last_healthy(run: Path, step: int, suits: Callable[[dict[str, Any]], bool] = lambda manifest: True) -> Path | None:
+def last_healthy(run: Path, step: int, suits: Callable[[dict[str, Any]], bool] = lambda manifest: True) -> Path | None:
     """The newest intact checkpoint up to `step` that has not diverged."""
     for own, directory in reversed(checkpoints_of(run).items()):
         if (
             own <= step
-            and not _has_diverged(directory)
+            and not has_diverged(directory)
             and not find_damage(directory)
             and suits(read_manifest(directory))
         ):
@@ -33,27 +33,27 @@ def _last_healthy(run: Path, step: int, suits: Callable[[dict[str, Any]], bool] 
     return None
 
 
-def _rollback_point(run: Path, start: StartingPoint, state: Progress) -> Path | None:
+def rollback_point(run: Path, start: StartingPoint, state: Progress) -> Path | None:
     """Where a rollback goes, if one is left. Saves by the clock or a signal do not count, as other jobs lack them."""
     if state.rollbacks >= start.config.nexa.guard.max_rollbacks:
         return None
     latest = start.description()
-    return _last_healthy(run, state.health.healthy_step, lambda manifest: _is_rollback_point(manifest, latest))
+    return last_healthy(run, state.health.healthy_step, lambda manifest: is_rollback_point(manifest, latest))
 
 
-def _safer_rate(start: StartingPoint, state: Progress, healthy: dict[str, Any] | None) -> float:
+def safer_rate(start: StartingPoint, state: Progress, healthy: dict[str, Any] | None) -> float:
     """The peak rate for another try from the checkpoint `healthy`: its own if that was lower."""
-    nexa, step = state._in_effect(start.config.nexa), state.health.healthy_step
+    nexa, step = state.in_effect(start.config.nexa), state.health.healthy_step
     if healthy and healthy["step"]:
-        own = Progress.from_json(healthy["progress"])._in_effect(parse_config(healthy["config"]).nexa).optimizer.lr
+        own = Progress.from_json(healthy["progress"]).in_effect(parse_config(healthy["config"]).nexa).optimizer.lr
         if own < nexa.optimizer.lr:
             return own
-    planned = _warm_rate(nexa, step)
-    reached = min(1.0, state._rate(nexa, step) / planned) if planned else 1.0  # below 1 in a warm-up
-    return _lower_rate(nexa.optimizer.lr, reached or 1.0, step)
+    planned = warm_rate(nexa, step)
+    reached = min(1.0, state.rate(nexa, step) / planned) if planned else 1.0  # below 1 in a warm-up
+    return lower_rate(nexa.optimizer.lr, reached or 1.0, step)
 
 
-def _divergence_message(run: Path, start: StartingPoint, state: Progress) -> str:
+def divergence_message(run: Path, start: StartingPoint, state: Progress) -> str:
     """Say why the run has stopped. The last line is a command that recovers it."""
     health, nexa = state.health, start.config.nexa
     if len(state.history.skips) >= nexa.guard.max_skips and not health.has_diverged:
@@ -62,9 +62,9 @@ def _divergence_message(run: Path, start: StartingPoint, state: Progress) -> str
         loss = "is not finite" if state.history.skips[-1:] == ("the loss is not finite",) else "has stayed far too high"
         cause = f"Stopped at step {state.step}: the run has diverged. Its loss {loss} since step "
         cause += f"{state.step - health.bad_steps + 1}. If you expect that, set nexa.guard.loss_spike=0."
-    checkpoint = _last_healthy(run, state.step)
+    checkpoint = last_healthy(run, state.step)
     healthy = read_manifest(checkpoint) if checkpoint else None
-    settings = _settings_that_worked(start, healthy) or {"nexa.optimizer.lr": _safer_rate(start, state, healthy)}
+    settings = _settings_that_worked(start, healthy) or {"nexa.optimizer.lr": safer_rate(start, state, healthy)}
     sets = [word for key, value in settings.items() for word in ("--set", f"{key}={_as_typed(value)}")]
     if healthy:
         remedy = f"The last healthy checkpoint is step {healthy['step']}. To go on from it:"
@@ -80,7 +80,7 @@ def _divergence_message(run: Path, start: StartingPoint, state: Progress) -> str
     return f"{cause}\n{remedy}\n  {shlex.join(['nexa', 'pretrain', *flags])}"
 
 
-def _supersede(run: Path, step: int) -> Path:
+def supersede(run: Path, step: int) -> Path:
     """Move the checkpoints after `step` out of the run's way, with a copy of its logs, into a folder like a run."""
     later = [directory for own, directory in checkpoints_of(run).items() if own > step]
     names = (run / "superseded" / (later[-1].name + f".{copy}" * (copy > 0)) for copy in count())
@@ -93,11 +93,11 @@ def _supersede(run: Path, step: int) -> Path:
     return folder
 
 
-def _discard_after(run: Path, step: int) -> None:
+def discard_after(run: Path, step: int) -> None:
     """Delete the checkpoints and log lines after `step`, for a rollback."""
     for own, directory in reversed(checkpoints_of(run).items()):
         if own > step:
-            _delete(directory)
+            delete_checkpoint(directory)
     logs.rewind(run, step)
 
 

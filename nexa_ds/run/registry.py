@@ -9,15 +9,15 @@ from nexa_ds.terminal import say
 if TYPE_CHECKING:
     from nexa_ds.trainer import Trainer
 
-_open_trainers: dict[Path, "Trainer"] = {}  # by resolved run directory
+open_trainers: dict[Path, "Trainer"] = {}  # by resolved run directory
 
 
-def _bring_up_to_date(run: Path) -> None:
+def bring_up_to_date(run: Path) -> None:
     """Before `run` is read from disk, have its open Trainer save. If it cannot, say which step will be read."""
-    trainer = _open_trainers.get(split_step(run)[0].resolve())
+    trainer = open_trainers.get(split_step(run)[0].resolve())
     if not trainer or not (parts := trainer._run):
         return
-    if parts.opened.world.team.size == 1 and not trainer._in_call:  # other ranks may not be making this call
+    if parts.opened.world.team.size == 1 and not trainer.in_call:  # other ranks may not be making this call
         trainer.save()
         return
     parts.saver.finish()

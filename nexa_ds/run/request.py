@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.arguments import _check_number, _path, _paths
-from nexa_ds.checkpoint.store import _newest_manifest, checkpoints_of
+from nexa_ds.arguments import as_path, as_paths, check_number
+from nexa_ds.checkpoint.store import checkpoints_of, newest_manifest
 from nexa_ds.config import RunConfig
-from nexa_ds.config.loading import _recipe_version_in
+from nexa_ds.config.loading import recipe_version_in
 from nexa_ds.errors import InputError, require
-from nexa_ds.hf.hub import _is_hub_name
-from nexa_ds.ingest.inputs.listing import _named
-from nexa_ds.run.init_source import _new_config, _Source, keys_to_fit
-from nexa_ds.run.saved import _branch_points, _inherited_config, _parse_branch, _record_of
+from nexa_ds.hf.hub import is_hub_name
+from nexa_ds.ingest.inputs.listing import split_domain_name
+from nexa_ds.run.init_source import InitSource, keys_to_fit, new_config
+from nexa_ds.run.saved import branch_points, inherited_config, parse_branch, record_of
 
 
 @dataclass(frozen=True)
@@ -39,17 +39,17 @@ class Request:
         """
         own = list(checkpoints_of(self.out).values())[::-1]
         if self.config is None and (saved := self._saved_settings(own)):
-            return _with_monitors(_inherited_config(saved, self.overrides, ranks, bool(self.branch_from and not own)))
-        points = _branch_points(self.branch_from) if self.branch_from and not own else own
-        version = _recipe_version_in([*(point / "manifest.json" for point in points), self.out / "config.json"])
-        was_fine_tuned = points and _newest_manifest(points[0]).get("init_from")
+            return _with_monitors(inherited_config(saved, self.overrides, ranks, bool(self.branch_from and not own)))
+        points = branch_points(self.branch_from) if self.branch_from and not own else own
+        version = recipe_version_in([*(point / "manifest.json" for point in points), self.out / "config.json"])
+        was_fine_tuned = points and newest_manifest(points[0]).get("init_from")
         # A run that has begun keeps its own model. Its source may be gone, or may read differently now.
         if points and (self.init_from or was_fine_tuned):
-            source: _Source | None = _Source.continuing(self.out if own else points[0])
+            source: InitSource | None = InitSource.continuing(self.out if own else points[0])
         else:
-            source = _Source.at(self.init_from) if self.init_from else None
-        fitted = next(filter(None, map(_newest_manifest, points)), {}).get("fitted", {}) if points else None
-        return _with_monitors(_new_config(self.config, self.overrides, source, version, fitted))
+            source = InitSource.at(self.init_from) if self.init_from else None
+        fitted = next(filter(None, map(newest_manifest, points)), {}).get("fitted", {}) if points else None
+        return _with_monitors(new_config(self.config, self.overrides, source, version, fitted))
 
     @property
     def names_a_run(self) -> bool:
@@ -64,18 +64,18 @@ class Request:
 
     def _saved_settings(self, own: list[Path]) -> dict[str, Any] | None:
         if own:
-            return _record_of(self.out).get("config")
+            return record_of(self.out).get("config")
         if self.branch_from:
-            return next(filter(None, map(_newest_manifest, _branch_points(self.branch_from))), {}).get("config")
+            return next(filter(None, map(newest_manifest, branch_points(self.branch_from))), {}).get("config")
         return self._earlier_request().get("config")
 
     def _earlier_request(self) -> dict[str, Any]:
         """What a run was started with that has saved no checkpoint yet, if this request names nothing of its own."""
         if self.names_a_run or checkpoints_of(self.out):
             return {}
-        return _record_of(self.out).get("request", {})
+        return record_of(self.out).get("request", {})
 
-    def _as_last_started(self) -> "Request":
+    def as_last_started(self) -> "Request":
         if not (earlier := self._earlier_request()):
             return self
         source = Path(earlier["init_from"]) if earlier["init_from"] else None
@@ -87,13 +87,13 @@ class Request:
         source = self.init_from
         return {
             "data": list(map(_absolute_input, self.data)),
-            "init_from": source and (str(source) if _is_hub_name(source) else os.path.abspath(source)),
+            "init_from": source and (str(source) if is_hub_name(source) else os.path.abspath(source)),
             "branch_from": self.branch_from and os.path.abspath(self.branch_from),
             "anneal": self.anneal,
         }
 
 
-def _request(
+def checked_request(
     config: object,
     data: object,
     out: object,
@@ -107,9 +107,9 @@ def _request(
     anneal: int | None = None,
 ) -> Request:
     """Check the arguments of `Trainer`, and put them in the command line's form."""
-    _check_number("steps", steps, 1)
-    _check_number("stop_after", stop_after, 1)
-    _check_number("time_limit", time_limit, 0.0)
+    check_number("steps", steps, 1)
+    check_number("stop_after", stop_after, 1)
+    check_number("time_limit", time_limit, 0.0)
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in overrides.items()]
     settings: list[Any] = list(overrides) if isinstance(overrides, list | tuple) else [overrides] * bool(overrides)
@@ -118,16 +118,16 @@ def _request(
     flags = {"nexa.steps": steps, "nexa.time_limit_minutes": time_limit}
     settings += [f"{key}={value}" for key, value in flags.items() if value is not None]
     _check_branch(branch_from, anneal, init_from, out, settings)
-    name = "tiny" if config is None else _path("config", config).stem
-    run = Path("runs", name) if out is None else _path("out", out)
-    source = None if init_from is None else _path("init_from", init_from)
-    parent = None if branch_from is None else str(_path("branch_from", branch_from))
-    named, paths = None if config is None else str(config), _paths("data", data)
+    name = "tiny" if config is None else as_path("config", config).stem
+    run = Path("runs", name) if out is None else as_path("out", out)
+    source = None if init_from is None else as_path("init_from", init_from)
+    parent = None if branch_from is None else str(as_path("branch_from", branch_from))
+    named, paths = None if config is None else str(config), as_paths("data", data)
     return Request(run, named, tuple(settings), paths, stop_after, source, allow_changes, parent, anneal)
 
 
 def _check_branch(branch_from: object, anneal: int | None, init_from: object, out: object, settings: list[str]) -> None:
-    _check_number("anneal", anneal, 1)
+    check_number("anneal", anneal, 1)
     if branch_from is None:
         if anneal:
             raise InputError("--anneal makes a branch. Pass --branch-from RUN, and a new --out.")
@@ -136,7 +136,7 @@ def _check_branch(branch_from: object, anneal: int | None, init_from: object, ou
         raise InputError("--branch-from and --init-from exclude each other. Pass one.")
     if out is None:
         raise InputError("--branch-from needs --out, to name the new run.")
-    parent, run = _parse_branch(str(_path("branch_from", branch_from)))[0].resolve(), _path("out", out).resolve()
+    parent, run = parse_branch(str(as_path("branch_from", branch_from)))[0].resolve(), as_path("out", out).resolve()
     if parent == run:
         raise InputError(f"--branch-from and --out both name {out}. A branch needs its own --out.")
     if anneal and (clash := [one for one in settings if one.startswith(("nexa.steps", "nexa.schedule"))]):
@@ -144,7 +144,7 @@ def _check_branch(branch_from: object, anneal: int | None, init_from: object, ou
 
 
 def _absolute_input(given: str) -> str:
-    name, path = _named(given)
+    name, path = split_domain_name(given)
     return f"{name}={os.path.abspath(os.path.expanduser(path))}" if name else os.path.abspath(path)
 
 

@@ -8,31 +8,31 @@ from typing import Any
 from nexa_ds.arguments import split_step
 from nexa_ds.checkpoint.choice import choose
 from nexa_ds.checkpoint.store import (
-    _has_diverged,
-    _newest_manifest,
     candidates,
+    has_diverged,
     is_export,
+    newest_manifest,
 )
 from nexa_ds.config import RunConfig, parse_config
-from nexa_ds.config.loading import _check_same_version, merge
+from nexa_ds.config.loading import check_same_version, merge
 from nexa_ds.errors import InputError
-from nexa_ds.storage.files import _read_checked
+from nexa_ds.storage.files import read_checked
 
-_RECORD = "run.json"
+RUN_RECORD = "run.json"
 
 
-def _record_of(run: Path) -> dict[str, Any]:
+def record_of(run: Path) -> dict[str, Any]:
     """The settings and corpus that the run last accepted. They can be newer than any of its checkpoints.
 
     It has the keys of a manifest's description, and `request`. Without a sound one, the newest manifest stands in.
     """
     with suppress(OSError):
-        if record := _read_checked(run / _RECORD):
+        if record := read_checked(run / RUN_RECORD):
             return record
-    return _newest_manifest(run)
+    return newest_manifest(run)
 
 
-def _inherited_config(
+def inherited_config(
     saved: dict[str, Any], overrides: tuple[str, ...], ranks: int, is_new_branch: bool = False
 ) -> RunConfig:
     """Apply overrides to saved settings. A time limit belongs to one job, and parallelism shrinks to fit `ranks`."""
@@ -49,7 +49,7 @@ def _inherited_config(
         if any(override.partition("=")[0].strip() == f"nexa.{section}.{key}" for override in overrides):
             settings["nexa"][section] = settings["nexa"][section] | {key: {}}
     config = parse_config(settings, overrides, "The saved settings")
-    _check_same_version(saved, {"nexa": {"recipe_version": config.nexa.recipe_version}})
+    check_same_version(saved, {"nexa": {"recipe_version": config.nexa.recipe_version}})
     keys = [override.partition("=")[0].strip() for override in overrides]
     sets_mixture = any(key.startswith("nexa.data.mixture") for key in keys) and "nexa.data.phases" not in keys
     if sets_mixture and (is_new_branch or config.nexa.data.mixture != saved["nexa"]["data"]["mixture"]):
@@ -57,13 +57,13 @@ def _inherited_config(
     return config
 
 
-def _parse_branch(given: str) -> tuple[Path, int | str | None]:
+def parse_branch(given: str) -> tuple[Path, int | str | None]:
     return split_step(Path(given).expanduser())
 
 
-def _branch_points(given: str) -> list[Path]:
+def branch_points(given: str) -> list[Path]:
     """The checkpoints that `given` may mean, the preferred one first."""
-    source, step = _parse_branch(given)
+    source, step = parse_branch(given)
     if is_export(source):
         raise InputError(
             f"{source} is an export, which has no optimizer state. Branch from its run, or use --init-from."
@@ -71,6 +71,6 @@ def _branch_points(given: str) -> list[Path]:
     if not (found := candidates(source)):
         raise InputError(f"--branch-from {source} holds no checkpoint. Give the --out of `nexa pretrain`.")
     if step is None:
-        return sorted(found, key=_has_diverged)
+        return sorted(found, key=has_diverged)
     choice = choose(Path(given).expanduser())
     return [choice.directory] if choice else []

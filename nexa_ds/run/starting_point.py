@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 from nexa_ds.config import RunConfig
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.order import Position
-from nexa_ds.dispatch.schedule import _Mixtures
-from nexa_ds.dispatch.shuffle import _DomainHistory
+from nexa_ds.dispatch.schedule import Mixtures
+from nexa_ds.dispatch.shuffle import DomainHistory
 from nexa_ds.run.progress import Progress
 
 
-class _Reading(NamedTuple):
+class Reading(NamedTuple):
     """What decides the data order, beside the seed, the mixture and the cursor."""
 
     phases: Mapping[int, Sequence[float]]  # each one's shares, by its first step
-    histories: Mapping[str, _DomainHistory]  # by domain
+    histories: Mapping[str, DomainHistory]  # by domain
     absent: Mapping[str, Position]  # the places of domains that have left the corpus
 
 
@@ -32,7 +32,7 @@ class StartingPoint:
     progress: Progress
     sources: dict[str, Any]  # readers of the weights and, on a resume, the optimizer's state
     init_from: list[str]  # as it was typed, and resolved
-    reading: _Reading = _Reading({}, {}, {})
+    reading: Reading = Reading({}, {}, {})
     branch_from: dict[str, Any] | None = None
     data_names: list[str] = field(default_factory=list)  # of --data, without their folders
     lineage: list[dict[str, Any]] = field(default_factory=list)
@@ -40,8 +40,8 @@ class StartingPoint:
     parent_has_moved: str = ""  # a notice, if the name that the run began from now means other weights
 
     @property
-    def _mixtures(self) -> _Mixtures:
-        return _Mixtures(self.shares, self.reading.phases)
+    def mixtures(self) -> Mixtures:
+        return Mixtures(self.shares, self.reading.phases)
 
     def description(self, run: Path | None = None) -> dict[str, Any]:
         """What a checkpoint's manifest says of the run. With `run`, the corpus is found again after both have moved."""

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from nexa_ds.cluster.precision import DTYPES, choose_precision, has_fast_bf16
-from nexa_ds.cluster.process import _known_cause, _Process
+from nexa_ds.cluster.process import Process, known_cause
 from nexa_ds.cluster.ranks import World
 from nexa_ds.cluster.stopping import Stop
 from nexa_ds.cluster.watchdog import Watchdog
 from nexa_ds.config import RunConfig
-from nexa_ds.engine.kernel_choice import _choose_kernels, _KernelChoice
+from nexa_ds.engine.kernel_choice import KernelChoice, choose_kernels
 from nexa_ds.errors import InputError, NexaError
 from nexa_ds.planning.layout import Cluster, advice, assess
 from nexa_ds.run import pending
@@ -32,7 +32,7 @@ _REASONS = {Stop.SIGNAL: "a signal", Stop.TIME_LIMIT: "the time limit", Stop.LAU
 
 
 @dataclass(frozen=True)
-class _OpenRun:
+class OpenRun:
     """A locked run directory, and what is known before the model exists. A finished run needs no more than this."""
 
     out: Path
@@ -40,12 +40,12 @@ class _OpenRun:
     last_step: int
     precision: str
     world: World
-    process: _Process
+    process: Process
     recorder: Recorder
     watchdog: Watchdog
 
 
-def _open_run(request: Request, config: RunConfig, world: World, process: _Process, resources: ExitStack) -> _OpenRun:
+def open_run(request: Request, config: RunConfig, world: World, process: Process, resources: ExitStack) -> OpenRun:
     """Lock the run directory, and find its corpus and checkpoint. Closing `resources` unlocks it."""
     out, team, nexa = request.out, world.team, config.nexa
     precision = choose_precision(config, world.device.type, all(team.gather(has_fast_bf16(world.device))))
@@ -71,22 +71,22 @@ def _open_run(request: Request, config: RunConfig, world: World, process: _Proce
     start = find_starting_point(request, config, team, recorder, lambda: bool(process.stop.reason()), watchdog)
     steps = start.config.nexa.steps  # annealing sets it from the parent's checkpoint
     last_step = min(steps, request.stop_after or steps)
-    return _OpenRun(out, start, last_step, precision, world, process, recorder, watchdog)
+    return OpenRun(out, start, last_step, precision, world, process, recorder, watchdog)
 
 
-def _check_kernels(run: _OpenRun) -> _KernelChoice:
+def check_kernels(run: OpenRun) -> KernelChoice:
     """Choose the kernels. The first rank on each node runs the start-up check, and the others there take its result."""
     world = run.world
     first = world.hosts.index(world.hosts[world.team.rank])
     with run.watchdog.paused():  # each trial has its own time limit
-        own = _choose_kernels(run.start.config, run.precision, world.device) if world.team.rank == first else None
+        own = choose_kernels(run.start.config, run.precision, world.device) if world.team.rank == first else None
         choices = world.team.gather(own)
     for notice in dict.fromkeys(notice for choice in choices if choice for notice in choice.notices):
         run.recorder.event("kernel", notice)
-    return cast(_KernelChoice, choices[first])
+    return cast(KernelChoice, choices[first])
 
 
-def _check_memory(run: _OpenRun) -> Cluster:
+def check_memory(run: OpenRun) -> Cluster:
     """Describe the hardware by its smallest device, and warn if the run is not expected to fit."""
     world, config = run.world, run.start.config
     own = device_bytes(world.device, world.local_size), world.local_size
@@ -99,7 +99,7 @@ def _check_memory(run: _OpenRun) -> Cluster:
     return cluster
 
 
-def _announce_end(run: _OpenRun, state: Progress, stop: Stop = Stop.NONE) -> str:
+def announce_end(run: OpenRun, state: Progress, stop: Stop = Stop.NONE) -> str:
     """Log and print why training has ended, and what to do next. Returns that message."""
     step, nexa = state.step, run.start.config.nexa
     steps, worse = nexa.steps, state.health.worse_than_it_began(state.val_loss, run.start.corpus.tokenizer.size)
@@ -124,25 +124,25 @@ def _announce_end(run: _OpenRun, state: Progress, stop: Stop = Stop.NONE) -> str
     return message
 
 
-def _log_failure(run: _OpenRun, error: BaseException) -> None:
+def log_failure(run: OpenRun, error: BaseException) -> None:
     """Say in events.jsonl why training has ended. Nexa's own errors reach all ranks, and any other perhaps one."""
     team = run.world.team
-    if team.is_first or not (isinstance(error, NexaError) or _known_cause(error)):
+    if team.is_first or not (isinstance(error, NexaError) or known_cause(error)):
         with suppress(NexaError):
             place = f"On {run.world.name(team.rank)}: " * (not team.is_first)
             logs.log_event(run.out, run.recorder.step, "failed", place + _cause(error))
 
 
 def _cause(error: BaseException) -> str:
-    return str(error) if isinstance(error, NexaError) else _known_cause(error) or f"{error!r:.2000}"
+    return str(error) if isinstance(error, NexaError) else known_cause(error) or f"{error!r:.2000}"
 
 
-def _latest_metrics(run: _OpenRun) -> dict[str, Any]:
+def latest_metrics(run: OpenRun) -> dict[str, Any]:
     """Read back what `train_step` returned for the step that the run was saved at."""
     step = run.start.progress.step
 
     def read() -> dict[str, Any]:
-        lasts = (islice(logs._rows_backwards(run.out / f"{name}.jsonl"), 1) for name in ("metrics", "evals"))
+        lasts = (islice(logs.rows_backwards(run.out / f"{name}.jsonl"), 1) for name in ("metrics", "evals"))
         rows = (row for last in lasts for row, _ in last if row["step"] == step)
         return {key: value for row in rows for key, value in row.items() if key != "seconds_left"}
 

@@ -2,12 +2,12 @@
 
 import torch
 
-from nexa_ds.cluster.datasheets import _datasheet_flops
+from nexa_ds.cluster.datasheets import datasheet_flops
 from nexa_ds.cluster.ranks import World
 from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.engine.engine import Engine
 from nexa_ds.model.spec import model_sizes
-from nexa_ds.planning.length import _Epochs, _epochs
+from nexa_ds.planning.length import Epochs, count_epochs
 from nexa_ds.run.starting_point import StartingPoint
 
 _EXPERT_KERNELS = {
@@ -37,7 +37,7 @@ def run_summary(origin: StartingPoint, world: World, engine: Engine, precision: 
         "model": f"{sizes.total / 1e6:,.1f}M parameters, {sizes.active / 1e6:,.1f}M active; "
         f"{nexa.model.num_experts_per_tok} of {nexa.model.num_experts} experts",
         "corpus": f"{corpus.tokens:,} tokens in {len(corpus.domains)} domain(s); "
-        f"{_run_epochs(origin).overall:,.1f} epochs planned",
+        f"{run_epochs(origin).overall:,.1f} epochs planned",
         "recipe": _recipe(nexa),
         "layout": f"{world.team.size} rank(s) on {device}; {', '.join(layout)}",
         "attention": f"{engine.attention.name}: {engine.attention.reason}",
@@ -45,7 +45,7 @@ def run_summary(origin: StartingPoint, world: World, engine: Engine, precision: 
         "compile": engine.compilation,
     }
     if world.device.type == "cuda":
-        peak = _datasheet_flops(device)
+        peak = datasheet_flops(device)
         lines["MFU"] = "against " + (f"the datasheet's {peak / 1e12:,.0f} TFLOP/s" if peak else "a measured matmul")
     if phases := list(origin.reading.phases):
         unreached = " (past the run's end)"
@@ -64,17 +64,17 @@ def run_summary(origin: StartingPoint, world: World, engine: Engine, precision: 
     return "\n".join(f"{name:<10}{text}" for name, text in lines.items())
 
 
-def _run_epochs(start: StartingPoint) -> _Epochs:
+def run_epochs(start: StartingPoint) -> Epochs:
     """How often the run will have read its text by its end, with what it has read so far."""
     nexa, split = start.config.nexa, start.corpus.split("train", start.config.nexa.batch.seq_len)
     places = zip(start.progress.cursor, split.slots, split.tokens, strict=True)
     read = [place.slot / max(1, slots) * tokens for place, slots, tokens in places]
-    return _epochs(nexa, start._mixtures, start.corpus.domains, split.tokens, start.progress.step, read)
+    return count_epochs(nexa, start.mixtures, start.corpus.domains, split.tokens, start.progress.step, read)
 
 
 def _recipe(nexa: Nexa) -> str:
     optimizer, width = nexa.optimizer, nexa.reference_width
-    name = optimizer._label + " V2" * (optimizer.name == "azure_sky" and optimizer._uses_muon)
+    name = optimizer.label + " V2" * (optimizer.name == "azure_sky" and optimizer.uses_muon)
     text = f"{nexa.steps:,} steps of {nexa.batch.tokens:,} tokens, {name} at {optimizer.lr:g}"
     if width and width != nexa.model.hidden_size:
         text += f" for width {width}, scaled to {nexa.model.hidden_size}"

@@ -34,7 +34,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-class _Descriptor:
+class Descriptor:
     """A file that is open for reading, until its last user lets go of it."""
 
     def __init__(self, path: Path) -> None:
@@ -50,7 +50,7 @@ class _Descriptor:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path) -> Iterator[Path]:
     """Yield a file to write, which then replaces `path` atomically and keeps its permissions."""
     draft = path.with_name(f".{path.name}.{socket.gethostname()}.{os.getpid()}.tmp")
     try:
@@ -72,7 +72,7 @@ def publish_file(draft: Path, target: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     """Replace a file atomically: a reader sees the old content or the new, never a part."""
-    with _replacing(path) as draft:
+    with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
@@ -81,14 +81,14 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1) + "\n")
 
 
-def _write_checked(path: Path, content: dict[str, Any]) -> None:
+def write_checked(path: Path, content: dict[str, Any]) -> None:
     """Replace a JSON file atomically, adding a checksum of its content."""
     content = json.loads(json.dumps(content))  # as it will be read: with keys as strings, which sort differently
     write_json(path, content | {"sha256": _content_digest(content)})
 
 
-def _read_checked(path: Path) -> dict[str, Any] | None:
-    """What `_write_checked` wrote, or None if the file is missing or corrupt."""
+def read_checked(path: Path) -> dict[str, Any] | None:
+    """What `write_checked` wrote, or None if the file is missing or corrupt."""
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         content = json.loads(path.read_bytes())
         if content.pop("sha256") == _content_digest(content):
@@ -104,10 +104,10 @@ def publish(draft: Path, target: Path) -> None:
     """Rename a finished directory to `target`. An existing one is deleted only once the new one is in place.
 
     The new one keeps its permissions. Where the file system cannot swap two names, as most shared ones cannot, the old
-    one first steps aside. After a kill at that moment, `_mend` brings it back.
+    one first steps aside. After a kill at that moment, `mend_publication` brings it back.
     """
     sync(draft)
-    _mend(target)
+    mend_publication(target)
     if target.is_dir():
         copy_folder_permissions(target, draft)
     removed = target.with_name(f".{target.name}.removed")
@@ -116,7 +116,7 @@ def publish(draft: Path, target: Path) -> None:
     if not (is_swapped := target.exists() and _swap(draft, target)):
         _replace_in_two_steps(draft, target)
     sync(target.parent)
-    with suppress(OSError):  # first under another name, so that `_mend` never finds a part of it
+    with suppress(OSError):  # first under another name, so that `mend_publication` never finds a part of it
         shutil.rmtree((draft if is_swapped else _aside(target)).rename(removed))
 
 
@@ -129,7 +129,7 @@ def _replace_in_two_steps(draft: Path, target: Path) -> None:
             return
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # those mean that a reader has mended it
-                _mend(target)
+                mend_publication(target)
                 raise
 
 
@@ -142,18 +142,18 @@ def _swap(first: Path, second: Path) -> bool:
     return bool(renameat2 and renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)
 
 
-def _mend(target: Path) -> None:
+def mend_publication(target: Path) -> None:
     """Bring back a directory whose replacement was cut short."""
     with suppress(OSError, ValueError):
         if not target.exists():
             _aside(target).rename(target)
 
 
-def _unmoved(folder: Path, read: Callable[[], _Result]) -> _Result:
+def unmoved(folder: Path, read: Callable[[], _Result]) -> _Result:
     """Call `read` until `folder` has not been replaced meanwhile, so that all it read belongs together."""
 
     def identity() -> tuple[int, int]:
-        _mend(folder)
+        mend_publication(folder)
         found = folder.stat()
         return found.st_ino, found.st_mtime_ns
 
@@ -171,7 +171,7 @@ def _unmoved(folder: Path, read: Callable[[], _Result]) -> _Result:
 
 
 @contextmanager
-def _drafting(target: Path) -> Iterator[Path]:
+def drafting(target: Path) -> Iterator[Path]:
     """Be the only writer of `target`. Yields a private path for its next version, and deletes what is left there."""
     folder = target.with_name(f".{target.name}.partial")
     with ExitStack() as stack:
@@ -182,7 +182,7 @@ def _drafting(target: Path) -> Iterator[Path]:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         shutil.rmtree(folder / "draft", ignore_errors=True)
         (folder / "draft").mkdir(0o700)
-        _mend(target)
+        mend_publication(target)
         yield folder / "draft" / target.name
     with suppress(OSError):  # NFS keeps it while its lock is open
         folder.rmdir()
@@ -195,10 +195,10 @@ def is_vacant(path: Path) -> bool:
 
 def file_digest(path: Path) -> str:
     """Return a file's XXH128 checksum."""
-    return _digest_of(_Descriptor(path))
+    return digest_of(Descriptor(path))
 
 
-def _digest_of(file: _Descriptor) -> str:
+def digest_of(file: Descriptor) -> str:
     digest, offset = xxhash.xxh3_128(), 0
     while part := os.pread(file.number, _DIGEST_BYTES, offset):
         digest.update(part)

@@ -48,7 +48,7 @@ def _is_at(descriptor: int, path: Path) -> bool:
         return False
 
 
-class _Lease:
+class Lease:
     """A lock on an existing file, which readers share, until it is closed or dropped. It never waits.
 
     `is_refused` says that another holds it. A missing file, or a file system without locks, refuses nobody.
@@ -64,14 +64,14 @@ class _Lease:
                 self.is_refused = _attempt(lambda: fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)) is False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Lease, ()
+        return Lease, ()
 
     def close(self) -> None:
         for close in self._closers:
             close()
 
 
-def _is_locked(lock: Path) -> bool:
+def is_locked(lock: Path) -> bool:
     """Whether a job holds the lock of `exclusive`. Asking takes no lock, so it never turns a job away."""
     with suppress(OSError), open(lock, "rb") as file:
         return struct.unpack_from("h", fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE))[0] != fcntl.F_UNLCK

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from nexa_ds.errors import InputError
-from nexa_ds.storage.files import _replacing
+from nexa_ds.storage.files import replacing
 
 _MARK = '<meta name="generator" content="Nexa">'
 _CHARSET = re.compile(r'<meta charset="utf-8" ?/?>')
@@ -36,7 +36,7 @@ def write_page(path: Path, text: str) -> None:
         return
     path = path.resolve()  # a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _replacing(path) as draft:
+    with replacing(path) as draft:
         draft.write_bytes(content)
 
 

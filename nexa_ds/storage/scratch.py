@@ -45,10 +45,10 @@ def cache_directory() -> Path:
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     wanted = Path(os.environ.get("NEXA_CACHE") or Path(base, "nexa"))
     has_no_home = wanted.parts[:1] == ("~",)  # as for a container's unnamed user
-    return wanted if not has_no_home and _can_write_in(wanted) else _temporary_cache_directory()
+    return wanted if not has_no_home and can_write_in(wanted) else temporary_cache_directory()
 
 
-def _temporary_cache_directory() -> Path:
+def temporary_cache_directory() -> Path:
     """This user's cache among the node's temporary files. Its name is fixed, so that a restart finds it again."""
     folder = Path(tempfile.gettempdir(), f"nexa-cache-{os.getuid()}")
     with suppress(OSError):
@@ -59,7 +59,7 @@ def _temporary_cache_directory() -> Path:
     return Path(tempfile.mkdtemp(prefix="nexa-cache-"))
 
 
-def _can_write_in(directory: Path) -> bool:
+def can_write_in(directory: Path) -> bool:
     """Make the directory and write a byte there, since permissions do not show a full disk or quota."""
     try:
         directory.mkdir(parents=True, exist_ok=True)

@@ -10,11 +10,11 @@ from itertools import islice
 from pathlib import Path
 from random import Random
 
-from nexa_ds.arguments import _check_number
+from nexa_ds.arguments import check_number
 from nexa_ds.errors import InputError, did_you_mean
 from nexa_ds.ingest.fields import HELD_OUT
 from nexa_ds.keys import key64
-from nexa_ds.storage.files import _drafting, is_vacant, publish, write_text
+from nexa_ds.storage.files import drafting, is_vacant, publish, write_text
 from nexa_ds.tasks.base import Example, Task
 
 BUILT_IN = {"protein": "Protein", "physics": "Physics", "symbolic": "Symbolic", "reasoning": "Reasoning"}
@@ -40,7 +40,7 @@ def make_task(
     name: str, out: Path, source: Path | None, count: int | None, test_fraction: float, seed: int
 ) -> tuple[int, int]:
     """Write train.jsonl and test.jsonl, and return their sizes. No test prompt or group occurs in training."""
-    _check_number("--count", count, 0, 10**9)
+    check_number("--count", count, 0, 10**9)
     task = find_task(name)
     if source and name in ("physics", "symbolic"):
         raise InputError(f"The {name} task makes its own examples, and would not read {source}. Leave out --source.")
@@ -59,7 +59,7 @@ def make_task(
             f"That leaves {len(train)} examples to train on and {len(test)} to test. Give more, "
             "or change --test-fraction."
         )
-    with _drafting(out.resolve()) as draft:
+    with drafting(out.resolve()) as draft:
         if not is_vacant(out):
             raise InputError(f"Another job has written {out} meanwhile. Choose another --out.")
         draft.mkdir()

@@ -30,13 +30,13 @@ def read_log(run: Path, name: str) -> Iterator[dict[str, Any]]:
 
 def append(run: Path, name: str, row: dict[str, Any]) -> None:
     """Append a row to NAME.jsonl."""
-    _extend(run, name, [row])
+    extend(run, name, [row])
 
 
-def _extend(run: Path, name: str, rows: Iterable[dict[str, Any]]) -> None:
+def extend(run: Path, name: str, rows: Iterable[dict[str, Any]]) -> None:
     try:
         with open(run / f"{name}.jsonl", "a", encoding="utf-8") as file:
-            file.writelines(json.dumps(_finite(row)) + "\n" for row in rows)
+            file.writelines(json.dumps(finite_only(row)) + "\n" for row in rows)
     except OSError as error:
         raise NexaError(
             f"Could not write {run}/{name}.jsonl ({error}). Make room, then run the same command to resume."
@@ -53,18 +53,18 @@ def rewind(run: Path, step: int) -> None:
     for name in (*_BY_STEP, "events"):
         path = run / f"{name}.jsonl"
         if path.exists():
-            kept = (end for row, end in _rows_backwards(path) if name == "events" or row["step"] <= step)
+            kept = (end for row, end in rows_backwards(path) if name == "events" or row["step"] <= step)
             os.truncate(path, next(kept, 0))
 
 
-def _rows_backwards(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+def rows_backwards(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
     """As `_rows`, from the last one on, so that a resume takes no longer for a long run."""
     if not path.exists() or not (end := path.stat().st_size):
         return
     with open(path, "rb") as file, mmap.mmap(file.fileno(), end, prot=mmap.PROT_READ) as text:
         while end:
             start = text.rfind(b"\n", 0, end - 1) + 1
-            if row := _parsed(text[start:end], path.stem):
+            if row := parsed_line(text[start:end], path.stem):
                 yield row, end
             end = start
 
@@ -76,11 +76,11 @@ def _rows(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
         end = 0
         for line in file:
             end += len(line)
-            if row := _parsed(line, path.stem):
+            if row := parsed_line(line, path.stem):
                 yield row, end
 
 
-def _parsed(line: bytes, name: str) -> dict[str, Any] | None:
+def parsed_line(line: bytes, name: str) -> dict[str, Any] | None:
     """A whole line's row, if it has the fields that readers of the log `name` count on."""
     try:
         row = json.loads(line.decode())
@@ -91,10 +91,10 @@ def _parsed(line: bytes, name: str) -> dict[str, Any] | None:
     return row if all(isinstance(row.get(key, ...), kind) for key, kind in _FIELDS.get(name, ())) else None
 
 
-def _finite(value: Any) -> Any:
+def finite_only(value: Any) -> Any:
     """Replace NaN and infinity with None, since JSON has neither."""
     if isinstance(value, dict):
-        return {key: _finite(inner) for key, inner in value.items()}
+        return {key: finite_only(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(inner) for inner in value]
+        return [finite_only(inner) for inner in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

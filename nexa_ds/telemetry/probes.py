@@ -11,8 +11,8 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from nexa_ds.cluster.datasheets import _datasheet_flops
-from nexa_ds.cluster.threads import _wait_for
+from nexa_ds.cluster.datasheets import datasheet_flops
+from nexa_ds.cluster.threads import wait_for
 from nexa_ds.telemetry.meters import Cgroup, CpuMeter, GpuMeter, GpuSample, host_memory
 
 _PERIOD_SECONDS = 1.0
@@ -51,7 +51,7 @@ class Probes:
 
     def close(self) -> None:
         self._closed.set()
-        _wait_for(self._thread)
+        wait_for(self._thread)
 
     def _run(self) -> None:
         while not self._closed.wait(_PERIOD_SECONDS):
@@ -76,9 +76,9 @@ def device_bytes(device: torch.device, local_ranks: int) -> float:
     return host_memory(Cgroup(), local_ranks).total_bytes
 
 
-def _peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Return the peak FLOP/s for MFU: a GPU's dense bf16 rate by its datasheet, or else a measured matmul."""
-    listed = _datasheet_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    listed = datasheet_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
     return listed or matmul_rate(device, dtype)
 
 

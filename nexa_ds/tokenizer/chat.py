@@ -12,7 +12,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 _ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
-_Message = dict[str, str]
+Message = dict[str, str]
 
 _LAST_ENDS = "{% if loop.last and message.role == 'assistant' %}{{ eos_token }}{% else %}{{ '\\n' }}{% endif %}"
 _EACH_ENDS = (
@@ -33,9 +33,9 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
 # That of release abcf490, which its corpora and models keep. Only the last reply ends.
-_FIRST_TEMPLATE = CHAT_TEMPLATE.replace(_EACH_ENDS, _LAST_ENDS)
+FIRST_TEMPLATE = CHAT_TEMPLATE.replace(_EACH_ENDS, _LAST_ENDS)
 _PLACEHOLDER = "\ue000text\ue001"  # private-use characters, which no text has
-_EXCHANGE = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+EXCHANGE = [{"role": role, "content": "a"} for role in ("user", "assistant")]
 
 
 def response_template(end_token: str) -> dict[str, Any]:
@@ -57,7 +57,7 @@ class Span(NamedTuple):
 def render(messages: Sequence[Any]) -> list[Span]:
     """Format a conversation as alternating masked context and responses. Turns after the last response are dropped."""
     spans, context = [], ""
-    for message in _conversation(messages):
+    for message in checked_conversation(messages):
         context += f"{message['role'].capitalize()}:\n"
         if message["role"] == "assistant":
             spans += [Span(context, False), Span(_thinking(message) + message["content"], True)]
@@ -67,9 +67,9 @@ def render(messages: Sequence[Any]) -> list[Span]:
     return spans
 
 
-def _conversation(messages: Sequence[Any]) -> list[_Message]:
+def checked_conversation(messages: Sequence[Any]) -> list[Message]:
     """Check the messages up to the last response, and put them in the form that chat templates take."""
-    turns = list(map(_message, messages))
+    turns = list(map(checked_message, messages))
     while turns and turns[-1]["role"] != "assistant":
         turns.pop()
     if not turns:
@@ -77,7 +77,7 @@ def _conversation(messages: Sequence[Any]) -> list[_Message]:
     return turns
 
 
-def _message(message: Any) -> _Message:
+def checked_message(message: Any) -> Message:
     if not isinstance(message, dict):
         raise ValueError("a message is not an object with a role and a content")
     role = str(message.get("role") or message.get("from")).strip().lower()
@@ -95,7 +95,7 @@ def _message(message: Any) -> _Message:
     return {"role": _ROLES[role], "content": content} | ({"reasoning_content": str(reasoning)} if reasoning else {})
 
 
-def _thinking(message: _Message) -> str:
+def _thinking(message: Message) -> str:
     return f"<think>\n{message['reasoning_content']}\n</think>\n" if "reasoning_content" in message else ""
 
 
@@ -105,7 +105,7 @@ def without_reasoning(response: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Template:
+class ChatTemplate:
     """A Jinja chat template, the tokens that it may name (such as bos_token), and all added tokens."""
 
     text: str
@@ -115,16 +115,16 @@ class _Template:
     @property
     def is_nexas(self) -> bool:
         """Whether `tokenizer/chat.py` gives the same text, which spares the import of `transformers`."""
-        return self.text in (CHAT_TEMPLATE, _FIRST_TEMPLATE)
+        return self.text in (CHAT_TEMPLATE, FIRST_TEMPLATE)
 
     @property
     def ends_only_the_last(self) -> bool:
-        return self.text.endswith(_FIRST_TEMPLATE)
+        return self.text.endswith(FIRST_TEMPLATE)
 
     def mentions(self, token: str) -> bool:
         return token in re.sub(r"(?s)\{#.*?#\}", "", self.text)
 
-    def render(self, messages: Sequence[_Message], asks: bool = False) -> str:
+    def render(self, messages: Sequence[Message], asks: bool = False) -> str:
         """Return the conversation's text. With `asks`, it ends where a reply begins. Raises ValueError if refused."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -137,7 +137,7 @@ class _Template:
         except Exception as error:  # a template is a program, which runs in Jinja's sandbox and may raise anything
             raise ValueError(f"the model's chat template refuses the conversation ({error})") from None
 
-    def spans(self, messages: Sequence[_Message]) -> list[Span]:
+    def spans(self, messages: Sequence[Message]) -> list[Span]:
         """Split a conversation into context and replies. A reply includes the marker that ends its turn.
 
         The text is the prompt that a server would send for the last reply, and then that reply. Templates trim and
@@ -165,17 +165,17 @@ class _Template:
     def sample(self) -> str:
         """The text of a short exchange, or "" if the template refuses it."""
         with suppress(ValueError):
-            return self.render(_EXCHANGE)
+            return self.render(EXCHANGE)
         return ""
 
     def turn_end(self) -> str:
         """The added token after a reply, or ""."""
         with suppress(ValueError):
-            if not self.is_nexas and (marker := self._closing(self._around(_EXCHANGE, 1)[1]).strip()) in self.added:
+            if not self.is_nexas and (marker := self._closing(self._around(EXCHANGE, 1)[1]).strip()) in self.added:
                 return marker
         return ""
 
-    def _around(self, messages: Sequence[_Message], index: int, asks: bool = False) -> tuple[str, str]:
+    def _around(self, messages: Sequence[Message], index: int, asks: bool = False) -> tuple[str, str]:
         role = messages[index]["role"]
         marked = [*messages[:index], {"role": role, "content": _PLACEHOLDER}, *messages[index + 1 :]]
         before, found, after = self.render(marked, asks).partition(_PLACEHOLDER)

@@ -11,8 +11,8 @@ import numpy as np
 from tokenizers import Tokenizer as Backend
 
 from nexa_ds.errors import InputError
-from nexa_ds.tokenizer.chat import Span, _Message
-from nexa_ds.tokenizer.tokenizer import _PIECE_CHARS, Tokenizer, _pieces
+from nexa_ds.tokenizer.chat import Message, Span
+from nexa_ds.tokenizer.tokenizer import PIECE_CHARS, Tokenizer, text_pieces
 
 WORD, LINE, SENTENCE, PARAGRAPH, SECTION = 1, 2, 3, 4, 5
 STRENGTH = 0x07
@@ -68,7 +68,7 @@ class Document(NamedTuple):
     spans: tuple[Span, ...]
     domain: str
     residues: bool = False
-    messages: tuple[_Message, ...] = ()
+    messages: tuple[Message, ...] = ()
     templated: tuple[Span, ...] = ()
     split: str = ""  # train, validation or test, if its data set says
 
@@ -88,7 +88,7 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._boundaries = BoundaryFinder(tokenizer)
-        self._start, self._end = np.array(tokenizer._start_ids, np.int64), np.array([tokenizer.end_id])
+        self._start, self._end = np.array(tokenizer.start_ids, np.int64), np.array([tokenizer.end_id])
         vocabulary = tokenizer.backend.get_vocab()
         self._letters = np.array([vocabulary.get(chr(code), -1) for code in range(128)])
 
@@ -107,7 +107,7 @@ class Encoder:
             if len(document.spans) > 1:
                 spans = self._conversation(document)
             else:
-                own = self._spell(document.text) if document.residues else self._without_end(next(encodings).ids)
+                own = self.spell(document.text) if document.residues else self._without_end(next(encodings).ids)
                 spans = [(self._start, True), (own, document.spans[0].trained), (self._end, True)]
             pieces += [own for own, _ in spans]
             flags += [0 if trained else UNTRAINED for _, trained in spans]
@@ -121,14 +121,14 @@ class Encoder:
     def _encode_long(self, document: Document) -> Encoded:
         """Encode a book piece by piece, so that only its ids and marks are held whole."""
         dtype, parts = token_dtype(self._tokenizer), list[np.ndarray]()
-        for piece in _pieces(document.text):
-            parts.append((self._spell(piece) if document.residues else self._go_on(piece, bool(parts))).astype(dtype))
+        for piece in text_pieces(document.text):
+            parts.append((self.spell(piece) if document.residues else self._go_on(piece, bool(parts))).astype(dtype))
         ids = np.concatenate([self._start.astype(dtype), *parts, self._end.astype(dtype)])
         marks = np.zeros(len(ids), np.uint8)
-        for start in range(0, len(ids), _PIECE_CHARS):
+        for start in range(0, len(ids), PIECE_CHARS):
             first = max(0, start - _CONTEXT_TOKENS)
-            found = self._boundaries.marks(ids[first : start + _PIECE_CHARS + _CONTEXT_TOKENS])
-            marks[start : start + _PIECE_CHARS] = found[start - first :][:_PIECE_CHARS]
+            found = self._boundaries.marks(ids[first : start + PIECE_CHARS + _CONTEXT_TOKENS])
+            marks[start : start + PIECE_CHARS] = found[start - first :][:PIECE_CHARS]
         marks[0] = 0
         return ids, marks
 
@@ -142,9 +142,9 @@ class Encoder:
     def _conversation(self, document: Document) -> list[tuple[np.ndarray, bool]]:
         """Encode a conversation as a server does. Returns each span's ids, and whether it is trained."""
         if document.templated:
-            parts = self._as_one_text(document.templated, self._tokenizer._served)
+            parts = self._as_one_text(document.templated, self._tokenizer.served)
             return parts + [(self._end, parts[-1][1])] * (parts[-1][0][-1:].tolist() != self._end.tolist())
-        size, parts = len(document.spans) if self._tokenizer._chat.ends_only_the_last else 2, []
+        size, parts = len(document.spans) if self._tokenizer.chat_template.ends_only_the_last else 2, []
         for start in range(0, len(document.spans), size):
             encoded = self._as_one_text(document.spans[start : start + size], self._tokenizer.backend)
             parts += [(self._without_end(ids.tolist()), trained) for ids, trained in encoded]
@@ -161,7 +161,7 @@ class Encoder:
         parts = np.split(np.array(encoding.ids, np.int64), np.maximum.accumulate(cuts))
         return [(part, span.trained) for part, span in zip(parts, spans, strict=True)]
 
-    def _spell(self, text: str) -> np.ndarray:
+    def spell(self, text: str) -> np.ndarray:
         """Encode a biological sequence as one token per residue."""
         ids = self._letters[np.frombuffer(text.encode("ascii"), np.uint8)]
         if (ids < 0).any():
@@ -181,4 +181,4 @@ class Encoder:
 
 
 def _is_long(document: Document) -> bool:
-    return len(document.spans) == 1 and len(document.spans[0].text) > _PIECE_CHARS
+    return len(document.spans) == 1 and len(document.spans[0].text) > PIECE_CHARS

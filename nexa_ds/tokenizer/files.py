@@ -9,18 +9,18 @@ from tokenizers import Tokenizer as Backend
 from nexa_ds.arguments import split_step
 from nexa_ds.errors import InputError
 
-_ROLES = ("bos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
-_TEMPLATES = ("chat_template", "response_template")
-_STOPS = "nexa_stop_tokens"
+TOKEN_ROLES = ("bos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+TEMPLATES = ("chat_template", "response_template")
+STOPS = "nexa_stop_tokens"
 _WRITTEN = {
-    *(*_ROLES, *_TEMPLATES, _STOPS, "eos_token", "tokenizer_class", "add_prefix_space"),
+    *(*TOKEN_ROLES, *TEMPLATES, STOPS, "eos_token", "tokenizer_class", "add_prefix_space"),
     *("clean_up_tokenization_spaces", "model_input_names", "model_max_length"),
 }
 _GENERATION = ("generation_config.json", "config.json")  # the first that exists holds
 _READ_BY_STOCK = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
 
 
-def _read_tokenizer(source: str | Path) -> tuple[Backend, dict[str, Any]]:
+def read_tokenizer(source: str | Path) -> tuple[Backend, dict[str, Any]]:
     """Return the tokenizer, and its named tokens and templates under their keys in tokenizer_config.json."""
     path = split_step(Path(source).expanduser())[0]
     file = path if path.is_file() else path / "tokenizer.json"
@@ -31,7 +31,7 @@ def _read_tokenizer(source: str | Path) -> tuple[Backend, dict[str, Any]]:
         if file.name == "tokenizer.json" and settings and not _is_plain(file.parent, settings):
             return _read_by_stock(str(file.parent))
         backend = Backend.from_file(str(file))
-        for role in ("eos_token", *_ROLES):
+        for role in ("eos_token", *TOKEN_ROLES):
             if isinstance(settings.get(role), dict):
                 settings[role] = settings[role]["content"]
         if file.with_name("chat_template.jinja").is_file():
@@ -59,8 +59,8 @@ def _read_by_stock(source: str) -> tuple[Backend, dict[str, Any]]:
         raise ValueError("it has no tokenizer.json")  # transformers makes an empty one up
     if loaded.split_special_tokens:
         raise ValueError("it sets split_special_tokens, under which a server spells out the chat template's markers")
-    settings = loaded.special_tokens_map | {_STOPS: loaded.init_kwargs.get(_STOPS)}
-    settings |= {key: getattr(loaded, key, None) for key in _TEMPLATES}
+    settings = loaded.special_tokens_map | {STOPS: loaded.init_kwargs.get(STOPS)}
+    settings |= {key: getattr(loaded, key, None) for key in TEMPLATES}
     if isinstance(named := settings["chat_template"], dict):
         settings["chat_template"] = [{"name": name, "template": text} for name, text in named.items()]
     backend = Backend.from_str(loaded.backend_tokenizer.to_str())
@@ -77,7 +77,7 @@ def _with_stops(backend: Backend, settings: dict[str, Any], folder: Path) -> dic
     ids = generation.get("eos_token_id")
     stops = [backend.id_to_token(one) for one in (ids if isinstance(ids, list) else [ids]) if one is not None]
     stops = [token for token in stops if token and token != settings.get("eos_token")]
-    return {key: value for key, value in (settings | {_STOPS: settings.get(_STOPS) or stops}).items() if value}
+    return {key: value for key, value in (settings | {STOPS: settings.get(STOPS) or stops}).items() if value}
 
 
 def _json_in(file: Path) -> dict[str, Any]:

@@ -14,12 +14,12 @@ from tokenizers import Tokenizer as Backend
 
 from nexa_ds.errors import InputError
 from nexa_ds.storage.files import write_json, write_text
-from nexa_ds.tokenizer.chat import CHAT_TEMPLATE, _Template, render, response_template
-from nexa_ds.tokenizer.files import _ROLES, _STOPS, _TEMPLATES, _read_tokenizer
+from nexa_ds.tokenizer.chat import CHAT_TEMPLATE, ChatTemplate, render, response_template
+from nexa_ds.tokenizer.files import STOPS, TEMPLATES, TOKEN_ROLES, read_tokenizer
 
 END_TOKEN = "<|endoftext|>"
 _USUAL_END_TOKENS = (END_TOKEN, "</s>", "<|end_of_text|>", "<eos>", "[SEP]")
-_PIECE_CHARS = 2**17
+PIECE_CHARS = 2**17
 _MAX_PROMPT_CHARS = 2**21
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
 _LONG_RUN = re.compile(r"((?<!\S)\S{1000}(?=\S)|(?<!\s)\s{1000}(?=\s))(?:\S+|\s+)")  # training is quadratic in these
@@ -40,44 +40,44 @@ class Tokenizer:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy builds its own backend, whose handling of special tokens is not pickled."""
-        return {key: value for key, value in vars(self).items() if key not in ("backend", "_served", "_chat")}
+        return {key: value for key, value in vars(self).items() if key not in ("backend", "served", "chat_template")}
 
     @property
     def _template(self) -> dict[str, Any]:
-        own = "{{ bos_token }}" * bool(self._start_ids) + CHAT_TEMPLATE
+        own = "{{ bos_token }}" * bool(self.start_ids) + CHAT_TEMPLATE
         today = {"chat_template": own, "response_template": response_template(self.end_token)}
         saved = json.loads(self.templates or "{}")
         return saved if saved.get("chat_template") else today
 
     @cached_property
-    def _chat(self) -> _Template:
+    def chat_template(self) -> ChatTemplate:
         text = self._template["chat_template"]
         if isinstance(text, list):  # several, by name
             text = next((one for one in text if one["name"] == "default"), text[0])["template"]
-        added = [token.content for token in self._served.get_added_tokens_decoder().values()]
-        return _Template(text, self._named, (*added, self.end_token))
+        added = [token.content for token in self.served.get_added_tokens_decoder().values()]
+        return ChatTemplate(text, self.named_tokens, (*added, self.end_token))
 
     @cached_property
-    def _named(self) -> dict[str, str]:
-        named = {role: token for role, token in json.loads(self.roles).items() if role != _STOPS}
+    def named_tokens(self) -> dict[str, str]:
+        named = {role: token for role, token in json.loads(self.roles).items() if role != STOPS}
         return {"eos_token": self.end_token, "pad_token": self.end_token} | named
 
     @cached_property
-    def _served(self) -> Backend:
+    def served(self) -> Backend:
         """The tokenizer as a server runs it, for the chat template's text."""
         return Backend.from_str(self.definition)
 
     @cached_property
-    def _content_tokens(self) -> list[str]:
+    def content_tokens(self) -> list[str]:
         """The tokens that are marked special, but are not control tokens."""
-        control = {*self._named.values(), *json.loads(self.roles).get(_STOPS, ())}
-        control |= {*map(self._served.id_to_token, self._start_ids), getattr(self._served.model, "unk_token", None)}
-        special = [token.content for token in self._served.get_added_tokens_decoder().values() if token.special]
-        return [token for token in special if token not in control and not self._chat.mentions(token)]
+        control = {*self.named_tokens.values(), *json.loads(self.roles).get(STOPS, ())}
+        control |= {*map(self.served.id_to_token, self.start_ids), getattr(self.served.model, "unk_token", None)}
+        special = [token.content for token in self.served.get_added_tokens_decoder().values() if token.special]
+        return [token for token in special if token not in control and not self.chat_template.mentions(token)]
 
     @cached_property
     def backend(self) -> Backend:
-        definition, content = json.loads(self.definition), set(self._content_tokens)
+        definition, content = json.loads(self.definition), set(self.content_tokens)
         for token in definition["added_tokens"]:
             token["special"] &= token["content"] not in content
         backend = Backend.from_str(json.dumps(definition))
@@ -86,57 +86,61 @@ class Tokenizer:
 
     @cached_property
     def end_id(self) -> int:
-        return self._id_of(self.end_token)
+        return self.id_of(self.end_token)
 
-    def _id_of(self, token: str) -> int:
-        if (found := self._served.token_to_id(token)) is None:
+    def id_of(self, token: str) -> int:
+        if (found := self.served.token_to_id(token)) is None:
             raise InputError(
                 f"The tokenizer names the token {token!r}, but does not have it. Mend tokenizer_config.json."
             )
         return found
 
     @cached_property
-    def _start_ids(self) -> list[int]:
-        return self._served.encode("").ids
+    def start_ids(self) -> list[int]:
+        return self.served.encode("").ids
 
     @cached_property
-    def _stop_ids(self) -> list[int]:
+    def stop_ids(self) -> list[int]:
         """The tokens that end a reply."""
-        tokens = [self.end_token, *json.loads(self.roles).get(_STOPS, ()), self._chat.turn_end() or self.end_token]
-        return list(dict.fromkeys(map(self._id_of, tokens)))
+        tokens = [
+            self.end_token,
+            *json.loads(self.roles).get(STOPS, ()),
+            self.chat_template.turn_end() or self.end_token,
+        ]
+        return list(dict.fromkeys(map(self.id_of, tokens)))
 
     @cached_property
     def size(self) -> int:
-        return max(self._served.get_vocab(with_added_tokens=True).values()) + 1
+        return max(self.served.get_vocab(with_added_tokens=True).values()) + 1
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the vocabulary and end token, independent of how the library serialises them."""
-        meaning = [sorted(self._served.get_vocab(with_added_tokens=True).items()), self.end_token]
+        meaning = [sorted(self.served.get_vocab(with_added_tokens=True).items()), self.end_token]
         return hashlib.sha256(json.dumps(meaning).encode()).hexdigest()
 
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        kept = [int(one) for one in ids if one != self.end_id and one not in self._start_ids]
+        kept = [int(one) for one in ids if one != self.end_id and one not in self.start_ids]
         return self.backend.decode(kept, skip_special_tokens=False)
 
-    def _prompt_ids(self, text: str) -> list[int]:
+    def prompt_ids(self, text: str) -> list[int]:
         """Encode the beginning of a document. Never empty, since a model needs a token to go on from."""
-        return self._start_ids + self.encode(text) or [self.end_id]
+        return self.start_ids + self.encode(text) or [self.end_id]
 
-    def _chat_ids(self, messages: Sequence[dict[str, str]]) -> list[int]:
+    def chat_ids(self, messages: Sequence[dict[str, str]]) -> list[int]:
         """Encode a conversation, up to where the assistant's reply begins."""
-        if not self._chat.is_nexas:
-            return self._served.encode(self._chat.render(messages, asks=True), add_special_tokens=False).ids
+        if not self.chat_template.is_nexas:
+            return self.served.encode(self.chat_template.render(messages, asks=True), add_special_tokens=False).ids
         texts = [span.text for span in render([*messages, {"role": "assistant", "content": ""}])]
-        if self._chat.ends_only_the_last:
+        if self.chat_template.ends_only_the_last:
             return self.encode("".join(texts))
         exchanges = (context + reply for context, reply in zip(texts[::2], texts[1::2], strict=True))
         return [one for text in exchanges for one in (*self.encode(text), self.end_id)][:-1]
 
-    def _decode_after_text(self, ids: Iterable[int]) -> str:
+    def decode_after_text(self, ids: Iterable[int]) -> str:
         """Decode tokens that go on from others. Some decoders drop the space that a text begins with."""
         letter = self.encode("a")
         return self.decode([*letter, *ids])[len(self.decode(letter)) :]
@@ -145,21 +149,23 @@ class Tokenizer:
         """Write the files that `AutoTokenizer` loads."""
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            **self._named,
+            **self.named_tokens,
             **json.loads(self.roles),
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
             **self._template,
         }
-        if extra := {role: token for role, token in self._named.items() if role not in (*_ROLES, "eos_token")}:
+        if extra := {
+            role: token for role, token in self.named_tokens.items() if role not in (*TOKEN_ROLES, "eos_token")
+        }:
             settings["extra_special_tokens"] = extra
-        if getattr(self._served.pre_tokenizer, "add_prefix_space", False):  # transformers 4 would turn it off
+        if getattr(self.served.pre_tokenizer, "add_prefix_space", False):  # transformers 4 would turn it off
             settings["add_prefix_space"] = True
         write_text(directory / "tokenizer.json", self.definition)
         write_json(directory / "tokenizer_config.json", settings | ({"model_max_length": context} if context else {}))
 
 
-def _check_prompt(text: str) -> None:
+def check_prompt(text: str) -> None:
     """Refuse a prompt before it is encoded, which takes 200 bytes a character."""
     if len(text) > _MAX_PROMPT_CHARS:
         raise InputError(f"A prompt has {len(text):,} characters, and the limit is {_MAX_PROMPT_CHARS:,}. Shorten it.")
@@ -167,12 +173,12 @@ def _check_prompt(text: str) -> None:
         raise InputError(f"A prompt is not UTF-8, at character {stray.start() + 1:,}. Convert it, such as with iconv.")
 
 
-def _pieces(text: str) -> Iterator[str]:
+def text_pieces(text: str) -> Iterator[str]:
     """Cut a long text, since `tokenizers` needs 200 bytes a character. A cut between two words changes no token."""
     start = 0
-    while len(text) - start > _PIECE_CHARS:
-        limit = start + _PIECE_CHARS
-        cut = _BETWEEN_WORDS.search(text, limit - _PIECE_CHARS // 2, limit)
+    while len(text) - start > PIECE_CHARS:
+        limit = start + PIECE_CHARS
+        cut = _BETWEEN_WORDS.search(text, limit - PIECE_CHARS // 2, limit)
         yield text[start : (end := cut.start() if cut else limit)]
         start = end
     yield text[start:]
@@ -190,7 +196,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, residues: bool = Fals
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size, special_tokens=[END_TOKEN], initial_alphabet=alphabet, show_progress=False
     )
-    backend.train_from_iterator((piece for text in texts for piece in _pieces(_LONG_RUN.sub(r"\1", text))), trainer)
+    backend.train_from_iterator((piece for text in texts for piece in text_pieces(_LONG_RUN.sub(r"\1", text))), trainer)
     backend.pre_tokenizer = pre_tokenizers.Sequence(splits)
     return Tokenizer(backend.to_str(), END_TOKEN)
 
@@ -200,7 +206,7 @@ def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
 
     It keeps its start token, added tokens and chat template.
     """
-    backend, settings = _read_tokenizer(name_or_path)
+    backend, settings = read_tokenizer(name_or_path)
     usual = (token for token in _USUAL_END_TOKENS if backend.token_to_id(token) is not None)
     end = settings.get("eos_token") or next(usual, END_TOKEN)
     if backend.token_to_id(end) is None:
@@ -218,7 +224,7 @@ def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
         special = [{"id": "start", "ids": start, "tokens": tokens}]
         backend.post_processor = processors.TemplateProcessing("start $A", "start $A start:1 $B:1", special)
         settings.setdefault("bos_token", "".join(tokens))
-    templates = {key: settings[key] for key in _TEMPLATES if key in settings}
+    templates = {key: settings[key] for key in TEMPLATES if key in settings}
     named = [key for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)]
-    roles = {key: settings[key] for key in (*named, _STOPS) if key in settings and key != "eos_token"}
+    roles = {key: settings[key] for key in (*named, STOPS) if key in settings and key != "eos_token"}
     return Tokenizer(backend.to_str(), end, json.dumps(templates) * bool(templates), json.dumps(roles))

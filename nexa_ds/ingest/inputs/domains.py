@@ -12,11 +12,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nexa_ds.config.nexa_section import UNLABELLED
-from nexa_ds.ingest.inputs.source import _PAPERS, _SPLITS, SHARD_NUMBER, Source, _label, _plain, is_prose, own_name
-from nexa_ds.ingest.readers.archives import _stem
+from nexa_ds.ingest.inputs.source import (
+    PAPERS,
+    SHARD_NUMBER,
+    SPLIT_NAMES,
+    Source,
+    domain_label,
+    is_prose,
+    own_name,
+    uncompressed_name,
+)
+from nexa_ds.ingest.readers.archives import archive_stem
 
 _SURELY_A_SHARD = re.compile(r"(^|[-_ ])((part|shard|chunk)[-_]?\d+|0\d+|\d+(?=-of-)|^0)(-of-\d+(-[0-9a-f]+)?)?$")
-_SAYS_NOTHING = {"data", *_SPLITS}  # so that physics/train.jsonl and biology/train.jsonl stay apart
+_SAYS_NOTHING = {"data", *SPLIT_NAMES}  # so that physics/train.jsonl and biology/train.jsonl stay apart
 _REMEDY = "To choose, write NAME=PATH, or pass --domain-from folder or file to `nexa prepare`."
 FEW = 8  # up to so many names may each be a subject's
 _CATALOGUE_ID = re.compile(  # arXiv's two kinds, PubMed Central's, a DOI, and Zotero's key
@@ -59,7 +68,7 @@ def with_domains(
             names = [_by_rule(source, wholes[source.path], rule, one.given) for source in one.sources]
         else:
             names = _by_default(one, wholes, papers, in_patterns)
-        for source, name in zip(one.sources, map(_label, names), strict=True):
+        for source, name in zip(one.sources, map(domain_label, names), strict=True):
             domains.setdefault(source.path, name if name and name not in accounts else UNLABELLED)
     labelled = []
     for source in sources:
@@ -77,7 +86,7 @@ def _by_default(one: Input, wholes: Mapping[Path, Path], papers: set[Path], in_p
     names = []
     for source, folder in zip(one.sources, folders, strict=True):
         path = wholes[source.path]
-        own = SHARD_NUMBER.sub("", _stem(path)) if source.format == "archive" else own_name(path)
+        own = SHARD_NUMBER.sub("", archive_stem(path)) if source.format == "archive" else own_name(path)
         if len(folder.parts) > len(top.parts):
             names.append(folder.parts[len(top.parts)])
         elif folder != path.parent or source.path in in_patterns or (source.root and _is_a_text(source)):
@@ -93,11 +102,11 @@ def _by_rule(source: Source, path: Path, rule: str, given: Path) -> str:
     """The file's name, or the first folder within its input, or else the folder that holds it."""
     is_archive = source.format == "archive"
     if rule == "file":
-        name = _stem(path) if is_archive else _SURELY_A_SHARD.sub("", _plain(path).stem)
+        name = archive_stem(path) if is_archive else _SURELY_A_SHARD.sub("", uncompressed_name(path).stem)
     elif source.root and source.root in path.parent.parents:
         name = path.relative_to(source.root).parts[0]
     else:
-        name = _stem(path) if is_archive and not source.root else ""
+        name = archive_stem(path) if is_archive and not source.root else ""
     return name or _folder_name(path.parent, given)
 
 
@@ -122,7 +131,7 @@ def _account_names() -> set[str]:
     with suppress(KeyError, OSError):  # a container's user may have no name
         names.add(getpass.getuser())
         names.add(pwd.getpwuid(os.getuid()).pw_name)
-    return set(map(_label, names))
+    return set(map(domain_label, names))
 
 
 def _is_a_text(source: Source) -> bool:
@@ -134,16 +143,16 @@ def _in_shell_patterns(named: Sequence[Source]) -> set[Path]:
 
     A shell expands a pattern before Nexa sees it. Its marks are many texts in a folder, or papers in sibling folders.
     """
-    texts = [one for one in named if is_prose(one.format) or (_is_a_text(one) and is_citation(_stem(one.path)))]
+    texts = [one for one in named if is_prose(one.format) or (_is_a_text(one) and is_citation(archive_stem(one.path)))]
     in_folder = Counter(one.path.parent for one in texts)
     found = {one.path for one in texts if in_folder[one.path.parent] > FEW or is_catalogue_id(one.path.parent.name)}
     cousins: dict[tuple[Path, int, str], list[Path]] = defaultdict(list)
     for one in texts:
         cousins[one.path.parent.parent, len(one.path.parts), one.format].append(one.path)
     for (_, _, kind), paths in cousins.items():
-        if len({path.parent for path in paths}) > 1 and (kind in _PAPERS or len(paths) > FEW):
+        if len({path.parent for path in paths}) > 1 and (kind in PAPERS or len(paths) > FEW):
             found.update(paths)
-    return found | {one.path for one in texts if one.format == "archive" and is_catalogue_id(_stem(one.path))}
+    return found | {one.path for one in texts if one.format == "archive" and is_catalogue_id(archive_stem(one.path))}
 
 
 def _titles(inputs: Sequence[Input], in_patterns: set[Path]) -> dict[Path, set[str]]:
@@ -152,7 +161,7 @@ def _titles(inputs: Sequence[Input], in_patterns: set[Path]) -> dict[Path, set[s
     for source in (source for one in inputs for source in one.sources):
         if _is_a_text(source) and (source.root or source.path in in_patterns):
             depth = len(source.path.parts) - len((source.root or source.path.parent).parts)
-            title = str(source.path.parent / _plain(source.path).stem)
+            title = str(source.path.parent / uncompressed_name(source.path).stem)
             for folder in source.path.parents[:depth]:
                 titles[folder].add(title)
     return titles
@@ -195,7 +204,7 @@ def _notices(inputs: Sequence[Input], domains: Mapping[Path, str], papers: set[P
     for source in (source for one in inputs for source in one.sources if not _is_a_text(source)):
         domain = domains[source.path]
         other = first.setdefault(domain, source.path)
-        if other.parent != source.path.parent and domain == _label(own_name(source.path)):
+        if other.parent != source.path.parent and domain == domain_label(own_name(source.path)):
             notices.append(f"{other} and {source.path} are one domain, {domain!r}, as their names are the same.")
             break
     return [f"{notice} {_REMEDY}" for notice in notices]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.inputs.source import Source
-from nexa_ds.ingest.papers.latex_files import _figure_stems, _is_main, _Project
+from nexa_ds.ingest.papers.latex_files import LatexProject, figure_stems, is_main
 
 _ABOUT_THE_DATA = re.compile(
     r"(?i:(00)?(readme|licen[sc]e|dataset_infos?|dataset_dict|state)\.\w+|.*\.licen[sc]e(\.\w+)?)"
@@ -19,7 +19,7 @@ _ABOUT_THE_DATA = re.compile(
 )
 
 
-def _walk(root: Path, left_out: list[tuple[Path, str]]) -> list[Path]:
+def walk_folder(root: Path, left_out: list[tuple[Path, str]]) -> list[Path]:
     """A folder's files in sorted order. What is hidden or Nexa's own goes to `left_out`. No folder is entered twice."""
     found, seen = [], set()
     for folder, folders, names in os.walk(root, followlinks=True, onerror=_raise):
@@ -44,7 +44,7 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def _not_data(files: Sequence[Path]) -> Iterator[str]:
+def not_data(files: Sequence[Path]) -> Iterator[str]:
     """For each file that was found rather than named, why it is not to be read, or ""."""
 
     @cache
@@ -66,15 +66,15 @@ def _not_data(files: Sequence[Path]) -> Iterator[str]:
             yield ""
 
 
-def _attachments(sources: list[Source]) -> tuple[list[Source], list[tuple[Path, str]]]:
+def attach_latex_parts(sources: list[Source]) -> tuple[list[Source], list[tuple[Path, str]]]:
     """Give each LaTeX document the files that it inputs, and leave out its figures, drafts and compiled copy."""
     projects, figures = {}, {}
     for source in sources:
         if source.format == "latex":
-            project = projects[source.path] = _Project(source.path, source.root or source.path.parent)
+            project = projects[source.path] = LatexProject(source.path, source.root or source.path.parent)
             with suppress(InputError):  # reported when it is read
-                if _is_main(text := project.source()):
-                    figures[source.path] = _figure_stems(text)
+                if is_main(text := project.source()):
+                    figures[source.path] = figure_stems(text)
     if not projects:
         return sources, []
     parts = {part for path, project in projects.items() for part in project.inputs}
@@ -103,20 +103,20 @@ def _attachments(sources: list[Source]) -> tuple[list[Source], list[tuple[Path, 
     return kept, left_out
 
 
-def _parts_as_given(project: _Project) -> tuple[Path, ...]:
+def _parts_as_given(project: LatexProject) -> tuple[Path, ...]:
     return tuple(project.root / part.relative_to(project.root.resolve()) for part in dict.fromkeys(project.inputs))
 
 
-def _is_in_parts(project: _Project) -> bool:
+def _is_in_parts(project: LatexProject) -> bool:
     return any(part.suffix == ".tex" for part in project.inputs)
 
 
 def _pdf_attachment(path: Path, mains: list[tuple[Path, set[str]]]) -> str:
-    from nexa_ds.ingest.papers.pdf import _is_figure, _is_made_by_tex
+    from nexa_ds.ingest.papers.pdf import is_figure, is_made_by_tex
 
     for main, figures in mains:
         if path.stem in figures:
             return f"it is a figure of {main.name}"
-        if path == main.with_suffix(".pdf") and _is_made_by_tex(path):
+        if path == main.with_suffix(".pdf") and is_made_by_tex(path):
             return f"it is compiled from {main.name}, which is read"
-    return "it is a figure beside a LaTeX document" if _is_figure(path) else ""
+    return "it is a figure beside a LaTeX document" if is_figure(path) else ""

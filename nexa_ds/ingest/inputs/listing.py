@@ -10,8 +10,8 @@ from pathlib import Path
 
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.inputs.domains import Input, with_domains
-from nexa_ds.ingest.inputs.folders import _attachments, _not_data, _walk
-from nexa_ds.ingest.inputs.source import _FORMATS, COMPRESSIONS, Source, _format_of, _label, _Reader
+from nexa_ds.ingest.inputs.folders import attach_latex_parts, not_data, walk_folder
+from nexa_ds.ingest.inputs.source import COMPRESSIONS, FORMATS, Reader, Source, domain_label, format_of
 from nexa_ds.ingest.inputs.splits import GivenSplit, given_splits, unmatched_test_notices
 from nexa_ds.ingest.questions import BENCHMARK, benchmark_notices, without_benchmarks
 
@@ -29,20 +29,20 @@ class _Listing:
 def find_sources(
     inputs: Sequence[str],
     notify: Callable[[str], None],
-    readers: Mapping[str, _Reader] | None = None,
+    readers: Mapping[str, Reader] | None = None,
     _every_split: bool = False,
 ) -> list[Source]:
     """List the input files in the order given, each once. Folders and globs expand in sorted order."""
-    listing = _list_inputs(inputs, readers, every_split=_every_split)
+    listing = list_inputs(inputs, readers, every_split=_every_split)
     if listing.left_out:
         path, reason = listing.left_out[0]
         notify(f"Left out {len(listing.left_out)} file(s), such as {path}: {reason}.")
     return listing.sources
 
 
-def _list_inputs(
+def list_inputs(
     inputs: Sequence[str],
-    readers: Mapping[str, _Reader] | None = None,
+    readers: Mapping[str, Reader] | None = None,
     domain_from: str | None = None,
     may_be_empty: bool = False,
     every_split: bool = False,
@@ -52,7 +52,7 @@ def _list_inputs(
     own, listing = _by_suffix(readers or {}), _Listing()
     found: dict[Path, Source] = {}
     unnamed, benchmarks = [], []
-    for name, given in map(_named, inputs):
+    for name, given in map(split_domain_name, inputs):
         sources, left_out = _expand(given, own)
         if not sources and not may_be_empty:
             such = f" It has {left_out[0][0].name}, but {left_out[0][1]}." if left_out else ""
@@ -67,7 +67,7 @@ def _list_inputs(
             first = found.get(file := source.path.resolve())
             if not first or (name and (not first.is_labelled or _depth(source) > _depth(first))):
                 found[file] = replace(source, domain=name, is_labelled=bool(name))
-    sources, attached = _attachments(list(found.values()))
+    sources, attached = attach_latex_parts(list(found.values()))
     explained = {path for source in sources for path in map(Path.resolve, (source.path, *source.parts))}
     omitted = [*listing.left_out, *attached, *((path, BENCHMARK) for path in benchmarks)]
     listing.left_out = [one for one in dict.fromkeys(omitted) if one[0].resolve() not in explained]
@@ -90,7 +90,7 @@ def _depth(source: Source) -> int:
     return len((source.root or source.path).resolve().parts)
 
 
-def _by_suffix(readers: Mapping[str, _Reader]) -> dict[str, _Reader]:
+def _by_suffix(readers: Mapping[str, Reader]) -> dict[str, Reader]:
     if not isinstance(readers, Mapping) or not all(
         re.fullmatch(r"\.?[^.*/]+", str(suffix)) and callable(read) for suffix, read in readers.items()
     ):
@@ -100,22 +100,22 @@ def _by_suffix(readers: Mapping[str, _Reader]) -> dict[str, _Reader]:
     return {"." + suffix.lower().lstrip("."): read for suffix, read in readers.items()}
 
 
-def _named(given: str) -> tuple[str, str]:
+def split_domain_name(given: str) -> tuple[str, str]:
     """Split NAME=PATH, unless the whole is a path, as the folder year=2020 is."""
     name, _, path = given.partition("=")
-    is_named = _label(name) and path and "/" not in name and not _matches(Path(given).expanduser())
-    return (_label(name), path) if is_named else ("", given)
+    is_named = domain_label(name) and path and "/" not in name and not _matches(Path(given).expanduser())
+    return (domain_label(name), path) if is_named else ("", given)
 
 
-def _known(own: Mapping[str, _Reader]) -> str:
-    return f"Nexa reads {' '.join(_FORMATS | dict.fromkeys(own))}, each also as {' '.join(COMPRESSIONS)}."
+def _known(own: Mapping[str, Reader]) -> str:
+    return f"Nexa reads {' '.join(FORMATS | dict.fromkeys(own))}, each also as {' '.join(COMPRESSIONS)}."
 
 
-def _expand(given: str, own: Mapping[str, _Reader]) -> tuple[list[Source], list[tuple[Path, str]]]:
+def _expand(given: str, own: Mapping[str, Reader]) -> tuple[list[Source], list[tuple[Path, str]]]:
     """One input's sources, as yet without domains, and its other files with the reason for each."""
     path = Path(given).expanduser()
     if path.is_file():
-        kind, reader = _format_of(path, own)
+        kind, reader = format_of(path, own)
         if not kind:
             raise InputError(f"{path}: the name does not tell its format. {_known(own)} Rename or convert it.")
         return [Source(path, kind, "", reader)], []
@@ -123,9 +123,9 @@ def _expand(given: str, own: Mapping[str, _Reader]) -> tuple[list[Source], list[
         raise InputError(f"{given}: no such file or folder, and no file matches it as a pattern. Check the path.")
     root = path if path.exists() else Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
     sources, left_out = [], list[tuple[Path, str]]()
-    files = [file for match in matches for file in (_walk(match, left_out) if match.is_dir() else [match])]
-    for file, reason in zip(files, _not_data(files), strict=True):
-        kind, reader = _format_of(file, own)
+    files = [file for match in matches for file in (walk_folder(match, left_out) if match.is_dir() else [match])]
+    for file, reason in zip(files, not_data(files), strict=True):
+        kind, reader = format_of(file, own)
         if reason or not kind:
             left_out.append((file, reason or "Nexa has no reader for its type"))
         else:
@@ -139,11 +139,11 @@ def _matches(path: Path) -> list[Path]:
     return [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
 
 
-def _files_of(given: str) -> list[Path]:
-    matches = _matches(Path(_named(given)[1]).expanduser())
-    return [file for match in matches for file in (_walk(match, []) if match.is_dir() else [match])]
+def input_files(given: str) -> list[Path]:
+    matches = _matches(Path(split_domain_name(given)[1]).expanduser())
+    return [file for match in matches for file in (walk_folder(match, []) if match.is_dir() else [match])]
 
 
-def _all_files(inputs: Sequence[str]) -> set[Path]:
+def all_files(inputs: Sequence[str]) -> set[Path]:
     """Every file that the inputs name, whether or not a reader takes it."""
-    return {file.resolve() for given in inputs for file in _files_of(given) if file.is_file()}
+    return {file.resolve() for given in inputs for file in input_files(given) if file.is_file()}

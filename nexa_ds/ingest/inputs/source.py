@@ -26,16 +26,16 @@ _SUFFIXES = {
     "smiles": ".smi .smiles",
     "archive": ".zip .tar .tgz .tbz2 .txz",
 }
-_FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
-_PAPERS = ("pdf", "xml", "latex", "html", "notebook")
+FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+PAPERS = ("pdf", "xml", "latex", "html", "notebook")
 _ARXIV_ID = re.compile(r"(arxiv-)?(\d{4}\.\d{4,5}|[a-z-]*\d{7})(v\d+)?")
-_Reader = Callable[[Path], Iterable[Any]]
-_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation")
+Reader = Callable[[Path], Iterable[Any]]
+SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLIT_NAMES |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation")
 SHARD_NUMBER = re.compile(r"((^|[-_. ])(part|shard|chunk)?[-_]?\d+(-of-\d+(-[0-9a-f]+)?)?)+$")
 
 
-def _plain(path: Path) -> Path:
+def uncompressed_name(path: Path) -> Path:
     """A file's name in lower case, without the suffix of its compression."""
     name = Path(path.name.lower())
     return name.with_suffix("") if name.suffix in COMPRESSIONS else name
@@ -43,16 +43,16 @@ def _plain(path: Path) -> Path:
 
 def is_prose(kind: str) -> bool:
     """Whether a file of this format is one text or paper, whose name is a title."""
-    return kind == "text" or kind in _PAPERS
+    return kind == "text" or kind in PAPERS
 
 
-def _format_of(path: Path, own: Mapping[str, _Reader]) -> tuple[str, _Reader | None]:
+def format_of(path: Path, own: Mapping[str, Reader]) -> tuple[str, Reader | None]:
     """The format, or "", and the user's reader for it. What such a reader takes counts as text."""
-    plain = _plain(path)
+    plain = uncompressed_name(path)
     if plain.suffix in own:
         return "text", own[plain.suffix]
     is_from_arxiv = _ARXIV_ID.fullmatch(plain.name) or (path.suffix == ".gz" and not plain.suffix)
-    return _FORMATS.get(plain.suffix, "archive" if is_from_arxiv else ""), None
+    return FORMATS.get(plain.suffix, "archive" if is_from_arxiv else ""), None
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Source:
     path: Path
     format: str
     domain: str
-    reader: _Reader | None = None
+    reader: Reader | None = None
     is_labelled: bool = False  # by the user, so that `domain` holds for every record
     split: str = ""  # train, validation or test, if its data set comes with splits
     root: Path | None = None  # the folder that was given, which no reader leaves
@@ -73,10 +73,10 @@ class Source:
     notices: tuple[tuple[Path, str], ...] = ()  # about files of its listing, to be printed when it is read
 
 
-def _label(text: str) -> str:
+def domain_label(text: str) -> str:
     return domain_name(unicodedata.normalize("NFC", text))
 
 
 def own_name(path: Path) -> str:
     """A file's name in lower case, without its suffixes and its shard's number."""
-    return SHARD_NUMBER.sub("", _plain(path).stem)
+    return SHARD_NUMBER.sub("", uncompressed_name(path).stem)

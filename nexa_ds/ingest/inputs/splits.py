@@ -7,9 +7,9 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from nexa_ds.ingest.inputs.source import _SPLITS, Source, _plain, is_prose, own_name
+from nexa_ds.ingest.inputs.source import SPLIT_NAMES, Source, is_prose, own_name, uncompressed_name
 
-_SPLIT_WORD = re.compile(rf"(?i)(^|[-_. ])({'|'.join(_SPLITS)})(_?set)?(?=$|[-_. \d])")
+_SPLIT_WORD = re.compile(rf"(?i)(^|[-_. ])({'|'.join(SPLIT_NAMES)})(_?set)?(?=$|[-_. \d])")
 
 
 class SplitName(NamedTuple):
@@ -81,10 +81,10 @@ def unmatched_test_notices(read: Sequence[Source]) -> list[tuple[Path, str]]:
 
 
 def split_name(source: Source) -> SplitName:
-    path, plain = source.path, _plain(source.path)
+    path, plain = source.path, uncompressed_name(source.path)
     depth = len(path.parts) - len(source.root.parts) if source.root else 1
     for folder in path.parents[:depth]:
-        if split := _SPLITS.get(folder.name.lower().removeprefix("auxiliary_")):
+        if split := SPLIT_NAMES.get(folder.name.lower().removeprefix("auxiliary_")):
             rest = f"0{plain.suffix}" if folder == path.parent else path.relative_to(folder)
             return SplitName(split, folder.parent / rest, (folder.parent, ""))
     word = _SPLIT_WORD.search(plain.stem)
@@ -93,7 +93,7 @@ def split_name(source: Source) -> SplitName:
     before, after = plain.stem[: word.start()], plain.stem[word.end() :]
     whole = path.with_name(((before + after).lstrip("-_. ") or "0") + plain.suffix)
     rest_of_title = f"{own_name(whole)}." if is_prose(source.format) else ""  # free names must agree in full
-    return SplitName(_SPLITS[word[2]], whole, (path.parent, rest_of_title), _words(before), _words(after))
+    return SplitName(SPLIT_NAMES[word[2]], whole, (path.parent, rest_of_title), _words(before), _words(after))
 
 
 def is_called_test(source: Source) -> bool:
@@ -103,12 +103,14 @@ def is_called_test(source: Source) -> bool:
 
 
 def _is_just_test(source: Source) -> bool:
-    return not is_prose(source.format) and bool(re.fullmatch(r"test(-\d+-of-\d+.*)?", _plain(source.path).stem))
+    return not is_prose(source.format) and bool(
+        re.fullmatch(r"test(-\d+-of-\d+.*)?", uncompressed_name(source.path).stem)
+    )
 
 
 def _is_a_title(path: Path, word: str) -> bool:
     """Training.md and "strength testing.txt" are about a subject. A data set's file is called training.txt."""
-    is_plain = _plain(path).suffix == ".txt" and path.name.islower() and " " not in path.name
+    is_plain = uncompressed_name(path).suffix == ".txt" and path.name.islower() and " " not in path.name
     return word in ("training", "testing") and not is_plain
 
 

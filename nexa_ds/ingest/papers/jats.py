@@ -8,16 +8,16 @@ from typing import Any
 from lxml import etree
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.papers.markup import _heading, _Markup, _tag
-from nexa_ds.ingest.papers.text import _REFERENCES, _too_large
-from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, Record, _Unusable
+from nexa_ds.ingest.papers.markup import Markup, heading_line, tag_of
+from nexa_ds.ingest.papers.text import REFERENCES, too_large
+from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, Record, Unusable
 
 _ARTICLES = ("{*}article", "PubmedArticle", "PubmedBookArticle")
 _FLOATS = ("fig", "fig-group", "table-wrap", "fn", "boxed-text", "supplementary-material")
 _BLOCK_BYTES = 2**16
 
 
-class _Jats(_Markup):
+class _Jats(Markup):
     skipped = frozenset(
         "ref-list object-id graphic inline-graphic media alt-text permissions attrib sec-meta contrib-group "
         "element-citation CopyrightInformation".split()
@@ -27,23 +27,23 @@ class _Jats(_Markup):
     )
 
     def render(self, element: Any) -> str:
-        tag = _tag(element)
-        if tag in ("sec", "app") and _REFERENCES.fullmatch(self.line(element.find("{*}title"))):
+        tag = tag_of(element)
+        if tag in ("sec", "app") and REFERENCES.fullmatch(self.line(element.find("{*}title"))):
             return ""
         if tag == "title":
-            if _tag(element.getparent()) not in ("sec", "app"):
+            if tag_of(element.getparent()) not in ("sec", "app"):
                 return f" {self.line(element)} " * (self.line(element).lower() != "abstract")
-            return _heading(
-                1 + sum(_tag(outer) in ("sec", "app", "abstract") for outer in element.iterancestors()),
+            return heading_line(
+                1 + sum(tag_of(outer) in ("sec", "app", "abstract") for outer in element.iterancestors()),
                 self.line(element),
             )
         if tag == "label":
-            return "" if _tag(element.getparent()) in ("sec", "app", "list-item") else f"{self.line(element)} "
+            return "" if tag_of(element.getparent()) in ("sec", "app", "list-item") else f"{self.line(element)} "
         if tag in ("fig", "table-wrap", "supplementary-material"):
             label, caption = (self.line(element.find("{*}" + name)) for name in ("label", "caption"))
-            rest = "".join(self.render(child) for child in element if _tag(child) not in ("label", "caption"))
+            rest = "".join(self.render(child) for child in element if tag_of(child) not in ("label", "caption"))
             return f"\n\n{label.rstrip('.:') + ': ' if label and caption else ''}{caption}\n\n{rest}\n\n"
-        if tag == "p" and (floats := [child for child in element if _tag(child) in _FLOATS]):
+        if tag == "p" and (floats := [child for child in element if tag_of(child) in _FLOATS]):
             after = "".join(map(self.render, floats))  # so that no sentence is cut in two
             for child in floats:
                 child.clear(keep_tail=True)
@@ -57,7 +57,7 @@ class _Jats(_Markup):
         return super().render(element) + " " * (tag == "term")
 
 
-def _read_xml(stream: Any, path: Path, notify: Callable[[str], None]) -> Iterator[Record]:
+def read_xml(stream: Any, path: Path, notify: Callable[[str], None]) -> Iterator[Record]:
     """Yield each article's text. No DTD or external entity is ever loaded."""
     parser = etree.XMLPullParser(tag=_ARTICLES, resolve_entities=False, load_dtd=False, no_network=True)
     pending, has_any, unknown = 0, False, set[str]()
@@ -66,9 +66,13 @@ def _read_xml(stream: Any, path: Path, notify: Callable[[str], None]) -> Iterato
             block = stream.read(_BLOCK_BYTES)
             root = parser.feed(block) if block else parser.close()
             if (pending := pending + len(block)) > MAX_RECORD_CHARS:
-                raise _too_large(path, MAX_RECORD_CHARS, "bytes an article")
+                raise too_large(path, MAX_RECORD_CHARS, "bytes an article")
             for _, article in parser.read_events():
-                if article.find("{*}front") is None and article.find("{*}body") is None and _tag(article) == "article":
+                if (
+                    article.find("{*}front") is None
+                    and article.find("{*}body") is None
+                    and tag_of(article) == "article"
+                ):
                     continue
                 unknown |= _spell_entities(article)
                 yield Record(article.sourceline, _text_of(article))
@@ -83,7 +87,7 @@ def _read_xml(stream: Any, path: Path, notify: Callable[[str], None]) -> Iterato
     if unknown:
         notify(f"{path}: left out the entities {', '.join(sorted(unknown)[:5])}, which stand for text from elsewhere.")
     if not has_any:
-        raise _Unusable(f"it is XML of another kind than JATS or PubMed, with the root <{_tag(root)}>")
+        raise Unusable(f"it is XML of another kind than JATS or PubMed, with the root <{tag_of(root)}>")
 
 
 def _spell_entities(article: Any) -> set[str]:
@@ -103,12 +107,12 @@ def _spell_entities(article: Any) -> set[str]:
 
 def _text_of(article: Any) -> str:
     jats = _Jats()
-    if _tag(article) == "article":
+    if tag_of(article) == "article":
         title = article.find("{*}front//{*}title-group/{*}article-title")
         abstracts = article.findall("{*}front//{*}abstract")
         places = ("body", "back/{*}sec", "back/{*}app-group", "back/{*}fn-group", "floats-group", "floats-wrap")
         rest = [part for place in places for part in article.findall("{*}" + place)]
     else:
         title, abstracts, rest = article.find(".//ArticleTitle"), article.findall(".//Abstract"), []
-    opening = [_heading(1, jats.line(title)), _heading(2, "Abstract" * bool(abstracts))]
+    opening = [heading_line(1, jats.line(title)), heading_line(2, "Abstract" * bool(abstracts))]
     return jats.text(*opening, *map(jats.render, abstracts + rest))

@@ -7,10 +7,10 @@ from functools import cache
 
 from pylatexenc import latex2text, latexencode
 
-from nexa_ds.ingest.papers.latex_files import _VERB, _VERBATIM
-from nexa_ds.ingest.papers.latex_macros import _Tokens
-from nexa_ds.ingest.papers.markup import _heading
-from nexa_ds.ingest.papers.text import _REFERENCES, _fenced, _kept_as_is, _tidied
+from nexa_ds.ingest.papers.latex_files import VERB, VERBATIM
+from nexa_ds.ingest.papers.latex_macros import Tokens
+from nexa_ds.ingest.papers.markup import heading_line
+from nexa_ds.ingest.papers.text import REFERENCES, fenced, kept_as_is, tidied
 
 
 def _commands(names: str) -> frozenset[str]:
@@ -77,7 +77,7 @@ _PROTECTED = frozenset(_LEVELS) | frozenset(_DROPPED) | _CROSS_REFERENCES
 _PROTECTED |= _commands("title caption footnote label item cite paragraph url maketitle abstract begin end par ( ) [ ]")
 
 
-def _read_latex(source: str) -> str:
+def read_latex(source: str) -> str:
     """Convert a flattened document, or a fragment of one. Raises ValueError if it cannot be expanded."""
     return _Converter(source).document() if "\\" in source else source.strip("\n")
 
@@ -86,7 +86,7 @@ class _Converter:
     """Commands that it does not know vanish, and leave their arguments as text."""
 
     def __init__(self, source: str) -> None:
-        self._tokens, self._title = _Tokens(source, _PROTECTED), ""
+        self._tokens, self._title = Tokens(source, _PROTECTED), ""
         self._verbatim: list[str] = []
         self._notes: list[str] = []  # footnotes and floats, which wait for the end of the paragraph
         self._abstract = ""
@@ -101,7 +101,7 @@ class _Converter:
         if self._has_preamble:
             self._text("\\begin{document}")
         body = self._text("\\end{document}") + self._flushed()
-        text = _tidied(_heading(1, self._title) + self._abstract + body, self._verbatim)
+        text = tidied(heading_line(1, self._title) + self._abstract + body, self._verbatim)
         return unicodedata.normalize("NFC", re.sub("\1(.?)\1([^\1]*)\1", self._reference, text))
 
     def _text(self, end: str) -> str:
@@ -139,9 +139,9 @@ class _Converter:
 
     def _command(self, name: str) -> str:
         tokens = self._tokens
-        if code := re.fullmatch(f"(?s){_VERBATIM}|{_VERB}", name):
+        if code := re.fullmatch(f"(?s){VERBATIM}|{VERB}", name):
             block = re.sub(r"^(\[.*\])?(\{.*\})?\n", "", code["code"] or "")
-            kept = _kept_as_is(_fenced(block) if code["name"] else f"`{code['inline']}`", self._verbatim)
+            kept = kept_as_is(fenced(block) if code["name"] else f"`{code['inline']}`", self._verbatim)
             return f"\n\n{kept}\n\n" if code["name"] else kept
         if environment := re.fullmatch(r"\\(begin|end) ?\{(.*)\}", name):
             return self._environment(environment[2]) if environment[1] == "begin" else self._end(environment[2])
@@ -155,7 +155,7 @@ class _Converter:
         elif name in ("\\title", "\\icmltitle"):
             self._title = self._line(self._argument())
         elif name == "\\abstract":
-            self._abstract = _heading(2, "Abstract") + self._line(self._argument()) + "\n\n"
+            self._abstract = heading_line(2, "Abstract") + self._line(self._argument()) + "\n\n"
         elif name in ("\\paragraph", "\\subparagraph"):
             return f"{self._flushed()}{self._line(self._argument()).rstrip('.:')}. "
         elif name in ("\\footnote", "\\footnotetext"):
@@ -212,7 +212,7 @@ class _Converter:
             for deeper in range(level + 1, 5):
                 self._counts[str(deeper)] = 0
             self._current = "Section", ".".join(str(self._counts[str(outer)]) for outer in range(2, level + 1))
-        if _REFERENCES.fullmatch(title):
+        if REFERENCES.fullmatch(title):
             while (token := self._tokens.next()) and token not in (
                 *_LEVELS,
                 "\\end{document}",
@@ -222,7 +222,7 @@ class _Converter:
                 pass
             self._tokens.push([token] * bool(token))
             return ""
-        return self._flushed() + _heading(level, title)
+        return self._flushed() + heading_line(level, title)
 
     def _environment(self, full_name: str) -> str:
         name, end = full_name.rstrip("*"), f"\\end{{{full_name}}}"
@@ -237,7 +237,7 @@ class _Converter:
         for _ in range(_LAYOUT_ARGUMENTS.get(name, 0) + (full_name == "tabular*")):
             self._argument()
         if name == "abstract":
-            self._abstract += _heading(2, "Abstract") + self._text(end) + "\n\n"
+            self._abstract += heading_line(2, "Abstract") + self._text(end) + "\n\n"
         elif re.fullmatch("(wrap|sideways|deluxe)?(figure|table)|algorithm", name):
             self._float = re.sub("^(wrap|sideways|deluxe)", "", name).capitalize()
             self._notes.append(self._text(end))

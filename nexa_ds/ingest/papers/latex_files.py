@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.papers.text import _too_large, _whole_text
+from nexa_ds.ingest.papers.text import too_large, whole_text
 from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, open_bytes
 
 _MAX_INPUTS = 10_000
 _MAX_DEPTH = 20
-_VERBATIM = r"\\begin\{(?P<name>[vV]erbatim\*?|lstlisting|minted|alltt|comment)\}(?P<code>.*?)(?:\\end\{(?P=name)\}|\Z)"
-_VERB = r"\\(?:verb\*?|lstinline(?!\{|\[))(?P<mark>[^\sA-Za-z])(?P<inline>[^\n]{0,999}?)(?P=mark)"
+VERBATIM = r"\\begin\{(?P<name>[vV]erbatim\*?|lstlisting|minted|alltt|comment)\}(?P<code>.*?)(?:\\end\{(?P=name)\}|\Z)"
+VERB = r"\\(?:verb\*?|lstinline(?!\{|\[))(?P<mark>[^\sA-Za-z])(?P<inline>[^\n]{0,999}?)(?P=mark)"
 _SCAN = re.compile(
-    rf"(?s){_VERBATIM}|{_VERB}|\\(?:url|href)\{{[^{{}}\n]*\}}|(?P<comment>%[^\n]*(?:\n[ \t]*(?![ \t\n]))?)"
+    rf"(?s){VERBATIM}|{VERB}|\\(?:url|href)\{{[^{{}}\n]*\}}|(?P<comment>%[^\n]*(?:\n[ \t]*(?![ \t\n]))?)"
     r"|\\(?:(?:input|include|subfile|InputIfFileExists)\s*|(?:sub)?import\*?\{(?P<folder>[^{}\n]*)\})\{(?P<file>[^{}\n#]+)\}"
     r"|\\input[ \t]+(?P<bare>[\w./-]+)|(?P<end>\\endinput\b)|\\[%\\]"
 )
@@ -24,7 +24,7 @@ _PART_CLASS = re.compile(r"\\documentclass(?:\[[^\]]*\])?\{(?:subfiles|standalon
 
 
 @dataclass
-class _Project:
+class LatexProject:
     """A main file and what it inputs from within `root`, the folder that the user gave."""
 
     main: Path
@@ -40,10 +40,10 @@ class _Project:
 
     def _flattened(self, path: Path, outer: tuple[Path, ...]) -> str:
         with open_bytes(path) as (stream, _):
-            text = _whole_text(stream, path, self.encoding, self.notify)
+            text = whole_text(stream, path, self.encoding, self.notify)
         self._size += len(text)
         if self._size > MAX_RECORD_CHARS:
-            raise _too_large(self.main, MAX_RECORD_CHARS, "characters")
+            raise too_large(self.main, MAX_RECORD_CHARS, "characters")
         parts, done = [], 0
         for found in _SCAN.finditer(text):
             parts.append(text[done : found.start()])
@@ -82,9 +82,9 @@ class _Project:
         )
 
 
-def _is_main(source: str) -> bool:
+def is_main(source: str) -> bool:
     return "\\begin{document}" in source and not _PART_CLASS.search(source)
 
 
-def _figure_stems(source: str) -> set[str]:
+def figure_stems(source: str) -> set[str]:
     return {Path(name.strip()).name.removesuffix(".pdf") for name in _FIGURE.findall(source)}

@@ -5,10 +5,10 @@ pylatexenc's parser expands none, and does not finish on some arXiv papers. Here
 
 import re
 
-from nexa_ds.ingest.papers.latex_files import _VERB, _VERBATIM
+from nexa_ds.ingest.papers.latex_files import VERB, VERBATIM
 
 _TOKEN = re.compile(
-    rf"(?s){_VERBATIM}|{_VERB}|\\(?:begin|end) ?\{{[^{{}}\s\\#]{{1,40}}\}}|\\[A-Za-z@]+|\\.|#\d|\$\$"
+    rf"(?s){VERBATIM}|{VERB}|\\(?:begin|end) ?\{{[^{{}}\s\\#]{{1,40}}\}}|\\[A-Za-z@]+|\\.|#\d|\$\$"
     r"|\s+|[^\\{}\[\]$#&~*=\s]+|."
 )
 _DEFINERS = {f"\\{kind}command" for kind in ("new", "renew", "provide")} | {"\\DeclareRobustCommand"}
@@ -17,7 +17,7 @@ _WORK_A_TOKEN = 30
 _ENDLESS = "its macros expand without end, or its braces do not close"
 
 
-class _Tokens:
+class Tokens:
     """A stack of tokens. `protected` names the commands that keep their usual meaning, however they are defined."""
 
     def __init__(self, source: str, protected: frozenset[str]) -> None:

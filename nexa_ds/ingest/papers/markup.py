@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from nexa_ds.ingest.papers.text import _fenced, _kept_as_is, _tidied
+from nexa_ds.ingest.papers.text import fenced, kept_as_is, tidied
 
 _FORMS = {
     "mfrac": r"\frac{%s}{%s}",
@@ -19,7 +19,7 @@ _SIGNS = {"{": r"\{", "}": r"\}", "%": r"\%", "−": "-", "∑": r"\sum ", "∏"
 _INVISIBLE = "\u2061\u2062\u2063\u200b"
 
 
-class _Markup:
+class Markup:
     """Renders elements. A subclass names the tags that are `skipped` or `blocks`, and handles its own."""
 
     skipped: frozenset[str] = frozenset()
@@ -30,7 +30,7 @@ class _Markup:
 
     def text(self, *pieces: str) -> str:
         """Finish rendered pieces as one document."""
-        return _tidied("\n\n".join(pieces), self.verbatim)
+        return tidied("\n\n".join(pieces), self.verbatim)
 
     def inside(self, element: Any) -> str:
         parts = [_flowing(element.text)]
@@ -42,17 +42,17 @@ class _Markup:
         return "" if element is None else " ".join(self.inside(element).split())
 
     def render(self, element: Any) -> str:
-        tag = _tag(element)
+        tag = tag_of(element)
         if not tag or tag in self.skipped:
             return ""
         if tag in ("sub", "sup"):
             return f"{'_' if tag == 'sub' else '^'}{{{inner}}}" if (inner := self.line(element)) else ""
         if tag in ("math", "tex-math", "inline-formula", "disp-formula") and (latex := _formula(element)):
-            return _delimited(latex, tag == "disp-formula" or element.get("display") == "block")
+            return delimited(latex, tag == "disp-formula" or element.get("display") == "block")
         if tag in ("pre", "preformat"):
-            return f"\n\n{_kept_as_is(_fenced(''.join(element.itertext())), self.verbatim)}\n\n"
+            return f"\n\n{kept_as_is(fenced(''.join(element.itertext())), self.verbatim)}\n\n"
         if tag == "tr":
-            return " | ".join(self.line(cell) for cell in element if _tag(cell) in ("td", "th")).strip(" |") + "\n"
+            return " | ".join(self.line(cell) for cell in element if tag_of(cell) in ("td", "th")).strip(" |") + "\n"
         if tag in ("li", "list-item"):
             return f"- {self.inside(element).strip()}\n"
         if tag in ("br", "break"):
@@ -64,17 +64,17 @@ def _flowing(text: str | None) -> str:
     return re.sub(r"\s+", " ", text) if text else ""
 
 
-def _delimited(latex: str, is_displayed: bool) -> str:
+def delimited(latex: str, is_displayed: bool) -> str:
     if re.match(r"\\begin\{(equation|eqnarray|align|gather|multline)\*?\}", latex):
         return f"\n{latex}\n"
     return f"\n$${latex}$$\n" if is_displayed else f"${latex}$"
 
 
-def _heading(level: int, title: str) -> str:
+def heading_line(level: int, title: str) -> str:
     return f"\n\n{'#' * min(level, 6)} {title}\n\n" if title else ""
 
 
-def _tag(element: Any) -> str:
+def tag_of(element: Any) -> str:
     """An element's name without its namespace or prefix, or "" for a comment."""
     return re.sub(r".*[}:]", "", element.tag) if isinstance(element.tag, str) else ""
 
@@ -82,22 +82,24 @@ def _tag(element: Any) -> str:
 def _formula(element: Any) -> str:
     """The LaTeX that an element carries, or else its MathML translated. "" if it has neither."""
     for inner in element.iter():
-        if _tag(inner) == "tex-math" or (_tag(inner) == "annotation" and "tex" in inner.get("encoding", "").lower()):
-            return _bare("".join(inner.itertext()))
-    math = next((inner for inner in element.iter() if _tag(inner) == "math"), None)
+        if tag_of(inner) == "tex-math" or (
+            tag_of(inner) == "annotation" and "tex" in inner.get("encoding", "").lower()
+        ):
+            return bare_formula("".join(inner.itertext()))
+    math = next((inner for inner in element.iter() if tag_of(inner) == "math"), None)
     if math is None:
         return ""
-    return _bare(math.get("alttext", "") if "\\" in math.get("alttext", "") else _translated(math))
+    return bare_formula(math.get("alttext", "") if "\\" in math.get("alttext", "") else _translated(math))
 
 
-def _bare(latex: str) -> str:
+def bare_formula(latex: str) -> str:
     """Publishers wrap each formula in a whole document."""
     latex = latex.rpartition(r"\begin{document}")[2].partition(r"\end{document}")[0].strip()
     return " ".join(re.sub(r"^(\$+|\\[\[(])|(\$+|\\[\])])$", "", latex).split())
 
 
 def _translated(element: Any) -> str:
-    tag = _tag(element)
+    tag = tag_of(element)
     if tag in ("mi", "mn", "mo", "mtext", "ms"):
         text = "".join(element.itertext()).strip().strip(_INVISIBLE)
         if len(text) > 1 and tag in ("mi", "mtext"):
@@ -105,7 +107,7 @@ def _translated(element: Any) -> str:
         return _SIGNS.get(text, text)
     if tag in ("", "annotation", "annotation-xml", "mphantom"):
         return ""
-    parts = [_translated(child) for child in element if _tag(child)]
+    parts = [_translated(child) for child in element if tag_of(child)]
     if tag == "mover" and len(parts) == 2 and parts[1] in _ACCENTS:
         return f"\\{_ACCENTS[parts[1]]}{{{parts[0]}}}"
     if tag in _FORMS and len(parts) == _FORMS[tag].count("%s"):

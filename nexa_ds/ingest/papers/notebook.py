@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.papers.text import _fenced
+from nexa_ds.ingest.papers.text import fenced
 
-_MAX_CHARS = 2**28  # most of it images
+MAX_CHARS = 2**28  # most of it images
 _LONGEST_OUTPUT = 2000
 _NOT_TEXT = re.compile(r"(?s)data:[\w/+.-]+;base64,[\w+/=]+|<!--.{0,9999}?-->|\x1b\[[\d;]*m")
 
 
-def _read_notebook(text: str, path: Path) -> str:
+def read_notebook(text: str, path: Path) -> str:
     try:
         book = json.loads(text)
         cells = book["cells"] if "cells" in book else [cell for sheet in book["worksheets"] for cell in sheet["cells"]]
@@ -36,4 +36,4 @@ def _parts_of(cell: dict[str, Any], language: str) -> list[str]:
     ]
     texts = [re.sub(r"(?m)^.*\r", "", text.replace("\r\n", "\n")) for text in texts]  # a progress bar's last state
     outputs = [text for text in texts if text.strip() and len(text) <= _LONGEST_OUTPUT]
-    return [_fenced(source, language), *(_fenced(text, "output") for text in outputs)]
+    return [fenced(source, language), *(fenced(text, "output") for text in outputs)]

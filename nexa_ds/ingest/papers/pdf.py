@@ -11,10 +11,10 @@ import pypdfium2
 import pypdfium2.raw as pdfium
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.papers.pdf_layout import _paragraphs
-from nexa_ds.ingest.papers.pdf_lines import _BREAK, _Line, _PageReader
-from nexa_ds.ingest.papers.text import _too_large
-from nexa_ds.ingest.readers.streams import _Unusable
+from nexa_ds.ingest.papers.pdf_layout import paragraphs_of
+from nexa_ds.ingest.papers.pdf_lines import BREAK, Line, PageReader
+from nexa_ds.ingest.papers.text import too_large
+from nexa_ds.ingest.readers.streams import Unusable
 
 _MAX_BYTES = 2**30
 _MAX_PAGES = 10_000
@@ -23,35 +23,35 @@ _UNREADABLE = re.compile("[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ud800-\uf8ff\ufffd]")
 _ACCENTS = {"¨": "\u0308", "´": "\u0301", "ˆ": "\u0302", "˜": "\u0303", "ˇ": "\u030c", "˚": "\u030a"}
 _LOOSE_ACCENT = re.compile(f"([{''.join(_ACCENTS)}])([aeiouıcnszAEIOU])")
 _SPACES_AND_LIGATURES = re.compile("[\xa0\u2000-\u200a\u202f\ufb00-\ufb06]")
-_LINE_END = re.compile(f"[-‐\xad{_BREAK}]$")
+_LINE_END = re.compile(f"[-‐\xad{BREAK}]$")
 
 
-def _read_pdf(path: Path, shown: Path, notify: Callable[[str], None]) -> str:
+def read_pdf(path: Path, shown: Path, notify: Callable[[str], None]) -> str:
     """Return the prose of the PDF at `path`. Messages call it `shown`."""
     if path.stat().st_size > _MAX_BYTES:
-        raise _too_large(shown, _MAX_BYTES, "bytes")
+        raise too_large(shown, _MAX_BYTES, "bytes")
     try:
         with closing(pypdfium2.PdfDocument(path)) as document:
             if len(document) > _MAX_PAGES:
-                raise _too_large(shown, _MAX_PAGES, "pages")
+                raise too_large(shown, _MAX_PAGES, "pages")
             pages = [_read_page(document, number) for number in range(len(document))]
     except pypdfium2.PdfiumError as error:
         if error.err_code in (pdfium.FPDF_ERR_PASSWORD, pdfium.FPDF_ERR_SECURITY):
-            raise _Unusable("it is encrypted. Save a copy without the password") from None
+            raise Unusable("it is encrypted. Save a copy without the password") from None
         raise InputError(f"{shown} is not a whole PDF ({str(error).rstrip('.')}). Fetch it again.") from None
     good = [lines for lines, fault in pages if not fault]
     faults = [fault for _, fault in pages if fault]
     if len(faults) > sum(map(bool, good)):
         cause = "its text is garbled" if "garbled" in faults else "it is scanned, and has no text layer"
-        raise _Unusable(f"{cause}. {_OWN_READER}")
+        raise Unusable(f"{cause}. {_OWN_READER}")
     if "garbled" in faults or len(faults) > len(pages) / 5:  # a few pages without text are figures
         notify(f"{shown}: left out {len(faults)} of {len(pages)} pages, which are {' or '.join(sorted(set(faults)))}.")
-    if not (text := _unwrapped(_paragraphs(good))):
-        raise _Unusable(f"it has no text layer, as if scanned or drawn. {_OWN_READER}")
+    if not (text := _unwrapped(paragraphs_of(good))):
+        raise Unusable(f"it has no text layer, as if scanned or drawn. {_OWN_READER}")
     return text
 
 
-def _is_made_by_tex(path: Path) -> bool:
+def is_made_by_tex(path: Path) -> bool:
     with suppress(pypdfium2.PdfiumError, ValueError), closing(pypdfium2.PdfDocument(path)) as document:
         return bool(
             re.search("TeX|dvip", document.get_metadata_value("Producer") + document.get_metadata_value("Creator"))
@@ -59,7 +59,7 @@ def _is_made_by_tex(path: Path) -> bool:
     return False
 
 
-def _is_figure(path: Path) -> bool:
+def is_figure(path: Path) -> bool:
     """Whether a PDF is a single page of another shape than A4 or Letter."""
     with suppress(pypdfium2.PdfiumError), closing(pypdfium2.PdfDocument(path)) as document:
         width, height = document.get_page_size(0)
@@ -67,10 +67,10 @@ def _is_figure(path: Path) -> bool:
     return False
 
 
-def _read_page(document: Any, number: int) -> tuple[list[_Line], str]:
+def _read_page(document: Any, number: int) -> tuple[list[Line], str]:
     """A page's lines, and "scanned" or "garbled" if they are not its content."""
     with closing(document[number]) as page:
-        lines = _PageReader(page, number).lines()
+        lines = PageReader(page, number).lines()
         text = " ".join(line.text for line in lines)
         if len(text) < 300:  # no more than a library's stamp
             images = (one.get_bounds() for one in page.get_objects([pdfium.FPDF_PAGEOBJ_IMAGE]))
@@ -118,7 +118,7 @@ def _unwrapped(paragraphs: list[list[str]]) -> str:
             )
             parts.append(line[:-1] + "-" * is_compound)
         texts.append("".join(parts).strip())
-    text = _UNREADABLE.sub("", "\n\n".join(filter(None, texts)).replace(_BREAK, "-").replace("\xad", ""))
+    text = _UNREADABLE.sub("", "\n\n".join(filter(None, texts)).replace(BREAK, "-").replace("\xad", ""))
     text = _SPACES_AND_LIGATURES.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
     return _LOOSE_ACCENT.sub(_accented, text).strip()
 

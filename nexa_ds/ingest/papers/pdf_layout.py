@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from nexa_ds.ingest.papers.pdf_lines import _BREAK, _Line
-from nexa_ds.ingest.papers.text import _REFERENCES
+from nexa_ds.ingest.papers.pdf_lines import BREAK, Line
+from nexa_ds.ingest.papers.text import REFERENCES
 
 _CAPTION = re.compile(
     r"(?i:(?:supplementary )?(?:fig(?:ure|\.)?|table|scheme)) ?S?[\dIVX]+(?:\.\d+)?(?: ?[.:|] ?| [A-Z]|$)"
@@ -25,7 +25,7 @@ _FEW_BLOCKS = 10  # too few to tell a body from the rest
 class _Block:
     """Consecutive lines of one size. `kind` is body, heading, caption or aside (such as a footnote)."""
 
-    lines: list[_Line]
+    lines: list[Line]
     kind: str = "body"
 
     @property
@@ -42,7 +42,7 @@ class _Body:
     pitch: float
 
 
-def _paragraphs(pages: Sequence[list[_Line]]) -> list[list[str]]:
+def paragraphs_of(pages: Sequence[list[Line]]) -> list[list[str]]:
     """Return each paragraph's lines. A paragraph that a figure, footnote, column or page interrupts is made whole."""
     lines = [line for page in _without_margins(pages) for line in _without_line_numbers(page)]
     if not lines:
@@ -60,11 +60,11 @@ def _paragraphs(pages: Sequence[list[_Line]]) -> list[list[str]]:
     return paragraphs
 
 
-def _without_margins(pages: Sequence[list[_Line]]) -> list[list[_Line]]:
+def _without_margins(pages: Sequence[list[Line]]) -> list[list[Line]]:
     """Drop page numbers, and what stands apart at the top or bottom of several pages."""
     margins = [_margin(page, 1) + _margin(page, -1) for page in pages]
 
-    def key(line: _Line) -> tuple[str, bool]:
+    def key(line: Line) -> tuple[str, bool]:
         return re.sub(r"[\d\s]+", "", line.text), line.size > 13  # a title may come again as the running head
 
     counts = Counter(one for margin in margins for one in set(map(key, margin)))
@@ -78,7 +78,7 @@ def _without_margins(pages: Sequence[list[_Line]]) -> list[list[_Line]]:
     return [[line for line in page if id(line) not in dropped] for page in pages]
 
 
-def _margin(page: list[_Line], side: int) -> list[_Line]:
+def _margin(page: list[Line], side: int) -> list[Line]:
     """The outermost few lines, if a gap parts them from the rest."""
     ordered = sorted(page, key=lambda line: -side * line.y)[:7]
     found = 1 if len(page) == 1 or (ordered and _PAGE_NUMBER.fullmatch(ordered[0].text)) else 0
@@ -89,7 +89,7 @@ def _margin(page: list[_Line], side: int) -> list[_Line]:
     return ordered[:found]
 
 
-def _without_line_numbers(page: list[_Line]) -> list[_Line]:
+def _without_line_numbers(page: list[Line]) -> list[Line]:
     """A manuscript numbers its lines."""
     starts = [re.match(r"(?:[\^_]\{)?(\d{1,5})\}?(?: |$)", line.text) for line in page]
     numbers = [int(start[1]) for start in starts if start]
@@ -100,7 +100,7 @@ def _without_line_numbers(page: list[_Line]) -> list[_Line]:
     return [line for line in page if line.text]
 
 
-def _body_of(lines: list[_Line]) -> _Body:
+def _body_of(lines: list[Line]) -> _Body:
     styles: Counter[tuple[float, bytes]] = Counter()
     for line in lines:
         styles[line.size, line.font] += len(line.text)
@@ -115,7 +115,7 @@ def _body_of(lines: list[_Line]) -> _Body:
     return _Body(size, font, steps.most_common(1)[0][0] if steps else 1.2)
 
 
-def _blocks(lines: list[_Line], body: _Body) -> Iterator[_Block]:
+def _blocks(lines: list[Line], body: _Body) -> Iterator[_Block]:
     block, right = [lines[0]], lines[0].right
     for before, line in pairwise(lines):
         if _starts_a_block(block[0], before, line, right, body):
@@ -126,7 +126,7 @@ def _blocks(lines: list[_Line], body: _Body) -> Iterator[_Block]:
     yield _Block(block)
 
 
-def _starts_a_block(first: _Line, before: _Line, line: _Line, right: float, body: _Body) -> bool:
+def _starts_a_block(first: Line, before: Line, line: Line, right: float, body: _Body) -> bool:
     drop = (before.y - line.y) / line.size
     if (
         line.page != before.page
@@ -141,7 +141,7 @@ def _starts_a_block(first: _Line, before: _Line, line: _Line, right: float, body
         return (
             is_short or line.left > before.left + 0.6 * line.size or _stands_out(line, body) > _stands_out(first, body)
         )
-    if _REFERENCES.fullmatch(line.text) or _REFERENCES.fullmatch(before.text):
+    if REFERENCES.fullmatch(line.text) or REFERENCES.fullmatch(before.text):
         return True
     is_heading = _stands_out(first, body) or (first is before and _NUMBERED.match(before.text))
     return bool(is_short and is_heading and not _stands_out(line, body) and not line.text[0].islower())
@@ -151,7 +151,7 @@ def _is_alike(size: float, other: float) -> bool:
     return abs(size - other) <= 0.04 * other
 
 
-def _stands_out(line: _Line, body: _Body) -> bool:
+def _stands_out(line: Line, body: _Body) -> bool:
     return line.is_one_font and line.font != body.font
 
 
@@ -163,8 +163,8 @@ def _kind(block: _Block, body: _Body) -> str:
         is_larger = first.size > 1.08 * body.size and first.is_one_font
         is_marked = _stands_out(first, body) and (_BOLD.search(first.font) or _NUMBERED.match(text))
         is_titled = _NUMBERED.match(text) and len(block.lines) == 1 and len(text) < 60 and text[-1] != "?"
-        if _REFERENCES.fullmatch(text) or (
-            (is_larger or is_marked or is_titled) and first.size > 0.88 * body.size and text[-1] not in ".,;" + _BREAK
+        if REFERENCES.fullmatch(text) or (
+            (is_larger or is_marked or is_titled) and first.size > 0.88 * body.size and text[-1] not in ".,;" + BREAK
         ):
             return "heading"
     return "body" if _is_alike(first.size, body.size) else "aside"
@@ -192,7 +192,7 @@ def _without_references(blocks: list[_Block], body: _Body) -> Iterator[_Block]:
     for index, block in enumerate(blocks):
         text = block.text
         is_late = index > len(blocks) / 2
-        if _REFERENCES.fullmatch(text) or (not inside and is_late and re.match(r"\[1\] [A-Z]", text)):
+        if REFERENCES.fullmatch(text) or (not inside and is_late and re.match(r"\[1\] [A-Z]", text)):
             following = " ".join(one.text for one in blocks[index : index + 40])[:1500]
             inside = len(_YEAR.findall(following)) > len(following) // 800
         elif inside and not _YEAR.search(text):

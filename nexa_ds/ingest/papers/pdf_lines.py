@@ -14,8 +14,8 @@ from typing import Any
 
 import pypdfium2.raw as pdfium
 
-_BREAK = "\ufffe"  # PDFium's mark for a hyphen at the end of a line
-_LINE = re.compile(f"[^\\s{_BREAK}](?:[^\r\n{_BREAK}]*[^\\s{_BREAK}])?{_BREAK}?")
+BREAK = "\ufffe"  # PDFium's mark for a hyphen at the end of a line
+_LINE = re.compile(f"[^\\s{BREAK}](?:[^\r\n{BREAK}]*[^\\s{BREAK}])?{BREAK}?")
 _GUTTER = 0.9  # the least gap between columns, in font sizes
 _NAME_BYTES = ctypes.c_ulong(128)
 
@@ -34,7 +34,7 @@ _unicode, _char_origin, _char_matrix, _font_size, _font_info, _count_rects, _rec
 
 
 @dataclass(slots=True)
-class _Line:
+class Line:
     """`left` and `right` run along the text, and the baseline `y` up the page, in points."""
 
     text: str
@@ -48,7 +48,7 @@ class _Line:
     is_one_font: bool = True
 
 
-class _PageReader:
+class PageReader:
     """Reads one page. Lines come in the order that they were drawn, which typesetters make the reading order."""
 
     def __init__(self, page: Any, number: int) -> None:
@@ -61,9 +61,9 @@ class _PageReader:
         self._text = self._textpage.get_text_range(errors="replace")
         if len(self._text) != (count := self._textpage.count_chars()):  # it hides some, so indices would be off
             codes = array("I", map(_unicode, repeat(self._raw), range(count))).tobytes()
-            self._text = codes.decode("utf-32", "replace").replace("\2", _BREAK).replace("\0", "\ufffd")
+            self._text = codes.decode("utf-32", "replace").replace("\2", BREAK).replace("\0", "\ufffd")
 
-    def lines(self) -> list[_Line]:
+    def lines(self) -> list[Line]:
         """The lines that run in the page's main direction. Margin stamps and axis labels do not."""
         found = [(match.start(), match.end()) for match in _LINE.finditer(self._text)]
         read = [self._line(*ends) for ends in found]
@@ -83,7 +83,7 @@ class _PageReader:
         main = max(angles, key=angles.__getitem__, default=0)
         return _joined([line for line in lines if line.angle == main])
 
-    def _line(self, start: int, end: int) -> tuple[_Line, int]:
+    def _line(self, start: int, end: int) -> tuple[Line, int]:
         """A line, and the index at which it seems to cross into a second column, or 0."""
         text, raw = self._text[start:end], self._raw
         middle = (start + end) // 2
@@ -102,7 +102,7 @@ class _PageReader:
         font = self._font(middle)
         if (font, size) != self._style[:2]:
             self._style = font, size, runs == 1 or self._font(start) == font == self._font(end - 1)
-        return _Line(text.rstrip(), left, right, y, size, font, angle, self._number, self._style[2]), gutter
+        return Line(text.rstrip(), left, right, y, size, font, angle, self._number, self._style[2]), gutter
 
     def _look_at_runs(self, runs: int, y: float, size: float) -> tuple[bool, bool]:
         """Whether any run of one font is raised or lowered, and whether a gap parts the line in mid-page."""
@@ -157,9 +157,9 @@ def _script(level: str, text: str) -> str:
     return f"{level}{{{text}}}" if level else text
 
 
-def _joined(pieces: list[_Line]) -> list[_Line]:
+def _joined(pieces: list[Line]) -> list[Line]:
     """PDFium ends a line at a tall formula or a script. Put such pieces back on their line."""
-    lines: list[_Line] = []
+    lines: list[Line] = []
     for piece in pieces:
         line = lines[-1] if lines else None
         size = max(line.size, piece.size) if line else 0

@@ -7,26 +7,26 @@ from typing import Any
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, read_lines
 
-_REFERENCES = re.compile(
+REFERENCES = re.compile(
     r"(?i)((\d+|[ivx]+)\.? +)?"
     r"(r ?eferences?( (and notes|cited|list))?|b ?ibliography|(literature|works) cited|notes and references)[.:]?"
 )
 
 
-def _too_large(path: Path, limit: int, unit: str) -> InputError:
+def too_large(path: Path, limit: int, unit: str) -> InputError:
     return InputError(f"{path} exceeds the limit of {limit:,} {unit} for its format. Split it, or leave it out.")
 
 
-def _whole_text(stream: Any, path: Path, encoding: str | None, notify: Any, limit: int = MAX_RECORD_CHARS) -> str:
+def whole_text(stream: Any, path: Path, encoding: str | None, notify: Any, limit: int = MAX_RECORD_CHARS) -> str:
     lines, size = [], 0
     for line in read_lines(stream, path, encoding, notify):
         lines.append(line)
         if (size := size + len(line)) > limit:
-            raise _too_large(path, limit, "characters")
+            raise too_large(path, limit, "characters")
     return "".join(lines)
 
 
-def _tidied(text: str, verbatim: list[str]) -> str:
+def tidied(text: str, verbatim: list[str]) -> str:
     """Make single spaces and single blank lines, and drop headings with nothing under them at the end.
 
     Then each "\\0N\\0" becomes `verbatim[N]`, whose spacing is content.
@@ -38,10 +38,10 @@ def _tidied(text: str, verbatim: list[str]) -> str:
     return re.sub("\0(\\d+)\0", lambda mark: verbatim[int(mark[1])], "\n\n".join(paragraphs))
 
 
-def _kept_as_is(text: str, verbatim: list[str]) -> str:
+def kept_as_is(text: str, verbatim: list[str]) -> str:
     verbatim.append(text)
     return f"\0{len(verbatim) - 1}\0"
 
 
-def _fenced(code: str, language: str = "") -> str:
+def fenced(code: str, language: str = "") -> str:
     return f"```{language}\n" + code.strip("\n").rstrip() + "\n```"

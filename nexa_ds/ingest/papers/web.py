@@ -7,8 +7,8 @@ from typing import Any
 from lxml import etree
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.papers.markup import _bare, _delimited, _heading, _Markup, _tag
-from nexa_ds.ingest.papers.text import _REFERENCES
+from nexa_ds.ingest.papers.markup import Markup, bare_formula, delimited, heading_line, tag_of
+from nexa_ds.ingest.papers.text import REFERENCES
 
 _FURNITURE = re.compile(
     r"(?i)(^|\s)(references?|ref-?list|(ltx_)?bibliography|doc-bibliography|navigation|navbox|navbar|menu|\S*dropdown|catlinks|sidebar|toc|banner"
@@ -16,7 +16,7 @@ _FURNITURE = re.compile(
 )
 
 
-class _Html(_Markup):
+class _Html(Markup):
     skipped = frozenset(
         "head script style noscript template nav footer button select textarea iframe svg canvas dialog".split()
     )
@@ -40,7 +40,7 @@ class _Html(_Markup):
         return text
 
     def _render(self, element: Any) -> str:
-        tag = _tag(element)
+        tag = tag_of(element)
         if not tag:
             return ""
         if re.fullmatch("h[1-6]", tag):
@@ -49,12 +49,12 @@ class _Html(_Markup):
                 return ""
             self._references_level = 0
             title = self.line(element)
-            self._references_level = level * bool(_REFERENCES.fullmatch(title))
-            return "" if self._references_level else _heading(level, title)
+            self._references_level = level * bool(REFERENCES.fullmatch(title))
+            return "" if self._references_level else heading_line(level, title)
         if self._references_level:
             return self.inside(element)
         if tag == "script" and element.get("type", "").startswith("math/tex"):
-            return _delimited(_bare(element.text or ""), "display" in element.get("type"))
+            return delimited(bare_formula(element.text or ""), "display" in element.get("type"))
         names = " ".join(element.get(name, "") for name in ("class", "id", "role"))
         is_hidden = element.get("hidden") is not None or re.search(r"display: ?none", element.get("style", ""))
         if is_hidden and not element.xpath(".//math"):  # Wikipedia hides its MathML behind an image
@@ -64,13 +64,13 @@ class _Html(_Markup):
         if tag == "aside" and not element.xpath("ancestor::article"):
             return ""
         if tag in ("d-math", "dt-math"):
-            return _delimited(_bare("".join(element.itertext())), element.get("block") is not None)
-        if tag == "tr" and any(_tag(inner) in ("h1", "h2", "h3") for inner in element.iter()):  # a table for layout
+            return delimited(bare_formula("".join(element.itertext())), element.get("block") is not None)
+        if tag == "tr" and any(tag_of(inner) in ("h1", "h2", "h3") for inner in element.iter()):  # a table for layout
             return self.inside(element)
         return super().render(element)
 
 
-def _read_html(text: str, path: Path) -> str:
+def read_html(text: str, path: Path) -> str:
     """Return the text of the page's <article> or <main>, or else of its body."""
     parser = etree.HTMLParser(encoding="utf-8", no_network=True, huge_tree=True)
     try:
@@ -87,7 +87,7 @@ def _read_html(text: str, path: Path) -> str:
     page = _Html()
     title = page.line(next(iter(root.xpath("//h1") or root.xpath("head/title")), None))
     has_title = any(part.xpath(".//h1") for part in parts)
-    return page.text(_heading(1, title * (not has_title)), *map(page.inside, parts))
+    return page.text(heading_line(1, title * (not has_title)), *map(page.inside, parts))
 
 
 def _prose_length(element: Any) -> int:

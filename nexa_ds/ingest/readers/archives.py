@@ -12,15 +12,15 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.readers.streams import _Unusable, open_bytes
+from nexa_ds.ingest.readers.streams import Unusable, open_bytes
 
 _FREE_BYTES = 2**28  # what any file may unpack to
 _RATIO = 200
 _MAX_MEMBERS = 1_000_000
-_MAX_NESTING = 3
+MAX_NESTING = 3
 
 
-class _Allowance:
+class Allowance:
     """How much one input file may still unpack to. Archives within it draw on the same allowance."""
 
     def __init__(self, shown: Path, file: Path, ratio: int = _RATIO) -> None:
@@ -69,7 +69,7 @@ def _verify(path: Path, inode: int, size: int, modified_ns: int) -> None:
                 raise
 
 
-def _unpack(archive: Path, folder: Path, allowance: _Allowance) -> list[tuple[str, str]]:
+def unpack(archive: Path, folder: Path, allowance: Allowance) -> list[tuple[str, str]]:
     """Write an archive's files into `folder`. Returns the name of each member that is left out, and why."""
     left_out = []
     with open_bytes(archive) as (packed, raw):  # around the copying too, which is where a checksum fails
@@ -95,7 +95,7 @@ def _unpack(archive: Path, folder: Path, allowance: _Allowance) -> list[tuple[st
 
 
 def _members(
-    archive: Path, stream: Any, raw: IO[bytes], allowance: _Allowance
+    archive: Path, stream: Any, raw: IO[bytes], allowance: Allowance
 ) -> Iterator[tuple[str, Callable[[], Any] | str]]:
     """Yield each file's name, and a function that opens it or the reason not to."""
     head = stream.peek(2**16)
@@ -120,10 +120,10 @@ def _members(
         while block := stream.read(2**20):  # to the checksum at the end
             allowance.spend(len(block))
     elif suffix := ".pdf" if head.startswith(b"%PDF") else ".tex" * bool(re.search(rb"\\(document|begin)", head)):
-        yield _stem(archive) + suffix, partial(nullcontext, stream)  # arXiv serves one file without a tar
+        yield archive_stem(archive) + suffix, partial(nullcontext, stream)  # arXiv serves one file without a tar
     else:
-        raise _Unusable("it is neither an archive nor LaTeX, and its name does not tell its format")
+        raise Unusable("it is neither an archive nor LaTeX, and its name does not tell its format")
 
 
-def _stem(archive: Path) -> str:
+def archive_stem(archive: Path) -> str:
     return re.sub(r"(?i)(\.(zip|tar|t[gbx]z2?|gz|bz2|xz|zstd?))+$", "", archive.name)

@@ -9,10 +9,10 @@ from typing import Any
 
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.fields import RESIDUES
-from nexa_ds.ingest.inputs.source import COMPRESSIONS, Source, _Reader
-from nexa_ds.ingest.readers.archives import _Allowance
-from nexa_ds.ingest.readers.json_files import _unwrapped, read_json
-from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, Broken, Record, _Unclear, read_lines, too_large
+from nexa_ds.ingest.inputs.source import COMPRESSIONS, Reader, Source
+from nexa_ds.ingest.readers.archives import Allowance
+from nexa_ds.ingest.readers.json_files import read_json, unwrapped
+from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, Broken, Record, Unclear, read_lines, too_large
 from nexa_ds.ingest.readers.tables import read_table, read_workbook
 from nexa_ds.storage.scratch import scratch_folder
 
@@ -35,7 +35,7 @@ def read_records(
     if source.format == "table":
         return read_table(lines, path, wanted)
     if source.format == "json":
-        return _unwrapped(read_json(lines, path), wanted)
+        return unwrapped(read_json(lines, path), wanted)
     return {"text": _read_text, "fasta": _read_fasta, "smiles": _read_smiles}[source.format](lines, path)
 
 
@@ -48,24 +48,24 @@ def _read_as_a_file(
         if _is_compressed(stream):
             name = path.stem if path.suffix.lower() in COMPRESSIONS else path.name
             file = Path(stack.enter_context(scratch_folder()), name)
-            _Allowance(path, path).copy(stream, file)
+            Allowance(path, path).copy(stream, file)
         if source.reader:
             yield from _read_with(source.reader, file)
         elif source.format == "workbook":
             yield from read_workbook(file, path, wanted, notify)
         else:
-            from nexa_ds.ingest.papers.pdf import _read_pdf
+            from nexa_ds.ingest.papers.pdf import read_pdf
 
-            yield Record(1, _read_pdf(file, path, notify))
+            yield Record(1, read_pdf(file, path, notify))
 
 
-def _read_with(reader: _Reader, path: Path) -> Iterator[Record | Broken]:
+def _read_with(reader: Reader, path: Path) -> Iterator[Record | Broken]:
     """Run a user's reader. Its error is the file's last record, a broken one."""
     number = 0
     try:
         records = reader(path)
         if not isinstance(records, Iterable):
-            raise _Unclear(f"The reader returned {records!r:.40} for {path.name}. Yield strings or dictionaries.")
+            raise Unclear(f"The reader returned {records!r:.40} for {path.name}. Yield strings or dictionaries.")
         for number, record in enumerate([records] if isinstance(records, str | dict) else records, 1):
             yield Record(number, record)
     except ValueError as error:
@@ -73,25 +73,25 @@ def _read_with(reader: _Reader, path: Path) -> Iterator[Record | Broken]:
 
 
 def _read_paper(source: Source, stream: Any, encoding: str | None, notify: Callable[[str], None]) -> Iterator[Record]:
-    from nexa_ds.ingest.papers.jats import _read_xml
-    from nexa_ds.ingest.papers.latex import _read_latex
-    from nexa_ds.ingest.papers.latex_files import _Project
-    from nexa_ds.ingest.papers.notebook import _MAX_CHARS, _read_notebook
-    from nexa_ds.ingest.papers.text import _whole_text
-    from nexa_ds.ingest.papers.web import _read_html
+    from nexa_ds.ingest.papers.jats import read_xml
+    from nexa_ds.ingest.papers.latex import read_latex
+    from nexa_ds.ingest.papers.latex_files import LatexProject
+    from nexa_ds.ingest.papers.notebook import MAX_CHARS, read_notebook
+    from nexa_ds.ingest.papers.text import whole_text
+    from nexa_ds.ingest.papers.web import read_html
 
     path = source.path
     try:
         if source.format == "xml":
-            yield from _read_xml(stream, path, notify)
+            yield from read_xml(stream, path, notify)
         elif source.format == "html":
-            yield Record(1, _read_html(_whole_text(stream, path, encoding, notify), path))
+            yield Record(1, read_html(whole_text(stream, path, encoding, notify), path))
         elif source.format == "notebook":
-            whole = _whole_text(stream, path, encoding, notify, _MAX_CHARS)
-            yield Record(1, _read_notebook(whole, path))
+            whole = whole_text(stream, path, encoding, notify, MAX_CHARS)
+            yield Record(1, read_notebook(whole, path))
         else:
-            project = _Project(path, source.root or path.parent, encoding, notify)
-            yield Record(1, _read_latex(project.source()))
+            project = LatexProject(path, source.root or path.parent, encoding, notify)
+            yield Record(1, read_latex(project.source()))
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to read. Flatten it, or leave it out.") from None
     except ValueError as error:
@@ -154,9 +154,9 @@ def _read_columnar(stream: Any, source: Source) -> Iterator[Record | Broken]:
         head = stream.peek(6)[:6]
         if _is_compressed(stream):  # these formats keep their index at the end
             copy = Path(stack.enter_context(scratch_folder()), "copy")
-            _Allowance(source.path, source.path).copy(stream, copy)
+            Allowance(source.path, source.path).copy(stream, copy)
             stream = stack.enter_context(open(copy, "rb"))
-        allowance = _Allowance(source.path, source.path, _COLUMNAR_RATIO)
+        allowance = Allowance(source.path, source.path, _COLUMNAR_RATIO)
         try:
             if source.format == "parquet":
                 table = pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
@@ -180,5 +180,5 @@ def _parquet_batches(file: Any, path: Path) -> Iterator[Any]:
     """Check the stated sizes first. One stored value may stand for many, so a file that packs well goes row by row."""
     groups = map(file.metadata.row_group, range(file.num_row_groups))
     size = sum(group.total_byte_size for group in groups)
-    _Allowance(path, path, _COLUMNAR_RATIO).spend(max(size, 32 * file.metadata.num_rows))
+    Allowance(path, path, _COLUMNAR_RATIO).spend(max(size, 32 * file.metadata.num_rows))
     return file.iter_batches(batch_size=1 if size > 100 * path.stat().st_size else 256)

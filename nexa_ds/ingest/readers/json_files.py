@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.inputs.source import _SPLITS
+from nexa_ds.ingest.inputs.source import SPLIT_NAMES
 from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, Broken, Record, too_large
 from nexa_ds.ingest.records import field_key
 
@@ -42,7 +42,7 @@ def read_json(lines: Iterator[str], path: Path) -> Iterator[Record | Broken]:
             yield Broken(number, f"not valid JSON ({re.sub(r'line . | .char.*', '', str(error))})")
 
 
-def _unwrapped(records: Iterator[Record | Broken], wanted: Collection[str]) -> Iterator[Record | Broken]:
+def unwrapped(records: Iterator[Record | Broken], wanted: Collection[str]) -> Iterator[Record | Broken]:
     """Open each object that only holds records: keyed by id, or as the list in {"data": [...]}."""
     heads = {name.partition(".")[0] for name in wanted} | {"messages", "conversations"}
     for record in records:
@@ -55,7 +55,7 @@ def _unwrapped(records: Iterator[Record | Broken], wanted: Collection[str]) -> I
             values = list(record.value.values())
             lists = [value for value in values if isinstance(value, list)]
             inner = lists[0] if len(lists) == 1 else values
-            if len(lists) > 1 and all(name.lower() in _SPLITS for name in record.value):
+            if len(lists) > 1 and all(name.lower() in SPLIT_NAMES for name in record.value):
                 splits = ((name, one) for name, own in record.value.items() for one in own)
                 inner = [
                     one | {"split": name} if isinstance(one, dict) else {"text": one, "split": name}

@@ -37,11 +37,11 @@ class Broken(NamedTuple):
     reason: str
 
 
-class _Unusable(InputError):
+class Unusable(InputError):
     """A whole file that holds nothing to learn from, such as a scan. The message is the reason, without its name."""
 
 
-class _Unclear(InputError):
+class Unclear(InputError):
     """A fault of the options, such as the choice of fields, which `--skip-broken` does not pass over."""
 
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from xml.parsers import expat
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.inputs.source import _SPLITS
-from nexa_ds.ingest.readers.archives import _Allowance
+from nexa_ds.ingest.inputs.source import SPLIT_NAMES
+from nexa_ds.ingest.readers.archives import Allowance
 from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, Broken, Record, too_large
 from nexa_ds.ingest.records import field_key
 
@@ -108,7 +108,7 @@ def read_workbook(file: Path, path: Path, wanted: Collection[str], notify: Calla
 
     try:
         with zipfile.ZipFile(file) as packed:
-            _Allowance(path, file).spend(sum(member.file_size for member in packed.infolist()), len(packed.infolist()))
+            Allowance(path, file).spend(sum(member.file_size for member in packed.infolist()), len(packed.infolist()))
             if damaged := packed.testzip():  # first, since a sheet's checksum comes after its rows
                 raise zipfile.BadZipFile(f"{damaged} fails its checksum")
         with open(file, "rb") as stream, warnings.catch_warnings(action="ignore"):
@@ -128,7 +128,7 @@ def read_workbook(file: Path, path: Path, wanted: Collection[str], notify: Calla
                     notify(f"{path}: left out the sheet {title!r}, in which no column is known to hold text.")
             for title in chosen or filled[:1]:
                 header_row, header, hidden_rows, _ = layouts[title]
-                split = {"split": title} if len(chosen) > 1 and title.strip().lower() in _SPLITS else {}
+                split = {"split": title} if len(chosen) > 1 and title.strip().lower() in SPLIT_NAMES else {}
                 check_header(header, wanted, f"{path}:{header_row}")
                 left_out = 0
                 rows = book[title].iter_rows(min_row=header_row + 1, values_only=True)
