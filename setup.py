@@ -50,6 +50,7 @@ setup(
             "pytest-xdist",
             "hypothesis",
             "ruff",
+            "import-linter",
             "mypy",
             "types-PyYAML",
             "types-psutil",

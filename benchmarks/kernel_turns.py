@@ -12,8 +12,7 @@ from turns import await_turn
 from nexa_ds.batching.packing import pack
 from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.corpus.chunks import make_chunk
-from nexa_ds.engine.kernel_choice import KernelSet
-from nexa_ds.engine.kernel_trial import _model_with_training_layout, _with_kernels
+from nexa_ds.engine.kernel_trial import KernelSet, _model_with_training_layout, _with_kernels
 from nexa_ds.model.blocks import CompiledBlocks
 from nexa_ds.model.kernels import compiled_kernels
 

@@ -12,7 +12,6 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-import nexa_ds.inference.expert_trace
 import nexa_ds.inference.generator  # noqa: F401 (start-up is not what is timed)
 from nexa_ds.cli import main
 

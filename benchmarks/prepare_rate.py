@@ -7,6 +7,7 @@ import resource
 import subprocess
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from statistics import median
 
@@ -15,7 +16,8 @@ from common import NEXA, parser, workspace
 from tokenizers import Tokenizer
 
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.order import Position, plan_step, shuffled
+from nexa_ds.dispatch.dataloader import DataLoader
+from nexa_ds.dispatch.order import Position, Shuffled
 
 
 def write_input(path: Path, paragraphs: list[str], megabytes: int) -> None:
@@ -58,7 +60,9 @@ def seek_seconds(corpus: Path) -> float:
     """Open the corpus and read a step at the end of its first epoch."""
     started = time.perf_counter()
     split = Corpus([corpus]).split("train", 512)
-    plan_step(1, [Position(slots - 20) for slots in split.slots], [1 / 6] * 6, 8192, 512, shuffled(split, 0))
+    cursor = [Position(slots - 20) for slots in split.slots]
+    with closing(DataLoader(Shuffled(split, 0), [1 / 6] * 6, lambda step: (8192, 512), cursor, range(1, 2))) as loader:
+        next(iter(loader))
     return time.perf_counter() - started
 
 

@@ -15,7 +15,8 @@ from common import HERE, NEXA, log, nexa, nexa_contender, race, sets
 from report_sizes import DEVICE, ON_GPU, against_plan, config_of, print_table, settings_of
 
 from nexa_ds.cluster.precision import choose_precision, has_fast_bf16
-from nexa_ds.engine.kernel_choice import KernelSet, _check_kernels, _kernel_choices
+from nexa_ds.engine.kernel_choice import _check_kernels, _kernel_choices
+from nexa_ds.engine.kernel_trial import KernelSet
 from nexa_ds.planning.memory import estimate_memory
 from nexa_ds.telemetry.meters import GpuMeter
 

@@ -14,7 +14,8 @@ from common import ADAMW, HERE, Contender, Rows, log, nexa, nexa_contender, race
 from report_sizes import DEVICE, ON_GPU, against_plan, config_of, print_table, settings_of
 
 from nexa_ds.cluster.precision import choose_precision, has_fast_bf16
-from nexa_ds.engine.kernel_choice import KernelSet, _check_kernels, _kernel_choices
+from nexa_ds.engine.kernel_choice import _check_kernels, _kernel_choices
+from nexa_ds.engine.kernel_trial import KernelSet
 
 _TURNS, _PROFILED_STEP = 3, 2
 _RIVALS = ("mini", "cot")

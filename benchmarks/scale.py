@@ -14,7 +14,7 @@ from shapes import wide_corpus
 from nexa_ds.corpus.checksums import ChecksumPart
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.dataloader import DataLoader
-from nexa_ds.dispatch.order import Position, shuffled
+from nexa_ds.dispatch.order import Position, Shuffled
 
 SMALL = {"nexa.model.hidden_size": 32, "nexa.model.num_hidden_layers": 1, "nexa.model.moe_intermediate_size": 32}
 
@@ -40,7 +40,7 @@ def checking(folder: Path, like: Path) -> None:
         spent.append(time.thread_time() - started)
 
     ChecksumPart._check_sums = timed  # type: ignore[assignment, method-assign]
-    read = shuffled(Corpus([corpus]).split("train", 256), 0)
+    read = Shuffled(Corpus([corpus]).split("train", 256), 0)
     with closing(DataLoader(read, [0.25] * 4, lambda number: (4096, 256), [Position()] * 4, steps)) as feed:
         taken = sum(1 for _ in feed)
     each = sum(spent) / taken

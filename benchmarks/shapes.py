@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from nexa_ds.checkpoint.manifest import MANIFEST, FileSum, read_manifest, write_record
 from nexa_ds.checkpoint.restore import state_readers
-from nexa_ds.checkpoint.store import candidates, read_manifest, write_manifest
+from nexa_ds.checkpoint.store import candidates
 from nexa_ds.checkpoint.tensors import write_tensors
 from nexa_ds.corpus.checksums import write_checksums
+from nexa_ds.corpus.manifest import ShardEntry
 from nexa_ds.corpus.store import Shard
 from nexa_ds.tokenizer.encoding import SENTENCE
 
@@ -27,7 +29,7 @@ def wide_corpus(out: Path, like: Path, parts: int, domains: int, tokens: int, he
         ((rng.integers(0, 20, size, np.uint8) == 0) * np.uint8(SENTENCE)).tofile(folder / f"{stem}.marks")
         ends.tofile(folder / f"{stem}.ends")
         entry = {"shard": stem, "documents": len(ends), "tokens": size}
-        return entry | {"identity": Shard(folder, entry, base["dtype"]).identity}
+        return entry | {"identity": Shard(folder, ShardEntry.model_validate(entry), base["dtype"]).identity}
 
     for part in range(parts):
         (folder := out / f"part-{part:05d}").mkdir(parents=True)
@@ -53,13 +55,13 @@ def as_by_many_ranks(run: Path, out: Path, ranks: int) -> Path:
     shares: list[dict[str, torch.Tensor]] = [{} for _ in range(ranks)]
     for kind, reader in state_readers(source, manifest).items():
         for name in reader._pieces:
-            pieces = reader.read(name, manifest["shapes"][name]).flatten().chunk(ranks)
+            pieces = reader.read(name, manifest.shapes[name]).flatten().chunk(ranks)
             for rank, piece in enumerate(pieces):
                 shares[rank][f"{kind}/{name}@{rank * len(pieces[0])}"] = piece
-    files = {name: entry for name, entry in manifest["files"].items() if not name.endswith(".safetensors")}
+    files = {name: entry for name, entry in manifest.files.items() if not name.endswith(".safetensors")}
     for rank, own in enumerate(shares):
         path = folder / f"rank-{rank:05d}.safetensors"
         digest = write_tensors(path, {key: piece.shape for key, piece in own.items()}, torch.float32, own.values())
-        files[path.name] = {"bytes": path.stat().st_size, "xxh128": digest}
-    write_manifest(folder, manifest | {"files": files})
+        files[path.name] = FileSum(bytes=path.stat().st_size, xxh128=digest)
+    write_record(folder / MANIFEST, manifest.replace(files=files))
     return folder

@@ -116,7 +116,7 @@ def prepare(
         job = corpus.describe_job(list_inputs(files, readers, domain_from).sources, options)
         stamps = _stamps(*(Path(given).expanduser() / name for name in ("", "tokenizer.json"))) if given else []
         if not _write_once(target, target / "tokenizer.json", [job, stamps], write, overwrite):
-            doubt = " If code or files that a reader uses have changed, pass overwrite=True." * bool(readers)
+            doubt = " If code or files that a reader uses have changed, pass overwrite=True." if readers else ""
             say(f"Keeping {target}, which was made from the same files and settings.{doubt}")
     return whole
 
@@ -170,7 +170,7 @@ def export(
     if kind not in _DTYPES:
         raise InputError(f"An export cannot have the format {kind}. {did_you_mean(kind, _DTYPES)}")
     if (name := str(dtype or _DTYPES[kind][0]).removeprefix("torch.").lower()) not in _DTYPES[kind]:
-        remedy = did_you_mean(name, _DTYPES[kind]) + " It is for --format gguf." * (name in _DTYPES["gguf"])
+        remedy = did_you_mean(name, _DTYPES[kind]) + (" It is for --format gguf." if name in _DTYPES["gguf"] else "")
         raise InputError(f"An export cannot have the dtype {name}. {remedy}")
     with library_call():
         import torch

@@ -37,7 +37,9 @@ def check_number(name: str, given: object, least: float, most: float = math.inf)
     kind = numbers.Integral if whole else numbers.Real
     if given is not None and not (isinstance(given, kind) and least <= cast(float, given) <= most):
         limit = f" to {most:,}" if most < math.inf else " up"
-        raise InputError(f"{name} is {given!r:.80}. Pass a {'whole ' * whole}number from {least}{limit}.")
+        raise InputError(
+            f"{name} is {given!r:.80}. Pass a {'whole number' if whole else 'number'} from {least}{limit}."
+        )
 
 
 def split_step(given: Path) -> tuple[Path, int | str | None]:

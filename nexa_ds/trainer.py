@@ -5,11 +5,13 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 
-from nexa_ds.cluster.process import Process, place_on_cores
+from nexa_ds.checkpoint.manifest import TrainState
+from nexa_ds.cluster.process import Process, current_placement
 from nexa_ds.cluster.stopping import Stop
 from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.dispatch.order import Step
@@ -18,13 +20,15 @@ from nexa_ds.model.objective import TokenOutputs, TokenSums
 from nexa_ds.model.routing import TERMS
 from nexa_ds.optim.guard import History, guard_at, reason_to_skip, remember
 from nexa_ds.run.extensions import Extensions, Scorer
-from nexa_ds.run.pending import continued
-from nexa_ds.run.progress import Progress
-from nexa_ds.run.registry import bring_up_to_date, open_trainers
-from nexa_ds.run.request import checked_request
-from nexa_ds.run.saved import parse_branch
-from nexa_ds.run.starting_point import StartingPoint
-from nexa_ds.run.startup import OpenRun, announce_end, latest_metrics, log_failure, open_run
+from nexa_ds.run.job import Job, announce_end, latest_metrics, log_failure, open_job
+from nexa_ds.run.pending import completed
+from nexa_ds.run.position import Start
+from nexa_ds.run.recipe import config_of
+from nexa_ds.run.recovery import is_lost
+from nexa_ds.run.registry import OpenTrainer, bring_up_to_date, open_trainers
+from nexa_ds.run.request import Request, checked_request
+from nexa_ds.telemetry.probes import profiled
+from nexa_ds.terminal import say
 
 if TYPE_CHECKING:
     from nexa_ds.engine.engine import Engine
@@ -56,37 +60,37 @@ class Trainer:
         optimizer: Callable[..., torch.optim.Optimizer] | None = None,
         extra_losses: Mapping[str, Callable[[TokenOutputs], torch.Tensor]] | None = None,
         evaluations: Mapping[str, Callable[[Scorer], float]] | None = None,
-        _process: Process | None = None,
     ) -> None:
         request = checked_request(
             config, data, out, steps, overrides, stop_after, init_from, allow_changes, time_limit, branch_from, anneal
         )
-        request = continued(request)
-        self._process = _process or Process.of_caller()  # the command passes its own, which Nexa may end or restart
-        if not self._process.is_ours:  # the caller may change its directory between steps
-            request = replace(request, out=request.out.absolute())
-        self.out, self._key, self.in_call = request.out, request.out.resolve(), False
+        extensions = Extensions(optimizer, extra_losses or {}, evaluations or {})
+        # The caller may change its directory between steps.
+        self._open(replace(request, out=request.out.absolute()), extensions, Process.of_caller())
+
+    def _open(self, request: Request, extensions: Extensions, process: Process) -> None:
+        self.out, self._key, self._process, self._in_call = request.out, request.out.resolve(), process, False
         self._stopped_at: int | None = None
-        with self._process.borrowed(), torch.random.fork_rng(devices=[]), ExitStack() as resources:
+        with process.borrowed(), torch.random.fork_rng(devices=[]), ExitStack() as resources:
+            request = completed(request)
             if request.branch_from:
-                bring_up_to_date(parse_branch(request.branch_from)[0])
-            extensions = Extensions(optimizer, extra_losses or {}, evaluations or {})
-            settings = extensions.recorded_in(request.load_config(place_on_cores().size))
+                bring_up_to_date(Path(request.branch_from))
+            settings = extensions.recorded_in(config_of(request, current_placement().size))
             if earlier := open_trainers.get(self._key):  # as when a notebook's cell runs again
                 earlier.close()
-            world = self._process.join(settings, resources)
-            opened = open_run(request, settings, world, self._process, resources)
-            self.config, self.step, self.last_step = opened.start.config, opened.start.progress.step, opened.last_step
-            self.domains, self._latest = list(opened.start.corpus.domains), {"step": self.step}
+            job = open_job(request, settings, process.join(settings, resources), process, resources)
+            self.config, self.step, self.last_step = job.start.config, job.start.state.step, job.last_step
+            self.domains, self._latest = list(job.start.corpus.domains), {"step": self.step}
             self._run: Run | None = None  # while closed
             if self.done:
-                self._latest = latest_metrics(opened)
-                announce_end(opened, opened.start.progress)
+                self._latest = latest_metrics(job)
+                announce_end(job, job.start.state)
                 return
-            from nexa_ds.run import run
+            from nexa_ds.run import run  # it imports DeepSpeed, which reads what `join` has set
 
-            self._run = run.Run(opened, extensions, resources)
-            self._resources, open_trainers[self._key] = resources.pop_all(), self
+            self._run = run.Run(job, extensions, resources)
+            self._resources = resources.pop_all()
+            open_trainers[self._key] = OpenTrainer(self.close, self._save_for_reader)
 
     def train(self) -> dict[str, Any]:
         """Take the remaining steps, and return the last one's metrics."""
@@ -103,12 +107,14 @@ class Trainer:
         with self._running() as run:
             if run.parent_is_unscored:
                 run.parent_is_unscored = False
-                run.evaluate(0)
+                run.evaluate()
             # 1. Data: the global batch, which no layout changes, and then this rank's micro-batches of it.
             batch = run.next_batch()
             micro_batches = run.shaper.micro_batches(batch.chunks)
             run.state = _entering(run.state, run.start, batch.number)
-            with run.profiled(batch.number):
+            with profiled(
+                batch.number in self.config.nexa.profile_steps, self.out, batch.number, run.job.world.team.rank
+            ):
                 # 2. Gradient accumulation. The load-balancing loss uses the experts' load in the previous step.
                 expert_load, loss_weights = torch.tensor(run.state.router_load), _loss_weights(run.start, batch)
                 with run.out_of_memory.handled(batch.number):
@@ -118,24 +124,26 @@ class Trainer:
                 lr = run.state.rate(self.config.nexa, batch.number)
                 update = _update_unless_spike(run.engine, self.config.nexa, run.state, sums, lr)
             run.state = _state_after(run.state, run.start, batch, sums, update)
-            # 4. Log the step and tune the micro-batches. The ranks agree on whether to stop, save or roll back.
+            # 4. Log the step and tune the next. All ranks see all reports, and so agree on what follows.
             metrics = _metrics(run.start, batch, sums, update)
-            metrics, stop, save_is_due, healthy = run.log_and_agree(batch, metrics, may_roll_back=True)
-            if healthy:
-                run.roll_back(healthy)
+            reports = run.log_step(batch, metrics)
+            metrics |= run.autotuner.timings
+            if is_lost(run.state, self.config.nexa):
+                run.roll_back()
                 self.step, self._latest = run.state.step, metrics
                 return metrics
+            stop, save_is_due = Stop(int(max(report.stop for report in reports))), run.save_is_due(reports)
             # 5. Evaluate. The best step so far is always saved.
             ends = bool(stop) or batch.number == self.last_step
-            if run.evaluation_is_due(batch.number, stop):
-                metrics |= run.evaluate(batch.number)
+            if run.evaluation_is_due(stop):
+                metrics |= run.evaluate()
                 save_is_due = save_is_due or ends or run.is_best_so_far()
             # 6. Save a checkpoint, in the background unless training ends here.
             if save_is_due or ends:
                 run.save(wait=ends)
             self.step, self._latest = batch.number, metrics
         if ends:
-            self._end(run.opened, run.state, stop)
+            self._end(run.job, run.state, stop)
         return metrics
 
     @property
@@ -144,7 +152,7 @@ class Trainer:
         return self.step >= self.last_step
 
     def request_stop(self) -> None:
-        """Have all ranks save and raise `Interrupted` after a step. Safe in a signal handler, and on one rank alone."""
+        """Make all ranks save after the current step, then raise `Interrupted`. Safe in a signal handler."""
         self._process.stop.note_signal()
 
     def save(self) -> None:
@@ -158,14 +166,14 @@ class Trainer:
         if self._run:
             self.save()
             if not self.done and self.step != self._stopped_at:
-                self._run.opened.recorder.event("close", f"Its Trainer was closed, and saved at step {self.step}.")
+                self._run.job.recorder.event("close", f"Its Trainer was closed, and saved at step {self.step}.")
             self._release()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if error and self._run and self._run.opened.world.team.size > 1:
+        if error and self._run and self._run.job.world.team.size > 1:
             self._release()  # a save needs all ranks, and the error may be this one's alone
         self.close()
 
@@ -176,25 +184,25 @@ class Trainer:
             cause = "is done" if self.done else "is closed"
             remedy = "Check `done` before a step" if self.done else "A new Trainer resumes from its last checkpoint"
             raise InputError(f"The Trainer of {self.out} {cause}, at step {self.step}. {remedy}.")
-        if self.in_call:
+        if self._in_call:
             raise InputError(
                 f"The Trainer of {self.out} is in the middle of a step or a save, so its state is not whole. From a "
                 "signal handler, an extension or another thread, call request_stop()."
             )
-        self.in_call, opened = True, self._run.opened
+        self._in_call, job = True, self._run.job
         try:
             with self._process.borrowed(), self._run.timed():
                 yield self._run
         except BaseException as error:
-            log_failure(opened, error)
+            log_failure(job, error)
             self._release()
             raise
         finally:
-            self.in_call = False
+            self._in_call = False
 
-    def _end(self, opened: OpenRun, state: Progress, stop: Stop) -> None:
+    def _end(self, job: Job, state: TrainState, stop: Stop) -> None:
         """Say why training has ended. A signal that came too late to stop the run must still stop the caller."""
-        message, self._stopped_at = announce_end(opened, state, stop), state.step
+        message, self._stopped_at = announce_end(job, state, stop), state.step
         if self.done:
             self.close()
         was_signalled = self._process.stop.take_signal()
@@ -203,11 +211,32 @@ class Trainer:
         if was_signalled and not self._process.is_ours:
             raise Interrupted(f"A signal came during the last step. {message}")
 
+    def _save_for_reader(self, name: Path) -> None:
+        """Save before the run is read from disk. If that cannot be, say which step will be read."""
+        if not (run := self._run):
+            return
+        if run.job.world.team.size == 1 and not self._in_call:  # other ranks may not be making this call
+            self.save()
+            return
+        run.saver.finish()
+        if run.saver.saved_step < run.state.step:
+            say(
+                f"nexa: Warning: {name} is at step {run.state.step}, but this reads its checkpoint of step "
+                f"{run.saver.saved_step}. Call trainer.save() first, on every rank and between steps."
+            )
+
     def _release(self) -> None:
         self._run = None
         open_trainers.pop(self._key, None)
         with self._process.borrowed():
             self._resources.close()
+
+
+class CommandTrainer(Trainer):
+    """The Trainer of `nexa pretrain`, in a process that Nexa may end or restart."""
+
+    def __init__(self, request: Request, process: Process) -> None:
+        self._open(request, Extensions(None, {}, {}), process)
 
 
 class _Update(NamedTuple):
@@ -219,15 +248,15 @@ class _Update(NamedTuple):
     loss_scale: dict[str, float]
 
 
-def _loss_weights(start: StartingPoint, batch: Step) -> torch.Tensor:
+def _loss_weights(start: Start, batch: Step) -> torch.Tensor:
     """Scale each summed loss by the global batch's token count: cross-entropy, the router's terms, any extra ones."""
     nexa, routing = start.config.nexa, start.config.nexa.routing
-    terms = [routing.balance_weight, routing.z_weight, routing.domain_weight * bool(start.experts)]
+    terms = [routing.balance_weight, routing.z_weight, routing.domain_weight if start.record.experts else 0]
     terms += [1.0] * len(nexa.extra_losses)
     return torch.tensor([1 / max(1, batch.predicted_tokens), *(weight / batch.tokens for weight in terms)])
 
 
-def _update_unless_spike(engine: "Engine", nexa: Nexa, state: Progress, sums: TokenSums, lr: float) -> _Update:
+def _update_unless_spike(engine: "Engine", nexa: Nexa, state: TrainState, sums: TokenSums, lr: float) -> _Update:
     """Step the optimizer, unless the loss or the gradient norm spikes or is not finite."""
 
     def skip_because(grad_norm: float) -> str:
@@ -240,14 +269,14 @@ def _update_unless_spike(engine: "Engine", nexa: Nexa, state: Progress, sums: To
     return _Update(lr, grad_norm, skipped, engine.loss_scale)
 
 
-def _entering(state: Progress, start: StartingPoint, step: int) -> Progress:
+def _entering(state: TrainState, start: Start, step: int) -> TrainState:
     """Where a phase brings another mixture, earlier losses are no measure of the next."""
-    if not start.mixtures.changes_at(step):
+    if not start.record.corpus.mixtures.changes_at(step):
         return state
     return replace(state, history=History(), health=state.health.on_new_data())
 
 
-def _state_after(state: Progress, start: StartingPoint, batch: Step, sums: TokenSums, update: _Update) -> Progress:
+def _state_after(state: TrainState, start: Start, batch: Step, sums: TokenSums, update: _Update) -> TrainState:
     """Advance all that a checkpoint holds besides tensors. A skipped step still uses up its data."""
     choices = sums.choices.sum(0)
     return replace(
@@ -264,12 +293,12 @@ def _state_after(state: Progress, start: StartingPoint, batch: Step, sums: Token
     )
 
 
-def _metrics(start: StartingPoint, batch: Step, sums: TokenSums, update: _Update) -> dict[str, Any]:
+def _metrics(start: Start, batch: Step, sums: TokenSums, update: _Update) -> dict[str, Any]:
     """The step's line in metrics.jsonl, before its timings."""
     metrics = {"step": batch.number, "loss": sums.mean_loss, "grad_norm": update.grad_norm, "lr": update.lr}
     metrics["tokens"] = int(sums.predicted.sum())
     terms = (*TERMS, *start.config.nexa.extra_losses)
     metrics |= dict(zip(terms, (sums.router / batch.tokens).tolist(), strict=True))
-    if start.reading.phases:
-        metrics["phase"] = start.mixtures.phase_at(batch.number)
+    if start.record.corpus.phases:
+        metrics["phase"] = start.record.corpus.mixtures.phase_at(batch.number)
     return metrics | ({"skipped": update.skipped} if update.skipped else {})

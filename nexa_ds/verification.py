@@ -4,20 +4,25 @@ import os
 from collections import deque
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from nexa_ds.checkpoint.store import candidates, checkpoints_of, find_damage, has_diverged, lease_checkpoint
+from nexa_ds.checkpoint.store import (
+    accepted_record,
+    candidates,
+    checkpoints_of,
+    find_damage,
+    has_diverged,
+    lease_checkpoint,
+)
 from nexa_ds.checkpoint.tensors import EXPORT_SUMS
 from nexa_ds.corpus.blocks import Budget
 from nexa_ds.corpus.checksums import ChecksumPart, whole_file, write_checksums
-from nexa_ds.corpus.manifest import check_parts, check_tokenizer_files, read_corpus_manifest
+from nexa_ds.corpus.manifest import CorpusManifest, check_parts, check_tokenizer_files, read_corpus_manifest
 from nexa_ds.corpus.store import check_size, corpus_parts
 from nexa_ds.corpus.trained import TRAINED, hash_files_of, read_numbers
 from nexa_ds.errors import InputError, NexaError
 from nexa_ds.hf.checksums import export_damage
-from nexa_ds.run.saved import record_of
 from nexa_ds.storage.files import mend_publication
 from nexa_ds.terminal import ProgressBar, printable
 from nexa_ds.tokenizer.tokenizer import load_tokenizer
@@ -29,7 +34,11 @@ def verify_path(path: Path, add_checksums: bool) -> bool:
         raise InputError(f"{path} is a file, and has no checksums. Give the folder of a run, a corpus or an export.")
     mend_publication(path)
     is_model = (path / EXPORT_SUMS).exists() or any(path.glob("model*.safetensors"))
-    if not is_model and not candidates(path) and (parts := corpus_parts(path) or [path] * any(path.glob("*.tokens"))):
+    if (
+        not is_model
+        and not candidates(path)
+        and (parts := corpus_parts(path) or ([path] if any(path.glob("*.tokens")) else []))
+    ):
         return _verify_corpus(path, parts, add_checksums)
     if add_checksums and not _own_corpora(path):
         raise InputError(f"--add-checksums is for a corpus, and {path} is none. Give the --out of `nexa prepare`.")
@@ -49,11 +58,12 @@ def _verify_own_corpora(run: Path, add_checksums: bool) -> bool:
     """Check RUN/corpus. A corpus elsewhere may be huge and serve many runs, so it is only named."""
     own, outside = _own_corpora(run), []
     results = [_verify_corpus(corpus, [corpus], add_checksums) for corpus in own]
-    described = record_of(run).get("corpus", {}) if checkpoints_of(run) else {}
-    for path in map(Path, described.get("paths", ())):
+    if not (record := checkpoints_of(run) and accepted_record(run)):
+        return all(results)
+    for path in map(Path, record.corpus.paths):
         if path.name in (corpus.name for corpus in own):
             continue
-        if path.parent == Path(described.get("run", run.resolve()), "corpus"):
+        if path.parent == Path(record.corpus.run or run.resolve(), "corpus"):
             results.append(False)
             print(printable(f"{run / 'corpus' / path.name}  DAMAGED: it is missing. Restore it from a copy."))
         else:
@@ -159,9 +169,9 @@ def _damaged_hash_files(folder: Path, names: list[str]) -> list[str]:
     return problems
 
 
-def _inconsistencies(part: ChecksumPart, manifest: dict[str, Any]) -> list[str]:
+def _inconsistencies(part: ChecksumPart, manifest: CorpusManifest) -> list[str]:
     """What the manifest can tell of a corpus without checksums."""
-    if load_tokenizer(part.path).fingerprint != manifest["tokenizer_fingerprint"]:
+    if load_tokenizer(part.path).fingerprint != manifest.tokenizer_fingerprint:
         return [f"{part.path}/tokenizer.json is not the one that the corpus was made with"]
     return [
         f"{part.path / ends[0]} does not end where the tokens do"

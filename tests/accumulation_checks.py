@@ -15,6 +15,7 @@ from nexa_ds.cluster.launcher import placement
 from nexa_ds.cluster.ranks import join
 from nexa_ds.config import load_config
 from nexa_ds.corpus.chunks import make_chunk
+from nexa_ds.engine.kernel_choice import choose_kernels
 from nexa_ds.model.build import InitialWeights
 
 MICRO_BATCHES, TOKENS = 256, 32
@@ -47,7 +48,10 @@ def measure(world, config_file, settings, precision):
     from nexa_ds.engine.engine import Engine
 
     get_accelerator().is_fp16_supported = lambda: True  # stands in for hardware that has it
-    engine = Engine(load_config(config_file, BASE + settings), precision, world.device, 0, torch.ones(2, 8).bool())
+    config = load_config(config_file, BASE + settings)
+    engine = Engine(
+        config, precision, world.device, 0, torch.ones(2, 8).bool(), choose_kernels(config, precision, world.device)
+    )
     engine.load({"weight": InitialWeights(0, 0.02)}, 0)
     texts = np.random.default_rng(world.team.rank).zipf(1.3, (MICRO_BATCHES, TOKENS + 1)) % 64
     batches = [pack([make_chunk(0, text, np.zeros(len(text), np.uint8), TOKENS)], world.device) for text in texts]

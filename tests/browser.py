@@ -58,7 +58,8 @@ def add_steps(run, steps, ranks=1, spike=0):
 
 def add_record(run, tokenizer="a" * 16, corpus="b" * 16):
     described = {"names": ["papers"], "fingerprint": corpus, "tokenizer_fingerprint": tokenizer}
-    write_checked(run / "run.json", {"experts": {"subject 0": [0, 1]}, "corpus": described})
+    described |= {"paths": [], "domains": ["subject 0"], "shares": [1.0]}
+    write_checked(run / "run.json", {"config": {}, "experts": {"subject 0": [0, 1]}, "corpus": described})
 
 
 def made_up(run, steps, domains=2, ranks=1, spike=0, settings=(), evaluations=10):

@@ -25,8 +25,6 @@ before_importing_torch()
 import helpers  # noqa: E402
 import pytest  # noqa: E402
 
-import nexa_ds.hf.export  # noqa: E402
-import nexa_ds.inference.evaluation  # noqa: E402
 import nexa_ds.run.run  # noqa: E402, F401
 from nexa_ds.cli import main  # noqa: E402
 from nexa_ds.engine.engine import Engine  # noqa: E402

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import plain
 import torch
+from data_order import plan_step
 
 from nexa_ds.batching.packing import pack
 from nexa_ds.batching.shaper import Shaper
@@ -14,7 +15,8 @@ from nexa_ds.cluster.launcher import placement
 from nexa_ds.cluster.ranks import join
 from nexa_ds.config import load_config
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.order import Position, plan_step, shuffled
+from nexa_ds.dispatch.order import Position, Shuffled
+from nexa_ds.engine.kernel_choice import choose_kernels
 from nexa_ds.hf.stored import open_model
 from nexa_ds.model.routing import ownership
 
@@ -45,11 +47,10 @@ def measure(world, config_file, corpus, settings, precision="fp32", idle=False, 
     get_accelerator().is_fp16_supported = lambda: True  # stands in for hardware that has it
     config = load_config(config_file, BASE + settings)
     nexa, team = config.nexa, world.team
-    engine = Engine(
-        config, precision, world.device, 0, ownership(corpus.domains, dict(zip(corpus.domains, OWN, strict=True)), 8)
-    )
+    owned = ownership(corpus.domains, dict(zip(corpus.domains, OWN, strict=True)), 8)
+    engine = Engine(config, precision, world.device, 0, owned, choose_kernels(config, precision, world.device))
     step = plan_step(
-        1, [Position()] * 3, [1 / 3] * 3, 64 if one_chunk else 512, 64, shuffled(corpus.split("train", 64), 0)
+        1, [Position()] * 3, [1 / 3] * 3, 64 if one_chunk else 512, 64, Shuffled(corpus.split("train", 64), 0)
     )
     if run:
         engine.load({"weight": open_model(Path(run)).weights}, 0)

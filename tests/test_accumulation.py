@@ -13,8 +13,7 @@ from test_step import OFFLOAD, case
 from nexa_ds.cluster.environment import set_library_defaults
 from nexa_ds.cluster.process import torch_defaults
 from nexa_ds.config import load_config
-from nexa_ds.engine.kernel_choice import KernelSet
-from nexa_ds.engine.kernel_trial import _random_model, _with_kernels
+from nexa_ds.engine.kernel_trial import KernelSet, _random_model, _with_kernels
 from nexa_ds.engine.settings import deepspeed_settings
 from nexa_ds.model import loss
 from nexa_ds.model.spec import model_sizes

@@ -6,7 +6,7 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nexa_ds.batching.split import chunk_cost, share_out, split_step
+from nexa_ds.batching.split import chunk_cost, pack_micro_batches, share_out
 from nexa_ds.batching.tuning import Pace, SizeSearch, size_ladder, update_paces, update_search
 
 RANKS = st.sampled_from([2, 3, 8, 64, 512])
@@ -18,7 +18,7 @@ def test_a_cut_takes_each_chunk_once_within_limits_and_near_the_best_time(ranks,
     lengths, speeds = [rng.randint(1, 512) for _ in range(chunks)], [rng.uniform(0.3, 1) for _ in range(ranks)]
     costs = [chunk_cost(length, 500) for length in lengths]
     shares = share_out(costs, speeds)
-    cuts = split_step(lengths, shares, micro_tokens)
+    cuts = pack_micro_batches(lengths, shares, micro_tokens)
     assert sorted(index for cut in cuts for micro in cut for index in micro) == list(range(chunks))
     assert len(set(map(len, cuts))) == 1 and cuts[0]
     assert all(sum(lengths[index] for index in micro) <= micro_tokens for cut in cuts for micro in cut)

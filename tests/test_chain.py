@@ -93,7 +93,7 @@ def test_added_text_joins_the_pass_under_way(additions, block):
         shards[str(index)] = size
         history = history.with_shards(shards, taken) if history else DomainHistory.start(3, shards)
         reader = DomainOrder(history, shards, 1, 7)
-        new = [reader.slot(nth) for nth in range(taken, taken + reads)]
+        new = [reader.slots(nth, 1)[0] for nth in range(taken, taken + reads)]
         assert (
             new
             == [slot for first in range(taken, taken + reads, block) for slot in reader.slots(first, block).tolist()][

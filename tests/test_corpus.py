@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.order import shuffled
+from nexa_ds.dispatch.order import Shuffled
 from nexa_ds.errors import InputError
 from nexa_ds.ingest import batches
 from nexa_ds.ingest import prepare as preparing
@@ -68,7 +68,7 @@ def test_chunks_decode_to_every_kept_document_and_an_epoch_visits_each_once(corp
         split = made.split("train", seq_len)
         for epoch in (0, 1):
             read = [
-                shuffled(split, 1)(domain, epoch * slots + nth)
+                Shuffled(split, 1)(domain, epoch * slots + nth)
                 for domain, slots in enumerate(split.slots)
                 for nth in range(slots)
             ]
@@ -192,7 +192,7 @@ def test_only_responses_are_trained_on_and_the_template_agrees(tmp_path, corpus)
     messages[-1]["reasoning"] = "It grows."
     made = make(tmp_path, [{"messages": messages}], tokenizer=str(corpus))
     (chunk,) = chunks_in_order(made, "train", 512)
-    assert shuffled(made.split("train", 512), 0).locate(0, 0, 1).predicted.tolist() == [(chunk.labels >= 0).sum()]
+    assert Shuffled(made.split("train", 512), 0).locate(0, 0, 1).predicted.tolist() == [(chunk.labels >= 0).sum()]
     assert made.tokenizer.decode(chunk.labels[chunk.labels >= 0]) == "It divides.<think>\nIt grows.\n</think>\nEnergy."
     assert (
         AutoTokenizer.from_pretrained(tmp_path / "corpus").apply_chat_template(messages)["input_ids"]

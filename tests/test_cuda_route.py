@@ -19,8 +19,13 @@ from nexa_ds.batching.packing import MicroBatch, pack
 from nexa_ds.config import load_config
 from nexa_ds.corpus.chunks import make_chunk
 from nexa_ds.engine.clock import Clock
-from nexa_ds.engine.kernel_choice import KernelSet
-from nexa_ds.engine.kernel_trial import _measure_errors, _model_with_training_layout, _random_model, _with_kernels
+from nexa_ds.engine.kernel_trial import (
+    KernelSet,
+    _measure_errors,
+    _model_with_training_layout,
+    _random_model,
+    _with_kernels,
+)
 from nexa_ds.inference import kv_cache
 from nexa_ds.model import attention, loss
 from nexa_ds.model.blocks import CompiledBlocks

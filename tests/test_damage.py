@@ -33,8 +33,10 @@ from hypothesis import strategies as st
 from shapes import as_by_many_ranks, wide_corpus
 
 from nexa_ds import InputError, NexaError, Trainer, export, prepare
+from nexa_ds.checkpoint.manifest import MANIFEST, read_manifest, write_record
 from nexa_ds.checkpoint.restore import newest_usable, resumed_state
-from nexa_ds.checkpoint.store import find_damage, prune, read_manifest, write_manifest
+from nexa_ds.checkpoint.retention import prune
+from nexa_ds.checkpoint.store import accepted_record, find_damage
 from nexa_ds.checkpoint.tensors import RankFiles
 from nexa_ds.cli import main
 from nexa_ds.cluster.out_of_memory import Rescue
@@ -45,8 +47,6 @@ from nexa_ds.corpus.store import Corpus
 from nexa_ds.dashboard.runs import FollowedRun
 from nexa_ds.hf import export as exporting
 from nexa_ds.hf.stored import open_model
-from nexa_ds.run.saved import record_of
-from nexa_ds.storage import files
 
 
 def verify(capsys, *arguments):
@@ -110,16 +110,18 @@ def test_any_flipped_bit_in_a_corpus_is_caught(copy):
 def test_any_flipped_bit_in_a_checkpoint_is_caught(reference, tmp_path):
     rng, out = random.Random(0), shutil.copytree(reference, tmp_path / "run")
     folder = out / "checkpoints/step-00000020"
-    sound, record = read_manifest(folder), record_of(out)
+    sound, record = read_manifest(folder), accepted_record(out)
     for file in [*sorted(folder.iterdir()), out / "run.json"]:
         for bit in rng.sample(range(8 * file.stat().st_size), 60):
             flip(file, bit)
             if file.name == "run.json":
-                assert record_of(out) in (record, sound)
+                assert accepted_record(out) in (record, sound)
             else:  # a manifest may spell the same number in another way
                 assert find_damage(folder) or (file.name == "manifest.json" and read_manifest(folder) == sound)
             flip(file, bit)
-    write_manifest(folder, sound | {"files": {"../step-00000015/tokenizer.json": sound["files"]["tokenizer.json"]}})
+    write_record(
+        folder / MANIFEST, sound.replace(files={"../step-00000015/tokenizer.json": sound.files["tokenizer.json"]})
+    )
     assert "outside the checkpoint" in find_damage(folder)[0]
 
 
@@ -130,7 +132,7 @@ def test_the_dashboard_does_not_believe_a_changed_record(reference, tmp_path):
         return followed.settings.get("corpus")
 
     out = shutil.copytree(reference, tmp_path / "run")
-    fingerprint = record_of(out)["corpus"]["fingerprint"]
+    fingerprint = accepted_record(out).corpus.fingerprint
     sound = corpus_shown()
     assert fingerprint[:8] in sound
     for file, shown in ((out / "run.json", sound), (out / "checkpoints/step-00000020/manifest.json", None)):
@@ -250,20 +252,17 @@ def test_readers_succeed_while_a_run_saves_and_prunes(job, tmp_path, capsys):
             assert verify(capsys, tmp_path)[0] == 0
             stored = open_model(tmp_path, notices.append)
             assert stored.weights.read("model.norm.weight", [32]).isfinite().all() and stored.path.exists()
-            steps.add(stored.manifest["step"])
+            steps.add(stored.manifest.step)
     finally:
         statuses, outputs = finish([training])
     assert statuses == [0] and len(steps) > 1 and not notices, outputs
 
 
-@pytest.mark.parametrize("can_swap", [True, False])
-def test_a_kill_at_any_rename_leaves_the_old_corpus_or_the_new(corpus, tmp_path, monkeypatch, can_swap):
+def test_a_kill_at_any_rename_leaves_the_old_corpus_or_the_new(corpus, tmp_path, monkeypatch):
     old, new = (write_jsonl(tmp_path / f"{seed}.jsonl", sample_records(3, seed)) for seed in (0, 1))
     results = [read_all(prepare(file, tmp_path / file.stem, tokenizer=corpus, workers=1)) for file in (old, new)]
-    if not can_swap:
-        monkeypatch.setattr(files, "_swap", lambda *_: False)
     seen = []
-    for moment in range(1 if can_swap else 3):
+    for moment in range(3):
         out, chances = shutil.copytree(tmp_path / "0", tmp_path / f"out-{moment}"), iter(range(99))
 
         def rename(*paths, rename=os.rename, chances=chances, moment=moment):
@@ -276,7 +275,7 @@ def test_a_kill_at_any_rename_leaves_the_old_corpus_or_the_new(corpus, tmp_path,
             prepare(new, out, tokenizer=corpus, workers=1, overwrite=True)
         seen.append(results.index(read_all(out)))
         assert read_all(prepare(new, out, tokenizer=corpus, workers=1, overwrite=True)) == results[1]
-    assert seen == ([1] if can_swap else [0, 0, 1]) and not list(tmp_path.glob("*.partial"))
+    assert seen == [0, 0, 1] and not list(tmp_path.glob("*.partial"))
 
 
 @pytest.mark.parametrize(
@@ -335,7 +334,7 @@ def test_a_store_that_never_answers_does_not_hold_up_the_watchdog(tmp_path):
 
 def test_a_checkpoint_of_512_ranks_opens_each_file_once(reference, tmp_path, monkeypatch):
     folder, whole, opened = as_by_many_ranks(reference, tmp_path, 512), state(reference, 20), Counter()
-    manifest, name = read_manifest(folder), "model.embed_tokens.weight"
+    name = "model.embed_tokens.weight"
     headers = {path: RankFiles().tensors(path) for path in folder.glob("*.safetensors")}
     monkeypatch.setattr(os, "open", lambda path, *rest, call=os.open: opened.update([path]) or call(path, *rest))
     for size, most in ((1, 512), (8, 140)):
@@ -343,7 +342,7 @@ def test_a_checkpoint_of_512_ranks_opens_each_file_once(reference, tmp_path, mon
         team.gather = lambda own: [own, headers] if isinstance(own, dict) and size > 1 else [own]  # noqa: B023
         opened.clear()
         assert newest_usable(tmp_path, team, True, print, kept := RankFiles()) == folder
-        for kind, reader in resumed_state(folder, manifest, team, kept).items():
+        for kind, reader in resumed_state(folder, team, kept).items():
             expected = torch.tensor(whole[f"{kind}/{name}"]).flatten().chunk(size)[0]
             assert torch.equal(reader.read(name, expected.shape), expected)
         assert set(opened.values()) == {1} and sum(path.suffix == ".safetensors" for path in opened) <= most

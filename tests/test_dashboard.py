@@ -26,10 +26,9 @@ from nexa_ds.dashboard import tail
 from nexa_ds.dashboard.charts import Dashboard
 from nexa_ds.dashboard.expert_view import routing_page
 from nexa_ds.dashboard.labels import run_names, shortened
-from nexa_ds.dashboard.status import START_ERROR
 from nexa_ds.inference.expert_trace import RoutingTrace, _Trace
 from nexa_ds.storage.locks import exclusive
-from nexa_ds.telemetry.logs import rewind
+from nexa_ds.telemetry.logs import START_ERROR, rewind
 
 pytestmark = pytest.mark.skipif(not BROWSER and not os.environ.get("CI"), reason="needs Chromium")
 MARKUP = "<img src=x onerror=document.title='ran'></script><b>x"

@@ -2,13 +2,14 @@ import threading
 from collections import Counter
 
 import pytest
+from data_order import plan_step
 from helpers import wait_until
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.dataloader import MAX_DEPTH, MAX_WORKERS, DataLoader, IoLoad, IoPlan, tune_io
-from nexa_ds.dispatch.order import Position, mixture_shares, plan_step, shuffled, validation_chunks
+from nexa_ds.dispatch.order import Position, Shuffled, mixture_shares, validation_chunks
 from nexa_ds.dispatch.shuffle import permute
 from nexa_ds.keys import key64
 
@@ -44,7 +45,7 @@ def test_permute_mixes():
 
 @pytest.mark.parametrize("seq_len", [64, 9])
 def test_steps_take_an_epoch_s_tokens_once_each_in_order(split, seq_len):
-    read = shuffled(split, 0)
+    read = Shuffled(split, 0)
     epoch = [token for nth in range(split.slots[2]) for chunk in read(2, nth) for token in chunk.tokens]
     steps = list(planned(read, EVEN, 120, seq_len=seq_len))
     assert [token for step in steps for chunk in step.chunks if chunk.domain == 2 for token in chunk.tokens][
@@ -59,7 +60,7 @@ def test_steps_take_an_epoch_s_tokens_once_each_in_order(split, seq_len):
 def test_the_mixture_holds_in_tokens(split):
     shares = mixture_shares(["a", "b", "c"], split.tokens, {"a": 3, "b": 0})
     tokens = Counter()
-    for chunk in (chunk for step in planned(shuffled(split, 0), shares, 100) for chunk in step.chunks):
+    for chunk in (chunk for step in planned(Shuffled(split, 0), shares, 100) for chunk in step.chunks):
         tokens[chunk.domain] += len(chunk.tokens)
     assert [tokens[domain] / tokens.total() for domain in range(3)] == pytest.approx([0.75, 0, 0.25], abs=0.005)
 
@@ -69,8 +70,8 @@ def test_every_domain_is_validated_however_small_the_budget(corpus):
 
 
 def test_the_feed_delivers_the_plan_from_any_cursor_under_any_tuning(split):
-    expected = list(planned(shuffled(split, 0), EVEN, 30))
-    feed, got = DataLoader(shuffled(split, 0), EVEN, lambda number: (256, 64), expected[9].cursor, range(11, 31)), []
+    expected = list(planned(Shuffled(split, 0), EVEN, 30))
+    feed, got = DataLoader(Shuffled(split, 0), EVEN, lambda number: (256, 64), expected[9].cursor, range(11, 31)), []
     for step in feed:
         got.append(content(step))
         feed.plan = IoPlan(1 + step.number % 5, step.number % 9, 1 + step.number % 3)
@@ -81,12 +82,13 @@ def test_the_feed_delivers_the_plan_from_any_cursor_under_any_tuning(split):
 def test_a_reader_s_error_comes_before_the_steps_already_queued(split):
     broken = threading.Event()
 
-    def read(domain, nth):
-        if broken.is_set():
-            raise OSError("stale file handle")
-        return shuffled(split, 0)(domain, nth)
+    class Failing(Shuffled):
+        def locate(self, *place):
+            if broken.is_set():
+                raise OSError("stale file handle")
+            return super().locate(*place)
 
-    feed = DataLoader(read, EVEN, lambda number: (1024, 64), START, range(1, 100))
+    feed = DataLoader(Failing(split, 0), EVEN, lambda number: (1024, 64), START, range(1, 100))
     steps = iter(feed)
     wait_until(lambda: len(feed._ready) == feed.plan.depth)
     broken.set()

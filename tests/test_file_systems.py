@@ -24,7 +24,7 @@ def refuse(*_):
 
 
 def is_free(path, call):
-    """To another process, which locks with `flock` as release 0.1.0 does, or with `lockf`."""
+    """To another process, which locks with `call`."""
     program = (
         f"from fcntl import *\ntry: {call}(open({str(path)!r}, 'a'), LOCK_EX | LOCK_NB)\nexcept OSError: print('held')"
     )
@@ -41,26 +41,14 @@ def test_a_lock_holds_whatever_flock_does(tmp_path, monkeypatch, flock):
     assert is_free(tmp_path / ".lock", "lockf")
 
 
-def test_jobs_that_use_flock_are_respected_and_kept_out(tmp_path):
-    with open(tmp_path / ".lock", "a") as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
-        with pytest.raises(InputError, match="in use"), exclusive(tmp_path):
-            pass
-    with exclusive(tmp_path):
-        assert not is_free(tmp_path / ".lock", "flock")
-
-
-def test_one_kind_of_lock_is_enough_and_none_is_refused(tmp_path, monkeypatch):
+def test_a_file_system_without_locks_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "fcntl", refuse)
-    with exclusive(tmp_path):
-        assert not is_free(tmp_path / ".lock", "flock")
-    monkeypatch.setattr(fcntl, "flock", refuse)
     with pytest.raises(InputError, match="without locks"), exclusive(tmp_path):
         pass
 
 
 def test_a_restart_in_place_drops_the_lock(tmp_path):
-    take = "import os, sys, pathlib, nexa_ds.storage.files as f; "
+    take = "import os, sys, pathlib, nexa_ds.storage.locks as f; "
     take += "held = f.exclusive(pathlib.Path(sys.argv[1])); held.__enter__()"
     run(
         sys.executable,

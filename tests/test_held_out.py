@@ -38,7 +38,7 @@ def scored(monkeypatch):
     chunks, sample, forward = [], validation.validation_chunks, EvaluatedModel._forward
 
     def noting_sample(*arguments):
-        chunks.extend(found := sample(*arguments))
+        chunks.extend(found := list(sample(*arguments)))
         return found
 
     def noting_forward(self, own):

@@ -6,18 +6,20 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
+from data_order import plan_step
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nexa_ds.batching.packing import ALIGNMENT, NO_DOMAIN, pack
 from nexa_ds.batching.shaper import Shaper
-from nexa_ds.batching.split import chunk_cost, share_out, split_step
+from nexa_ds.batching.split import chunk_cost, pack_micro_batches, share_out
 from nexa_ds.batching.tuning import Pace
 from nexa_ds.config.nexa_section import Batch
 from nexa_ds.corpus.chunks import IGNORED, Chunk
+from nexa_ds.corpus.manifest import ShardEntry
 from nexa_ds.corpus.store import Shard, Split
 from nexa_ds.dispatch.dataloader import DataLoader
-from nexa_ds.dispatch.order import Position, plan_step, shuffled
+from nexa_ds.dispatch.order import Position, Shuffled
 from nexa_ds.dispatch.shuffle import _Permutation, permute
 from nexa_ds.tokenizer.encoding import UNTRAINED
 
@@ -32,8 +34,8 @@ def write_shard(folder, name, lengths, rng):
     rng.integers(0, 2**16 if dtype == "<u2" else 2**20, total).astype(dtype).tofile(folder / f"{name}.tokens")
     marks.tofile(folder / f"{name}.marks")
     lengths.cumsum().astype("<i8").tofile(folder / f"{name}.ends")
-    entry = {"shard": name, "tokens": int(total), "documents": len(lengths), "masked": marks.max() >= UNTRAINED}
-    shard = Shard(folder, entry, dtype)
+    entry = {"shard": name, "tokens": int(total), "documents": len(lengths), "masked": bool(marks.max() >= UNTRAINED)}
+    shard = Shard(folder, ShardEntry(**entry, identity=name), dtype)
     shard.arrays[0]._budget.spare_bytes *= int(total % 2)  # half are read by blocks, as large files are
     return shard
 
@@ -104,10 +106,10 @@ def test_the_feed_gives_the_steps_and_cursors_of_plan_step(tmp_path_factory, see
     sizes = [(slots * seq_len, seq_len)] * 4
     if ramps:
         sizes = [(int(rng.integers(seq_len, slots * seq_len + 1)), int(rng.integers(2, seq_len + 1))) for _ in sizes]
-    with closing(DataLoader(shuffled(split, seed), shares, sizes.__getitem__, cursor, range(4))) as feed:
+    with closing(DataLoader(Shuffled(split, seed), shares, sizes.__getitem__, cursor, range(4))) as feed:
         feed.select(lambda lengths: np.arange(0, len(lengths), 1 + seed % 2))
         for step in feed:
-            expected = plan_step(step.number, cursor, shares, *sizes[step.number], shuffled(split, seed))
+            expected = plan_step(step.number, cursor, shares, *sizes[step.number], Shuffled(split, seed))
             assert repr(step.cursor) == repr(expected.cursor)
             assert content(step.chunks) == content(expected.chunks)
             assert content([step.chunks[-1], *step.chunks[1:3]]) == content(
@@ -136,8 +138,8 @@ def test_short_unmasked_documents_are_packed_without_reading_their_marks(tmp_pat
     for name, values in {"tokens": np.arange(800, dtype="<u2"), "marks": np.ones(800, "u1")}.items():
         values.tofile(tmp_path / f"a.{name}")
     np.arange(8, 801, 8, dtype="<i8").tofile(tmp_path / "a.ends")
-    shard = Shard(tmp_path, {"shard": "a", "tokens": 800, "documents": 100, "masked": False}, "<u2")
-    read = shuffled(Split([[shard]], 32), 0)
+    shard = Shard(tmp_path, ShardEntry(shard="a", tokens=800, documents=100, identity="a"), "<u2")
+    read = Shuffled(Split([[shard]], 32), 0)
     (tmp_path / "a.marks").rename(tmp_path / "away")
     with closing(DataLoader(read, [1.0], lambda number: (256, 32), [Position()], range(1))) as feed:
         packed = rows(pack(next(iter(feed)).chunks, CPU))
@@ -157,7 +159,7 @@ def test_a_rank_reads_its_own_share_alone_and_ahead_even_when_shares_change(spli
         return 1024, 32
 
     monkeypatch.setattr(Shard, "read_text", spy)
-    with closing(DataLoader(shuffled(split, 0), [1.0], sizes, [Position()], range(12))) as feed:
+    with closing(DataLoader(Shuffled(split, 0), [1.0], sizes, [Position()], range(12))) as feed:
         shaper = shaper_of(1, [1, 1, 1, 1], 128, 32)
         feed.select(shaper.own_share)
         selected.set()
@@ -180,7 +182,7 @@ def test_a_failed_read_is_raised_on_the_training_thread(split, monkeypatch, meth
         raise OSError("stale file handle")
 
     monkeypatch.setattr(Shard, method, fail)
-    feed = DataLoader(shuffled(split, 0), [1.0], lambda number: (256, 32), [Position()], range(9))
+    feed = DataLoader(Shuffled(split, 0), [1.0], lambda number: (256, 32), [Position()], range(9))
     with closing(feed), pytest.raises(OSError, match="stale"):
         next(iter(feed))
 
@@ -190,7 +192,7 @@ def test_an_ordinary_step_is_cut_chunk_by_chunk(seed, workers, count, micro_toke
     rng = np.random.default_rng(seed)
     lengths, speeds = rng.integers(1, rng.choice([4, 513]), count).tolist(), rng.choice([1, 1, 0.6], workers).tolist()
     shares = share_out([chunk_cost(length, 700) for length in lengths], speeds)
-    cuts, shaper = split_step(lengths, shares, micro_tokens), shaper_of(seed % workers, speeds, micro_tokens)
+    cuts, shaper = pack_micro_batches(lengths, shares, micro_tokens), shaper_of(seed % workers, speeds, micro_tokens)
     assert [[chunk.domain for chunk in micro] for micro in shaper.micro_batches(blank_chunks(lengths))] == cuts[
         seed % workers
     ]
@@ -214,7 +216,7 @@ def test_a_large_step_is_cut_about_as_well(seed, workers, micro_tokens, uneven):
     greedy = share_out(costs.tolist(), speeds)
     ours, best = (max(np.array([costs[share].sum() for share in each]) / speeds) for each in (shares, greedy))
     assert ours <= 1.02 * best
-    assert len(cuts[0]) <= 1 + 1.1 * len(split_step(lengths.tolist(), greedy, micro_tokens)[0])
+    assert len(cuts[0]) <= 1 + 1.1 * len(pack_micro_batches(lengths.tolist(), greedy, micro_tokens)[0])
 
 
 @given(st.lists(st.integers(1, 150), max_size=5), st.integers(1, 3), st.sampled_from([None, 1, 100, 1024]))

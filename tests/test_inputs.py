@@ -14,10 +14,10 @@ import pytest
 import zstandard
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.documents import Reading, read_documents
+from nexa_ds.ingest.documents import Reading, read_file
 from nexa_ds.ingest.fields import Fields
 from nexa_ds.ingest.inputs.listing import find_sources
-from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS
+from nexa_ds.ingest.streams import MAX_RECORD_CHARS
 
 CLEAN = [
     ('Ångström’s law, "quoted";\n\nsecond paragraph', "physics"),
@@ -79,7 +79,7 @@ def read(path, content, skip_broken=False, encoding=None, **fields):
     reading = Reading(Fields(**fields), encoding, skip_broken)
     return [
         (one.text, one.domain) if hasattr(one, "text") else one.line
-        for one, _ in read_documents(find_sources([str(path)], print)[0], reading, print)
+        for one, *_ in read_file(find_sources([str(path)], print)[0], reading, print, None)
     ]
 
 

@@ -8,8 +8,8 @@ from helpers import ROOT, assert_same_run, events, layout, nexa
 
 from nexa_ds.config import load_config
 from nexa_ds.engine import kernel_choice
-from nexa_ds.engine.kernel_choice import KernelSet, _check_kernels, _kernel_choices, choose_kernels
-from nexa_ds.engine.kernel_trial import run_trial
+from nexa_ds.engine.kernel_choice import _check_kernels, _kernel_choices, choose_kernels
+from nexa_ds.engine.kernel_trial import KernelSet, run_trial
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 FLASH = """\

@@ -8,6 +8,7 @@ import sys
 import plain
 import pytest
 import torch
+from data_order import plan_step
 from helpers import ROOT, SMALL, assert_identical, assert_same_run, events, finish, log, start_ranks, state
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 from nexa_ds import AzureSky, Trainer
 from nexa_ds.config import parse_config
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.order import Position, plan_step, shuffled
+from nexa_ds.dispatch.order import Position, Shuffled
 from nexa_ds.optim.muon import _share_out, orthogonalised
 from nexa_ds.optim.schedule import learning_rate
 
@@ -99,7 +100,7 @@ def test_a_run_matches_plain_pytorch(recipe, corpus, tmp_path):
     overrides = {"nexa.optimizer": optimizer | {"weight_decay": 0.2}, "gradient_clipping": 0.05}
     Trainer(recipe, corpus, tmp_path, 10, overrides).train()
     manifest = json.loads((tmp_path / "checkpoints/step-00000010/manifest.json").read_text())
-    nexa, chunks = parse_config(manifest["config"]).nexa, shuffled(Corpus([corpus]).split("train", 64), 0)
+    nexa, chunks = parse_config(manifest["config"]).nexa, Shuffled(Corpus([corpus]).split("train", 64), 0)
     model, decay = plain.initial_model(nexa), 0.2 * (0.4 * 4) * (0.8 / 2) / 0.2
     multiples = {"embed": 5, "model.norm": 0.5 * 4, "norm": 3, "router": 0.25 * 4, "o_proj": 2.4, "w2": 2.4, "": 1.6}
     means, squares = (dict.fromkeys(plain.training_names(model), 0) for _ in range(2))

@@ -29,6 +29,7 @@ from nexa_ds.dispatch.order import validation_chunks
 from nexa_ds.errors import InputError
 from nexa_ds.hf import checks as source_check
 from nexa_ds.hf import settings as stock_settings
+from nexa_ds.run.recipe import config_of
 from nexa_ds.run.request import Request
 
 VARIANTS = [(family, scaled, tied) for family in TOKENIZERS for scaled in (False, True) for tied in (False, True)]
@@ -131,13 +132,13 @@ def test_pickles_missing_shards_and_stray_tensors_are_refused(upcycled, raw, tmp
 def test_the_experts_and_recipe_that_a_source_gets(upcycled, raw, tmp_path):
     def loaded(source, config=None, *overrides):
         settings = Request(tmp_path / "new", config, ("nexa.batch.seq_len=64", *overrides), init_from=source)
-        nexa = settings.load_config().nexa
+        nexa = config_of(settings).nexa
         return nexa.model.num_experts, nexa.model.num_experts_per_tok, nexa.optimizer.lr
 
     dense = upcycled("llama") / "source"
     assert loaded(dense) == loaded(dense.with_name("run")) == loaded(dense.with_name("export")) == (4, 2, 1e-4)
     for source, rate in ((dense, 30), (dense.with_name("run"), 1), (upcycled("mixtral") / "source", 1)):
-        assert Request(tmp_path / "new", None, init_from=source).load_config().nexa.optimizer.rates.router == rate
+        assert config_of(Request(tmp_path / "new", None, init_from=source)).nexa.optimizer.rates.router == rate
     assert loaded(dense, None, "nexa.model.num_experts=1") == (1, 1, 1e-4)
     assert loaded(dense, "mini", "nexa.model.num_experts=8", "nexa.model.num_experts_per_tok=3")[:2] == (8, 3)
     with pytest.raises(InputError, match="num_experts: 4 there, 8 here"):

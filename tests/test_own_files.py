@@ -163,9 +163,8 @@ def test_an_earlier_releases_export_is_still_its_runs_own(release, tmp_path):
     export(run, again)
 
 
-@pytest.mark.parametrize("can_swap", [True, False])
 @pytest.mark.parametrize("kind", ["corpus", "model"])
-def test_a_private_folder_stays_private(kind, can_swap, namesakes, raw, corpus, tmp_path, monkeypatch):
+def test_a_private_folder_stays_private(kind, namesakes, raw, corpus, tmp_path, monkeypatch):
     def publish(draft, target):
         is_open.append(all(mode(one) & 0o011 for one in (draft, *draft.parents) if tmp_path in one.parents))
         files.publish(draft, target)
@@ -177,8 +176,6 @@ def test_a_private_folder_stays_private(kind, can_swap, namesakes, raw, corpus, 
 
     out, is_open = tmp_path / kind, []
     monkeypatch.setattr(preparing if kind == "corpus" else exporting, "publish", publish)
-    if not can_swap:
-        monkeypatch.setattr(files, "_swap", lambda *_: False)
     out.mkdir(0o700)
     assert mode(write()) == 0o700
     out.chmod(0o755)

@@ -15,9 +15,9 @@ import pytest
 from papers import JATS, LATEX, SCAN, Made, column, packed, pdf, put, write
 
 from nexa_ds import InputError
-from nexa_ds.ingest import workers
+from nexa_ds.ingest import streams, workers
 from nexa_ds.ingest.papers import pdf as pdf_reader
-from nexa_ds.ingest.readers import archives, streams
+from nexa_ds.ingest.readers import archives
 from nexa_ds.tokenizer.encoding import SECTION, STRENGTH
 
 PROSE = ["The cell divides when it has grown", "large enough to share its contents", "between two daughters."]

@@ -6,6 +6,7 @@ import sys
 import plain
 import pytest
 import torch
+from data_order import plan_step
 from helpers import (
     ROOT,
     assert_same_run,
@@ -24,7 +25,7 @@ from helpers import (
 
 from nexa_ds.config import parse_config
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.order import Position, plan_step, shuffled
+from nexa_ds.dispatch.order import Position, Shuffled
 from nexa_ds.optim.schedule import learning_rate
 
 
@@ -75,7 +76,7 @@ def test_torchrun_prepares_raw_files_once_and_matches_plain_pytorch(config, tmp_
     )
     for row in log(out):
         step = plan_step(
-            row["step"], cursor, manifest["corpus"]["shares"], 512, 64, shuffled(corpus.split("train", 64), 0)
+            row["step"], cursor, manifest["corpus"]["shares"], 512, 64, Shuffled(corpus.split("train", 64), 0)
         )
         loss, counts = plain.backward(model, step.chunks, settings.routing, load, own)
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)

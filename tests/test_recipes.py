@@ -14,6 +14,7 @@ from nexa_ds.model.build import InitialWeights
 from nexa_ds.model.roles import initial_scales, muon_scale, proxy_settings, rate_multiples
 from nexa_ds.optim.guard import guard_at, reason_to_skip
 from nexa_ds.optim.schedule import learning_rate
+from nexa_ds.run.recipe import config_of
 from nexa_ds.run.request import Request
 
 NAMES = ["tiny", "mini", "cot", "ultramax"]
@@ -72,12 +73,12 @@ def test_a_run_keeps_the_version_that_it_began_with(tmp_path, monkeypatch, sourc
     shutil.copytree(ROOT / "ds_configs", "clone")
     (tmp_path / "own.yaml").write_text("extends: mini")
     (tmp_path / "by-path.yaml").write_text("extends: clone/mini.json")
-    assert Request(tmp_path, source).load_config() == load_config("mini")
+    assert config_of(Request(tmp_path, source)) == load_config("mini")
     saved = load_config("mini-v1").model_dump(mode="json")
     del saved["nexa"]["recipe_version"]  # as the release wrote it
     (tmp_path / "config.json").write_text(json.dumps(saved))
-    assert Request(tmp_path, source).load_config() == load_config("mini-v1")
-    assert Request(tmp_path, "mini-v2").load_config() == load_config("mini")
+    assert config_of(Request(tmp_path, source)) == load_config("mini-v1")
+    assert config_of(Request(tmp_path, "mini-v2")) == load_config("mini")
 
 
 def test_an_old_run_goes_on_by_the_old_name_and_changes_only_when_asked(corpus, tmp_path):
@@ -121,7 +122,7 @@ def test_a_run_from_trained_weights_takes_the_gentler_recipe_unless_told(corpus,
     Trainer("tiny", corpus, tmp_path / "source", 2, SHORT).train()
     for name, optimizer in (("tiny", "adamw"), ("tiny-v2", "muon")):
         request = Request(tmp_path / "new", name, init_from=tmp_path / "source")
-        assert request.load_config().nexa.optimizer.name == optimizer
+        assert config_of(request).nexa.optimizer.name == optimizer
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Checkpoints: exact resumes, any layout, damage, and what is refused."""
 
-import json
 import shutil
 
 import pytest
@@ -18,11 +17,14 @@ from helpers import (
 )
 
 from nexa_ds import Trainer
-from nexa_ds.checkpoint.restore import check_resume, state_readers
-from nexa_ds.checkpoint.store import find_damage, read_manifest, steps_to_keep
-from nexa_ds.config import parse_config
+from nexa_ds.checkpoint.manifest import read_manifest
+from nexa_ds.checkpoint.restore import state_readers
+from nexa_ds.checkpoint.retention import steps_to_keep
+from nexa_ds.checkpoint.store import find_damage
 from nexa_ds.config.nexa_section import Checkpoint
+from nexa_ds.corpus.store import Corpus
 from nexa_ds.errors import InputError
+from nexa_ds.run.changes import check_resume
 
 
 def copy_up_to(source, target, step):
@@ -64,7 +66,7 @@ def test_a_run_moves_from_two_ranks_to_one_to_three(reference, expert_parallel, 
     ours, theirs = state(reference, 20), state(out, 20)
     for name in ours:
         assert abs(ours[name] - theirs[name]).max() <= 1e-3 * abs(ours[name]).max(), name
-    cursors = [read_manifest(run / "checkpoints/step-00000020")["progress"]["cursor"] for run in (reference, out)]
+    cursors = [read_manifest(run / "checkpoints/step-00000020").progress.cursor for run in (reference, out)]
     assert cursors[0] == cursors[1]
 
 
@@ -118,24 +120,13 @@ def test_a_changed_recipe_or_corpus_needs_asking(reference, config, tmp_path):
     assert len(log(out)) == 22 and events(out, "change") and len(list((out / "checkpoints").iterdir())) <= 2
 
 
-def test_another_model_or_tokenizer_is_never_allowed(reference):
-    manifest = json.loads((reference / "checkpoints/step-00000020/manifest.json").read_text())
+def test_another_model_or_tokenizer_is_never_allowed(reference, corpus):
+    saved, text = read_manifest(reference / "checkpoints/step-00000020"), Corpus([corpus])
     with pytest.raises(InputError, match="num_hidden_layers: 2 there, 3 here"):
-        check_resume(
-            manifest,
-            parse_config(manifest["config"], ["nexa.model.num_hidden_layers=3"]),
-            manifest["corpus"],
-            reference,
-            True,
-        )
+        check_resume(saved, saved.config.updated({"nexa.model.num_hidden_layers": 3}), text, reference, True)
+    text.tokenizer_fingerprint = ""
     with pytest.raises(InputError, match="another tokenizer"):
-        check_resume(
-            manifest,
-            parse_config(manifest["config"]),
-            manifest["corpus"] | {"tokenizer_fingerprint": ""},
-            reference,
-            True,
-        )
+        check_resume(saved, saved.config, text, reference, True)
 
 
 def test_pruning_keeps_the_last_the_milestones_and_the_best():

@@ -54,7 +54,7 @@ def assign_micro_batches(
 
     `lengths` is in the order of `assign_workers`, which also gives `counts`. A large batch is spread round-robin over
     the fewest micro-batches that could hold it, or a few more. If that overflows, as when a micro-batch holds only a
-    few chunks, `split_step` packs them one by one.
+    few chunks, `pack_micro_batches` packs them one by one.
     """
     firsts = counts.cumsum() - counts
     if len(lengths) > _BULK_CHUNKS:
@@ -68,7 +68,7 @@ def assign_micro_batches(
                 return np.split(firsts[worker] + stable_order(own), edges), largest
     sizes = lengths.tolist()
     shares = [list(range(first, first + count)) for first, count in zip(firsts, counts, strict=True)]
-    cuts = split_step(sizes, shares, micro_tokens)
+    cuts = pack_micro_batches(sizes, shares, micro_tokens)
     largest = max(sum(sizes[index] for index in micro) for cut in cuts for micro in cut)
     return [np.array(micro, np.int64) for micro in cuts[worker]], largest
 
@@ -111,7 +111,7 @@ def share_out(costs: Sequence[float], speeds: Sequence[float]) -> list[list[int]
     return shares
 
 
-def split_step(lengths: Sequence[int], shares: list[list[int]], micro_tokens: int) -> list[list[list[int]]]:
+def pack_micro_batches(lengths: Sequence[int], shares: list[list[int]], micro_tokens: int) -> list[list[list[int]]]:
     """Bin-pack each worker's chunks into micro-batches. Returns chunk indices by worker and micro-batch.
 
     All workers get the same number of micro-batches, some perhaps empty, or their collectives would hang.

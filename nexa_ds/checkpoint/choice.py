@@ -1,13 +1,13 @@
 """Which of a run's checkpoints a name such as RUN, RUN@best or RUN@100 means."""
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nexa_ds.arguments import split_step
+from nexa_ds.checkpoint.manifest import Manifest, read_manifest
 from nexa_ds.checkpoint.retention import comparable_losses
-from nexa_ds.checkpoint.store import Damaged, candidates, checkpoints_of, has_diverged, is_export, read_manifest
+from nexa_ds.checkpoint.store import candidates, checkpoints_of, has_diverged, intact_manifests, is_export
 from nexa_ds.errors import InputError
 from nexa_ds.telemetry.logs import read_log
 
@@ -29,7 +29,7 @@ def choose(given: Path, unusable: Collection[Path] = ()) -> Choice | None:
     if not (found := [directory for directory in candidates(run) if directory not in unusable]):
         return None
     if isinstance(step, int):
-        kept = checkpoints_of(run) or {read_manifest(run)["step"]: run}
+        kept = checkpoints_of(run) or {read_manifest(run).step: run}
         if step not in kept:
             for aside in run.glob(f"superseded/*/checkpoints/step-{step:08d}"):
                 raise InputError(f"Step {step} of {run} was superseded. Name {aside.parents[1]}@{step}.")
@@ -42,7 +42,7 @@ def choose(given: Path, unusable: Collection[Path] = ()) -> Choice | None:
     losses = comparable_losses(manifests, manifests[max(manifests)]) if manifests else {}
     best = min(losses, key=lambda own: (losses[own], -own), default=None)
     places = checkpoints_of(run) or dict.fromkeys(manifests, run)
-    others = [own for own in manifests if own not in losses and manifests[own]["progress"]["val_loss"] is not None]
+    others = [own for own in manifests if own not in losses and manifests[own].progress.val_loss is not None]
     scope = f" Steps up to {max(others)} were scored in another way, and are not compared." if others else ""
     if step == "best":
         if best is None:
@@ -60,21 +60,10 @@ def choose(given: Path, unusable: Collection[Path] = ()) -> Choice | None:
     return Choice(found[0])
 
 
-def intact_manifests(directories: Collection[Path]) -> dict[int, dict[str, Any]]:
-    """The manifests of these checkpoints, by step."""
-    manifests = {}
-    for directory in directories:
-        with suppress(Damaged):  # reported when it is opened
-            manifest = read_manifest(directory)
-            if directory.name == f"step-{manifest['step']:08d}" or len(directories) == 1:
-                manifests[manifest["step"]] = manifest
-    return manifests
-
-
-def _latest_loss(run: Path, manifests: Mapping[int, dict[str, Any]]) -> float:
+def _latest_loss(run: Path, manifests: Mapping[int, Manifest]) -> float:
     """That of the newest checkpoint or, if it was saved between evaluations, of the one before."""
     last = max(manifests)
-    if (own := manifests[last]["progress"]["val_loss"]) is not None:
+    if (own := manifests[last].progress.val_loss) is not None:
         return own
     earlier = [row["val_loss"] for row in read_log(run, "evals") if row["step"] <= last]
     return (earlier[-1] if earlier else None) or 0.0

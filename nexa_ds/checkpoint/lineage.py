@@ -3,71 +3,74 @@
 A stage begins with a run, a branch or an accepted change. It holds names and no paths, since exports carry it.
 """
 
-import os
+import ast
 import re
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Required
 
-from nexa_ds.corpus.store import corpus_parts
-from nexa_ds.errors import InputError
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
-Stage = dict[str, Any]
+_CHANGE = re.compile(r"([^:]+): was (.*), is (.*)", re.DOTALL)
 
 
-def has_begun(
-    kind: str, run: Path, description: dict[str, Any], step: int, tokens: int, changes: Sequence[str] = ()
-) -> Stage:
-    """A stage of the run that `description` describes. `kind` is pretrain, init, branch or change."""
-    corpus, nexa = description["corpus"], description["config"]["nexa"]
-    mixtures = {1: corpus["shares"]} | dict(corpus.get("phases", ()))
-    return {
-        "kind": kind,
-        "run": run.resolve().name,
-        "first_step": step + 1,
-        "last_step": step,
-        "tokens_before": tokens,
-        "tokens": 0,
-        "data": corpus.get("names")
-        or [re.sub(r"^[0-9a-f]{16}$", "text that the run prepared", Path(path).name) for path in corpus["paths"]],
-        "corpus_fingerprint": corpus["fingerprint"],
-        "mixtures": [[first, dict(zip(corpus["domains"], own, strict=True))] for first, own in mixtures.items()],
-        "optimizer": nexa["optimizer"].get("external", "").partition("(")[0] or nexa["optimizer"]["name"],
-        "lr": nexa["optimizer"]["lr"],
-        "changes": list(changes),
-    }
+class Stage(TypedDict, total=False):
+    """It is stored as JSON, also in an export's config.json. A model that Nexa did not train has no figures."""
+
+    kind: Required[str]  # open, unrecorded, pretrain, init, branch or change
+    run: Required[str]
+    on_hub: bool
+    first_step: int
+    last_step: int
+    tokens_before: int
+    tokens: int
+    data: list[str]
+    corpus_fingerprint: str
+    mixtures: list[tuple[int, dict[str, float]]]  # each one's first step, and its shares by domain
+    optimizer: str
+    lr: float
+    changes: list[str]  # each as `Change` prints it
+    rollbacks: int
+    lowered_lr: float | None
+    parent_weights: str
 
 
-def lineage_in(manifest: dict[str, Any], run: Path) -> list[Stage]:
-    """The lineage up to a checkpoint. One that recorded none gives a single stage, named after `run`."""
-    *earlier, last = manifest.get("lineage") or [
-        *(outside_run(Path(source).name) for source in manifest["init_from"][1:]),
-        has_begun("init" if manifest["init_from"] else "pretrain", run, manifest, 0, 0),
-    ]
-    progress = manifest["progress"]
-    reached = {"last_step": manifest["step"], "tokens": progress["tokens"] - last["tokens_before"]}
-    reached |= {"rollbacks": progress.get("rollbacks", 0), "lowered_lr": progress.get("lowered_lr")}
-    return [*earlier, last | reached]
+class Change(NamedTuple):
+    """A setting that takes the value `new`, from `first_step` if that is known. A key without a value has "unset"."""
 
+    key: str
+    old: Any
+    new: Any
+    first_step: int = 0
 
-def run_of(checkpoint: Path) -> Path:
-    """The run that holds a checkpoint, or the checkpoint itself if it was copied out."""
-    folder = checkpoint.resolve()
-    return folder.parent.parent if folder.parent.name == "checkpoints" else folder
+    def __str__(self) -> str:
+        return f"{self.key}: changed" if self.old == self.new else f"{self.key}: was {self.old}, is {self.new}"
 
 
 def outside_run(name: str) -> Stage:
-    return {"kind": "unrecorded", "run": name}
+    return Stage(kind="unrecorded", run=name)
 
 
-def saved_corpus(described: dict[str, Any], run: Path) -> list[Path]:
-    """Find the corpus of a manifest. It may have moved with the run: inside it, or in a folder that holds both."""
-    found = []
-    for path in map(Path, described["paths"]):
-        places = [run / "corpus" / path.name] * (path.parent.name == "corpus") + [path]
-        if "run" in described:
-            places.append(run / os.path.relpath(path, described["run"]))
-        if not (place := next(filter(corpus_parts, places), None)):
-            raise InputError(f"The corpus of {run} is no longer at {path}. Pass its new place with --data.")
-        found.append(place)
-    return found
+def last_stages(lineage: Sequence[Stage], kinds: Sequence[str]) -> list[Stage]:
+    """The stages at the end of `lineage` that are all of these kinds, oldest first."""
+    first = len(lineage)
+    while first and lineage[first - 1]["kind"] in kinds:
+        first -= 1
+    return list(lineage[first:])
+
+
+def changes_in(stages: Iterable[Stage]) -> list[Change]:
+    """The settings that these stages changed, in order."""
+    return [
+        Change(found[1], _value(found[2]), _value(found[3]), stage["first_step"])
+        for stage in stages
+        for text in stage.get("changes", ())
+        if (found := _CHANGE.fullmatch(text))
+    ]
+
+
+def _value(text: str) -> Any:
+    """A lineage holds values as Python prints them, and so text without quotes."""
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text

@@ -4,19 +4,20 @@ import math
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from nexa_ds.checkpoint.store import mark_diverged, prune, step_directory, write_manifest
+from nexa_ds.checkpoint.manifest import MANIFEST, FileSum, Manifest, write_record
+from nexa_ds.checkpoint.retention import prune
+from nexa_ds.checkpoint.store import mark_diverged, step_directory
 from nexa_ds.checkpoint.tensors import write_tensors
 from nexa_ds.cluster.ranks import Ranks
 from nexa_ds.config.nexa_section import Checkpoint as Policy
 from nexa_ds.errors import NexaError
-from nexa_ds.optim.guard import Health
 from nexa_ds.storage.files import file_digest, publish, sync
 from nexa_ds.tokenizer.tokenizer import Tokenizer
 
@@ -26,7 +27,7 @@ _SLOW_DISK_BYTES_PER_SECOND = 100e6
 class Saver:
     """Writes checkpoints on a background thread, and publishes each once every rank's file is on disk.
 
-    `description` goes into every manifest. `team` must be a process group that nothing else uses.
+    `shapes` are the parameters'. `team` must be a process group that nothing else uses.
     """
 
     def __init__(
@@ -35,13 +36,13 @@ class Saver:
         policy: Policy,
         team: Ranks,
         tokenizer: Tokenizer,
-        description: dict[str, Any],
+        shapes: Mapping[str, Sequence[int]],
         saved_step: int,
         on_saved: Callable[[int, float], None],
     ) -> None:
         self._run, self._policy, self._team, self._tokenizer = run, policy, team, tokenizer
-        self.description, self._on_saved = description, on_saved
-        self._bytes = 12 * sum(map(math.prod, description["shapes"].values()))
+        self._on_saved = on_saved
+        self._bytes = 12 * sum(map(math.prod, shapes.values()))
         self._writer = ThreadPoolExecutor(1, "nexa-save")
         self._pending: Future[None] | None = None
         self._released = threading.Event()
@@ -60,15 +61,15 @@ class Saver:
     def has_failed(self) -> bool:
         return self._pending is not None and self._pending.done() and self._pending.exception() is not None
 
-    def save(self, step: int, state: Iterable[tuple[str, str, int, torch.Tensor]], progress: dict[str, Any]) -> None:
+    def save(self, manifest: Manifest, state: Iterable[tuple[str, str, int, torch.Tensor]]) -> None:
         """Start a background save. State in host memory is not copied: call `hold` before changing it."""
         self.finish()
-        if step == self.saved_step:
+        if manifest.step == self.saved_step:
             return
         tensors = _Snapshot({f"{kind}/{name}@{start}": values for kind, name, start, values in state})
         self._released.clear()
-        self._pending = self._writer.submit(self._write, step, tensors, progress)
-        self.saved_step, self._saved_at = step, time.monotonic()
+        self._pending = self._writer.submit(self._write, manifest, tensors)
+        self.saved_step, self._saved_at = manifest.step, time.monotonic()
 
     def hold(self) -> None:
         """Block until the weights and optimizer state may change again. The save may not yet be synced or published."""
@@ -80,24 +81,25 @@ class Saver:
         if pending:
             pending.result()
 
-    def _write(self, step: int, tensors: "_Snapshot", progress: dict[str, Any]) -> None:
+    def _write(self, manifest: Manifest, tensors: "_Snapshot") -> None:
+        step = manifest.step
         started, target, first = time.monotonic(), step_directory(self._run, step), self._team.is_first
         draft = target.with_name(f".{target.name}.partial")
         path = draft / f"rank-{self._team.rank:05d}.safetensors"
 
-        def write_own() -> dict[str, Any]:
+        def write_own() -> dict[str, FileSum]:
             shapes = {key: values.shape for key, values in tensors.values.items()}
             digest = write_tensors(path, shapes, torch.float32, tensors.values.values())
             self._released.set()
             sync(path)
-            return {path.name: {"bytes": path.stat().st_size, "xxh128": digest}}
+            return {path.name: FileSum(bytes=path.stat().st_size, xxh128=digest)}
 
         if tensors.copied:
             self._released.set()
         try:
             self._together(step, lambda: self._begin(draft) if first else None)
             files = {name: entry for own in self._together(step, write_own) for name, entry in own.items()}
-            self._together(step, lambda: self._publish(draft, target, step, files, progress) if first else None)
+            self._together(step, lambda: self._publish(draft, target, manifest, files) if first else None)
         except NexaError:
             if first:
                 shutil.rmtree(draft, ignore_errors=True)
@@ -129,15 +131,15 @@ class Saver:
         for leftover in draft.iterdir():
             leftover.unlink()
 
-    def _publish(self, draft: Path, target: Path, step: int, files: dict[str, Any], progress: dict[str, Any]) -> None:
+    def _publish(self, draft: Path, target: Path, manifest: Manifest, files: dict[str, FileSum]) -> None:
         self._tokenizer.save(draft)
         for path in draft.glob("tokenizer*"):
-            files[path.name] = {"bytes": path.stat().st_size, "xxh128": file_digest(path)}
-        write_manifest(draft, {"step": step, **self.description, "progress": progress, "files": files})
+            files[path.name] = FileSum(bytes=path.stat().st_size, xxh128=file_digest(path))
+        write_record(draft / MANIFEST, manifest.replace(files=files))
         for log in self._run.glob("*.jsonl"):  # a resume must find every step that the checkpoint has
             sync(log)
         publish(draft, target)
-        if (health := Health(*progress.get("health", ()))).has_diverged:
+        if (health := manifest.progress.health).has_diverged:
             mark_diverged(self._run, health.healthy_step)
         prune(self._run, self._policy)
 

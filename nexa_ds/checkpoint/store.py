@@ -1,30 +1,19 @@
-"""A run's checkpoint directories: manifests, integrity checks and retention."""
+"""A run's checkpoint directories: list them, check them, mark them and delete them."""
 
 import contextlib
-import math
 import re
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from nexa_ds.arguments import split_step
-from nexa_ds.checkpoint.retention import comparable_losses, indispensable
-from nexa_ds.checkpoint.tensors import RankFiles
-from nexa_ds.config.nexa_section import Checkpoint as Policy
-from nexa_ds.errors import InputError
-from nexa_ds.storage.files import file_digest, mend_publication, read_checked, write_checked, write_text
+from nexa_ds.checkpoint.manifest import Damaged, Manifest, RunRecord, read_manifest, read_run_record
+from nexa_ds.storage.files import file_digest, mend_publication, unused_name, write_text
 from nexa_ds.storage.locks import Lease
 
-FORMAT_VERSION = 1
 _MARK = "diverged"
-
-
-class Damaged(InputError):
-    """A checkpoint's manifest is missing or corrupt."""
-
-    pass
 
 
 def step_directory(run: Path, step: int) -> Path:
@@ -36,22 +25,6 @@ def checkpoints_of(run: Path) -> dict[int, Path]:
     """List a run's published checkpoints by step, oldest first."""
     found = ((re.fullmatch(r"step-(\d{8,})", path.name), path) for path in (run / "checkpoints").glob("step-*"))
     return dict(sorted((int(match[1]), path) for match, path in found if match))
-
-
-def write_manifest(directory: Path, content: dict[str, Any]) -> None:
-    """Write manifest.json, adding the format version and a checksum of its content."""
-    write_checked(directory / "manifest.json", {"format_version": FORMAT_VERSION, **content})
-
-
-def read_manifest(directory: Path) -> dict[str, Any]:
-    """Read and verify manifest.json. Raises `Damaged` if it is missing or corrupt."""
-    if not (manifest := read_checked(directory / "manifest.json")):
-        raise Damaged("manifest.json is missing or corrupt")
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{directory} has checkpoint format {manifest['format_version']}. Upgrade Nexa to read it.")
-    if outside := [name for name in manifest.get("files", ()) if not re.fullmatch(r"\w[\w.-]*", name)]:
-        raise Damaged(f"manifest.json names {outside[0]!r:.80}, which is outside the checkpoint")
-    return manifest
 
 
 def is_export(path: Path) -> bool:
@@ -69,50 +42,52 @@ def candidates(path: Path) -> list[Path]:
     return [path] if is_one else list(checkpoints_of(path).values())[::-1]
 
 
-def newest_first(path: Path) -> Iterator[Path]:
-    """As `candidates`, listed anew for each, since a run in progress prunes one as it saves the next."""
+def newest_manifest(path: Path) -> Manifest | None:
+    """That of a checkpoint, or of a run's newest one that has a sound manifest."""
     tried: set[Path] = set()
+    # Listed anew for each, since a run in progress prunes one as it saves the next.
     while directory := next((one for one in candidates(path) if one not in tried), None):
         tried.add(directory)
-        yield directory
-
-
-def newest_manifest(path: Path) -> dict[str, Any]:
-    for directory in newest_first(path):
         with contextlib.suppress(Damaged):
             return read_manifest(directory)
-    return {}
+    return None
 
 
-def find_damage(directory: Path, part: int = 0, parts: int = 1, _files: RankFiles | None = None) -> list[str]:
+def accepted_record(run: Path) -> RunRecord | None:
+    """The settings and corpus that the run last accepted, which can be newer than any of its checkpoints."""
+    with contextlib.suppress(OSError):
+        if record := read_run_record(run):
+            return record
+    return newest_manifest(run)
+
+
+def find_damage(
+    directory: Path, part: int = 0, parts: int = 1, digest: Callable[[Path], str] = file_digest
+) -> list[str]:
     """List a checkpoint's missing or corrupt files. To share the work, each rank checks one `part` of `parts`."""
     try:
         manifest = read_manifest(directory)
     except Damaged as damage:
         return [str(damage)]
-    if (named := re.fullmatch(r"step-(\d{8,})", directory.name)) and int(named[1]) != manifest["step"]:
-        return [f"it holds step {manifest['step']}"]
-    files = sorted(manifest["files"].items())
+    if (named := re.fullmatch(r"step-(\d{8,})", directory.name)) and int(named[1]) != manifest.step:
+        return [f"it holds step {manifest.step}"]
+    files = sorted(manifest.files.items())
     problems = []
     for name, entry in files[part::parts]:
         path = directory / name
         if not path.is_file():
             problems.append(f"{name} is missing")
-        elif path.stat().st_size != entry["bytes"]:
-            problems.append(f"{name} has {path.stat().st_size:,} bytes, not {entry['bytes']:,}")
-        elif (_files.digest if _files else file_digest)(path) != entry["xxh128"]:
+        elif path.stat().st_size != entry.bytes:
+            problems.append(f"{name} has {path.stat().st_size:,} bytes, not {entry.bytes:,}")
+        elif digest(path) != entry.xxh128:
             problems.append(f"{name} fails its checksum")
     return problems
 
 
 def has_diverged(directory: Path) -> bool:
-    """Whether later steps showed these weights to be spoilt, or, in a run that kept no such record, its own did."""
-    if (directory / _MARK).exists():
-        return True
+    """Whether these weights are spoilt, as their own losses or later steps have shown."""
     with contextlib.suppress(Damaged):
-        manifest = read_manifest(directory)
-        if "health" not in manifest["progress"] and (losses := manifest["progress"]["history"]["losses"][-3:]):
-            return min(losses) > math.log(manifest["config"]["nexa"]["model"]["vocab_size"]) + 1
+        return (directory / _MARK).exists() or read_manifest(directory).progress.health.has_diverged
     return False
 
 
@@ -126,35 +101,7 @@ def mark_diverged(run: Path, healthy_step: int) -> None:
 
 def set_aside(directory: Path) -> Path:
     """Rename a damaged checkpoint to damaged-step-N, and return its new path."""
-    names = (directory.with_name(f"damaged-{directory.name}" + f".{copy}" * (copy > 0)) for copy in range(10**6))
-    return directory.rename(next(name for name in names if not name.exists()))
-
-
-def steps_to_keep(val_losses: Mapping[int, float | None], policy: Policy) -> set[int]:
-    """Apply the retention policy: keep the latest checkpoints, milestones, and the best by validation loss."""
-    steps = sorted(val_losses)
-    kept = set(steps[-policy.keep :])
-    if every := policy.milestone_every:  # the first at or after each multiple, whose own step may have been skipped
-        kept |= set({step // every: step for step in reversed(steps) if step >= every}.values())
-    scored = [(loss, step) for step, loss in val_losses.items() if loss is not None]
-    return kept | {min(scored)[1]} if policy.keep_best and scored else kept
-
-
-def prune(run: Path, policy: Policy) -> None:
-    """Delete the checkpoints that the policy does not keep, and set aside any with a corrupt manifest."""
-    manifests = {}
-    for step, directory in checkpoints_of(run).items():
-        try:
-            manifests[step] = read_manifest(directory)
-        except Damaged:
-            set_aside(directory)
-    if not manifests:
-        return
-    val_losses = dict.fromkeys(manifests) | comparable_losses(manifests, manifests[max(manifests)])
-    for step in manifests.keys() - steps_to_keep(val_losses, policy) - indispensable(manifests):
-        with contextlib.closing(Lease(step_directory(run, step) / "manifest.json", is_shared=False)) as lease:
-            if not lease.is_refused:  # one that is being read goes at a later save
-                delete_checkpoint(step_directory(run, step), lease)
+    return directory.rename(unused_name(directory.with_name(f"damaged-{directory.name}")))
 
 
 def lease_checkpoint(directory: Path) -> Lease:
@@ -184,3 +131,14 @@ def clear_unfinished(run: Path) -> None:
     """Delete what an interrupted save or prune left behind."""
     for leftover in (run / "checkpoints").glob(".step-*"):
         _remove(leftover)
+
+
+def intact_manifests(directories: Collection[Path]) -> dict[int, Manifest]:
+    """The manifests of these checkpoints, by step."""
+    manifests = {}
+    for directory in directories:
+        with suppress(Damaged):  # reported when it is opened
+            manifest = read_manifest(directory)
+            if directory.name == f"step-{manifest.step:08d}" or len(directories) == 1:
+                manifests[manifest.step] = manifest
+    return manifests

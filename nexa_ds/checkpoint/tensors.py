@@ -106,18 +106,17 @@ class Piece(NamedTuple):
 class RangeReader:
     """Reads any range of any parameter, however it was sharded when saved.
 
-    A checkpoint's pieces are read through `_files`. Any other file must stay as it was when the reader was made.
+    A checkpoint's pieces are read through `files`. Any other file must stay as it was when the reader was made.
     """
 
-    _files: RankFiles | None = None
+    files: RankFiles | None = None
     lease = Lease()  # on its checkpoint, against pruning
 
-    def __init__(self, pieces: Iterable[Piece], _files: RankFiles | None = None) -> None:
-        self._pieces, self._files = defaultdict(list), _files
+    def __init__(self, pieces: Iterable[Piece], files: RankFiles | None = None) -> None:
+        self._pieces, self._files = defaultdict(list), files
         for piece in sorted(pieces):
             self._pieces[piece.name].append(piece)
-        paths = set() if _files else {piece.path for own in self._pieces.values() for piece in own}
-        self._versions = {path: _version(path) for path in paths}
+        self._versions = {} if files else {path: _version(path) for path in self.paths}
 
     def read_into(self, name: str, start: int, out: torch.Tensor) -> None:
         """Fill the 1-D tensor `out` from the flattened parameter `name`, beginning at element `start`."""
@@ -129,6 +128,10 @@ class RangeReader:
                 reached = last
         if reached != end:
             raise InputError(f"The stored model lacks {name} from element {reached}. Use a complete one.")
+
+    @property
+    def paths(self) -> set[Path]:
+        return {piece.path for own in self._pieces.values() for piece in own}
 
     def read(self, name: str, shape: Sequence[int], start: int = 0) -> torch.Tensor:
         out = torch.empty(math.prod(shape))

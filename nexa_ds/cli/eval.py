@@ -69,7 +69,7 @@ def _print_one(result: dict[str, Any]) -> None:
             if has_experts:
                 shares = np.sum(result["expert_tokens"][name], 0) / np.sum(result["expert_tokens"][name])
                 rows[-1].append(", ".join(f"{expert}: {shares[expert]:.0%}" for expert in np.argsort(-shares)[:4]))
-        header = ["domain", "loss", "bits per byte", *["most used experts"] * has_experts]
+        header = ["domain", "loss", "bits per byte", *(["most used experts"] if has_experts else [])]
         print_table(header, [*rows, ["all", f"{result['val_loss']:.4f}", _bits(result)]])
         if has_experts:
             dead = ", ".join(f"layer {layer} expert {expert}" for layer, expert in result["dead_experts"]) or "none"

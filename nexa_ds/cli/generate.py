@@ -53,12 +53,14 @@ def command(
         show_line(lead)
         return
     for result in generator.generate(texts, sampling, chat):
-        show_line(json.dumps(asdict(result)) if as_json else result.prompt + "\n" * chat + result.completion + "\n")
+        show_line(
+            json.dumps(asdict(result)) if as_json else result.prompt + ("\n" if chat else "") + result.completion + "\n"
+        )
 
 
 def _read_prompts(path: Path) -> list[str]:
     from nexa_ds.ingest.columns import read_columns
-    from nexa_ds.ingest.readers.streams import open_bytes, read_lines
+    from nexa_ds.ingest.streams import open_bytes, read_lines
     from nexa_ds.terminal import say
 
     if {".jsonl", ".json", ".csv", ".tsv", ".parquet"} & set(path.suffixes):

@@ -55,14 +55,14 @@ def command(
     import psutil
 
     from nexa_ds.arguments import check_number
+    from nexa_ds.checkpoint.store import accepted_record
     from nexa_ds.cluster.datasheets import gpu_named
     from nexa_ds.config import parse_config
     from nexa_ds.model.spec import model_sizes
     from nexa_ds.planning.cost import ASSUMED_MFU, cost_report, data_report, measure_run
     from nexa_ds.planning.layout import Cluster, assess, recommend
     from nexa_ds.planning.memory import vocabulary
-    from nexa_ds.run.init_source import InitSource, keys_to_fit, new_config
-    from nexa_ds.run.saved import record_of
+    from nexa_ds.run.recipe import InitSource, keys_to_fit, new_config
     from nexa_ds.terminal import quiet_libraries
 
     quiet_libraries()
@@ -70,10 +70,9 @@ def command(
     if (from_run or cpu) and (gpu or mfu is not None):
         raise InputError("--gpu and --mfu assume a GPU's speed, so they cannot go with --cpu or --from-run.")
     texts, card, source = all_data(data, more_data), gpu_named(gpu or "H100"), init_from and init_from.expanduser()
-    measured, settings = (
-        measure_run(from_run) if from_run else None,
-        [*(overrides or ()), *[f"nexa.steps={steps}"] * bool(steps)],
-    )
+    measured, settings = measure_run(from_run) if from_run else None, list(overrides or ())
+    if steps:
+        settings.append(f"nexa.steps={steps}")
     open_keys: list[str]
     if measured and not config and not source:
         loaded = parse_config(measured.config.model_dump(), settings, f"{from_run}/config.json")
@@ -85,7 +84,7 @@ def command(
     report: dict[str, Any] = {}
     if texts:
         loaded, report = data_report(loaded, config or "upcycle", texts, source, open_keys)
-        if from_run and len(record_of(from_run).get("lineage", ())) > 1:
+        if from_run and (record := accepted_record(from_run)) and len(record.lineage) > 1:
             report["warnings"].append(
                 f"These epochs take the present mixture from step 1, whatever {from_run} began with."
             )

@@ -1,7 +1,7 @@
 import sys
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from typer import Exit, Option
 
@@ -61,6 +61,7 @@ def command(
     restore_granted_devices()  # before any library starts CUDA, which reads the variable once
     from nexa_ds.cluster.supervisor import supervise
     from nexa_ds.run import pending
+    from nexa_ds.run.recipe import config_of
     from nexa_ds.run.request import checked_request
     from nexa_ds.terminal import quiet_libraries
 
@@ -72,14 +73,14 @@ def command(
     place = placement()
     is_first = place is None or place.rank == 0
     try:
-        whole = pending.continued(request)
+        whole = pending.completed(request)
         if is_first:
             pending.record_early(whole)
         if place is None:
-            whole.load_config()  # a mistake is reported before the slow search for GPUs
+            config_of(whole)  # a mistake is reported before the slow search for GPUs
             gpus = _gpus()  # also with --ranks, so that unusable GPUs are reported once
             ranks = ranks or gpus or 1
-            whole.load_config(ranks).check_ranks(ranks)
+            config_of(whole, ranks).check_ranks(ranks)
         elif ranks and ranks != place.size:
             raise InputError(f"--ranks is {ranks}, but the launcher started {place.size}. Leave --ranks out.")
     except NexaError as error:
@@ -104,7 +105,7 @@ def _run_rank(request: "Request", rank: int, stop: "StopRequest") -> NoReturn:
     from nexa_ds.cluster.supervisor import leave
     from nexa_ds.run.pending import note_early_failure
     from nexa_ds.terminal import say
-    from nexa_ds.trainer import Trainer
+    from nexa_ds.trainer import CommandTrainer
 
     def fail(error: NexaError) -> NoReturn:
         say(f"nexa: {error}" if rank == 0 else f"nexa (rank {rank}): {str(error).splitlines()[0]}")
@@ -112,8 +113,7 @@ def _run_rank(request: "Request", rank: int, stop: "StopRequest") -> NoReturn:
 
     trainer = None
     try:
-        arguments: dict[str, Any] = vars(request) | {"data": request.data or None}
-        trainer = Trainer(**arguments, _process=Process(stop, fail))
+        trainer = CommandTrainer(request, Process(stop, fail))
         trainer.train()
         leave(0)
     except NexaError as error:

@@ -37,7 +37,8 @@ def command(
     from nexa_ds.tuning import Search, scaled_settings, tune
 
     quiet_libraries()
-    version = recipe_version_in(sorted(out.glob("trial-*/config.json")))  # a study keeps the recipe it began with
+    # A study keeps the recipe that it began with.
+    version = next(filter(None, map(recipe_version_in, sorted(out.glob("trial-*/config.json")))), None)
     loaded = load_config(config, overrides or (), recipe_version=version)
     if width and (width % 8 or width > loaded.nexa.model.hidden_size):
         raise InputError(

@@ -63,7 +63,7 @@ class Process:
         """Choose a device and join the launcher's other ranks. In a caller's process `resources` undoes what it can."""
         set_library_defaults()
         restore_granted_devices()  # before any library starts CUDA, which reads the variable once
-        place = place_on_cores()
+        place = current_placement()
         config.check_ranks(place.size)
         if not self.is_ours:
             resources.callback(_free_memory)
@@ -120,7 +120,7 @@ def _free_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def place_on_cores() -> Placement:
+def current_placement() -> Placement:
     """This process's place among the ranks, by the caller's process group or the launcher's variables."""
     place = placement() or Placement()
     return Placement(dist.get_rank(), dist.get_world_size(), place.local_rank) if dist.is_initialized() else place

@@ -1,7 +1,7 @@
 """Load and validate a config from a built-in name or a file, with `--set` overrides."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
@@ -70,14 +70,10 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def recipe_version_in(files: Iterable[Path]) -> int | None:
-    """Read the recipe's version from the first sound one of these saved configs and manifests, if any."""
-    for path in files:
-        with suppress(
-            OSError, ValueError, KeyError, AttributeError, TypeError, RecursionError
-        ):  # a damaged file is reported where it matters
-            saved = json.loads(path.read_bytes())
-            return saved.get("config", saved)["nexa"].get("recipe_version", 1)
+def recipe_version_in(path: Path) -> int | None:
+    """The recipe's version in a run's config.json. A damaged file is reported where it matters."""
+    with suppress(OSError, ValueError, KeyError, AttributeError, TypeError, RecursionError):
+        return json.loads(path.read_bytes())["nexa"].get("recipe_version", 1)
     return None
 
 

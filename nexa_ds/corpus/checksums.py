@@ -13,6 +13,8 @@ from nexa_ds.corpus.manifest import (
     CHECKSUM_HEADER,
     CHECKSUM_MARK,
     CHECKSUMS,
+    CorpusManifest,
+    ShardEntry,
     manifest_sum,
     read_corpus_manifest,
     tokenizer_sums,
@@ -25,26 +27,24 @@ _BLOCKS_AT_ONCE = 2048
 _File = tuple[str, str, int]  # its name, dtype and length
 
 
-def files_of(entry: dict[str, Any], dtype: str) -> list[_File]:
+def files_of(entry: ShardEntry, dtype: str) -> list[_File]:
     """A shard's tokens, marks and ends."""
-    stem, tokens = entry["shard"], entry["tokens"]
+    stem, tokens = entry.shard, entry.tokens
     return [
         (f"{stem}.tokens", dtype, tokens),
         (f"{stem}.marks", "u1", tokens),
-        (f"{stem}.ends", "<i8", entry["documents"]),
+        (f"{stem}.ends", "<i8", entry.documents),
     ]
 
 
 class ChecksumPart:
     """One prepared folder. It opens its files as arrays that check what they read."""
 
-    def __init__(self, path: Path, manifest: dict[str, Any], budget: Budget) -> None:
-        self.path, self.has_checksums, self._budget = path, manifest["checksums"], budget
-        self._fingerprint, self._vocab_size = manifest["fingerprint"], manifest["vocab_size"]
-        shards = [entry[split] for _, entry in sorted(manifest["domains"].items()) for split in ("train", "validation")]
-        shards += [shard for _, shard in sorted(manifest.get("test", {}).items())]
-        self.is_sketched = manifest.get("sketches", False)
-        self.files = [file for shard in shards if shard["tokens"] for file in files_of(shard, manifest["dtype"])]
+    def __init__(self, path: Path, manifest: CorpusManifest, budget: Budget) -> None:
+        self.path, self.has_checksums, self._budget = path, manifest.checksums, budget
+        self._fingerprint, self._vocab_size = manifest.fingerprint, manifest.vocab_size
+        self.is_sketched = manifest.sketches
+        self.files = [file for shard in manifest.shards for file in files_of(shard, manifest.dtype)]
         self._firsts, count = {}, CHECKSUM_HEADER.size // 8
         for name, dtype, length in self.files:
             self._firsts[name] = count
@@ -77,7 +77,7 @@ class ChecksumPart:
         """Without checksums, refuse a file that changes while it is in use, and values that `prepare` never writes."""
         manifest, stamp = self.path / "manifest.json", file_stamp(file.number)
         if name not in self._stamps and self._stamps.get("") != (seen := file_stamp(manifest)):
-            if read_corpus_manifest(self.path)["fingerprint"] != self._fingerprint:
+            if read_corpus_manifest(self.path).fingerprint != self._fingerprint:
                 raise DamagedCorpus.at(manifest, "has changed while in use")
             self._stamps[""] = seen
         if self._stamps.setdefault(name, stamp) != stamp:
@@ -103,7 +103,7 @@ def whole_file(array: StoredArray) -> Iterator[memoryview]:
 def write_checksums(path: Path) -> None:
     """Write checksums.bin for the files as they are. Nothing else changes, so the corpus keeps its fingerprint."""
     manifest, budget = json.loads((path / "manifest.json").read_bytes()), Budget()
-    part = ChecksumPart(path, manifest | {"checksums": False}, budget)
+    part = ChecksumPart(path, CorpusManifest(**manifest | {"checksums": False}), budget)
     with replacing(path / CHECKSUMS) as draft, open(draft, "wb") as file:
         file.write(CHECKSUM_HEADER.pack(CHECKSUM_MARK, manifest_sum(manifest), *tokenizer_sums(path)))
         for name, dtype, length in part.files:

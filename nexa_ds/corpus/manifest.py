@@ -24,45 +24,57 @@ CHECKSUM_MARK = b"nexasum1"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _Size = Annotated[int, Field(ge=0, lt=2**60)]
 _PROBE = " The  DNA of E. coli has 4,641,652 bp;\n\n1. it's\t x² ≤ 10⁻³ Å, CAFE\u0301 ﬁt 酶  42 \\frac{a}{b}!\r\n"
-ENCODING_KEY = "encoding_fingerprint"
 
 
 class _Fields(BaseModel):
+    """A field with a default is one that a corpus may lack, as those of earlier releases do."""
+
     model_config = ConfigDict(strict=True)
 
 
-class _ShardEntry(_Fields):
+class ShardEntry(_Fields):
     shard: Annotated[str, Field(pattern=r"^[\w-]{1,100}$")]  # a name in the corpus's own folder
     documents: _Size
     tokens: _Size
-    identity: str = ""
-    passages: _Size = 0
+    identity: str = ""  # where it is recorded, so are the two flags
+    conversations: bool = False
+    masked: bool = False  # some token is not trained on
+    passages: _Size = 0  # how many of its documents are cut from those in training
 
 
 class _DomainEntry(_Fields):
-    train: _ShardEntry
-    validation: _ShardEntry
+    train: ShardEntry
+    validation: ShardEntry
 
 
-class _Manifest(_Fields):
-    """What Nexa's readers count on."""
-
+class CorpusManifest(_Fields):
     documents: _Size
     tokens: _Size
     fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]*$")]
     tokenizer_fingerprint: str
     encoding_fingerprint: str = ""
-    job: str = ""
+    job: str = ""  # what the parts of one corpus have in common
     vocab_size: _Size
     dtype: Literal["<u2", "<u4"]
     part: _Size
     parts: Annotated[int, Field(gt=0, le=MAX_PARTS)]
     domains: dict[str, _DomainEntry]
-    test: dict[str, _ShardEntry] = {}
+    test: dict[str, ShardEntry] = {}
     dropped: dict[str, dict[str, _Size]]
+    checksums: bool = False
+    sketches: bool = False
+    dialogues: bool = False  # a conversation has several replies
+    filters: dict[str, Any] | None = None
+    unused_fields: list[str] = []
+
+    @property
+    def shards(self) -> list[ShardEntry]:
+        """Those that hold text, in the order of their checksums."""
+        entries = [shard for _, entry in sorted(self.domains.items()) for shard in (entry.train, entry.validation)]
+        return [shard for shard in (*entries, *dict(sorted(self.test.items())).values()) if shard.tokens]
 
 
-def read_corpus_manifest(path: Path) -> dict[str, Any]:
+def read_corpus_manifest(path: Path) -> CorpusManifest:
     """Read and check a manifest. Its `checksums` says whether the corpus has any."""
     file, header = path / "manifest.json", _header_of(path)
     try:
@@ -73,16 +85,16 @@ def read_corpus_manifest(path: Path) -> dict[str, Any]:
             raise DamagedCorpus.at(file, f"does not match {CHECKSUMS}")
         if manifest["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path} has corpus format {manifest['format_version']}. Upgrade Nexa to read it.")
-        _Manifest.model_validate(manifest)
+        found = CorpusManifest.model_validate(manifest)
     except ValidationError as error:
         place, value = ".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["input"]
         cause = "names a file outside the corpus" if place.endswith(".shard") else "is missing or wrong"
         raise DamagedCorpus.at(file, f"is not a corpus manifest: {place} {cause} ({value!r:.60})") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedCorpus.at(file, f"is not a corpus manifest ({error!r:.200})") from None
-    if manifest.get("checksums") and not header:
+    if found.checksums and not header:
         raise DamagedCorpus.at(path / CHECKSUMS, "is missing")
-    return manifest | {"checksums": bool(header)}
+    return found.model_copy(update={"checksums": bool(header)})
 
 
 def _header_of(path: Path) -> tuple[Any, ...]:
@@ -109,15 +121,15 @@ def check_tokenizer_files(path: Path) -> None:
             raise DamagedCorpus.at(path / name, f"does not match {CHECKSUMS}")
 
 
-def check_parts(parts: Sequence[tuple[Path, dict[str, Any]]]) -> None:
+def check_parts(parts: Sequence[tuple[Path, CorpusManifest]]) -> None:
     """Parts belong together by their `job`. Where that is not recorded, each number must come equally often."""
     corpora: dict[tuple[str, int], list[tuple[Path, int]]] = {}
     for path, manifest in parts:
-        if manifest["tokenizer_fingerprint"] != parts[0][1]["tokenizer_fingerprint"]:
+        if manifest.tokenizer_fingerprint != parts[0][1].tokenizer_fingerprint:
             raise InputError(
                 f"{path} and {parts[0][0]} have different tokenizers. Prepare one again with --tokenizer {parts[0][0]}"
             )
-        corpora.setdefault((manifest.get("job", ""), manifest["parts"]), []).append((path, manifest["part"]))
+        corpora.setdefault((manifest.job, manifest.parts), []).append((path, manifest.part))
     for (_, count), members in corpora.items():
         copies, folders = Counter(part for _, part in members), Counter(path.parent for path, _ in members)
         if missing := [part for part in range(count) if copies[part] < max(copies.values())]:
@@ -141,31 +153,29 @@ def encoding_fingerprint(tokenizer: Tokenizer) -> str:
     return hashlib.sha256(json.dumps(_encoding_of(tokenizer)).encode()).hexdigest()
 
 
-def encoding_difference(part: Path, manifest: dict[str, Any], tokenizer: Tokenizer, is_new_model: bool = False) -> str:
+def encoding_difference(part: Path, manifest: CorpusManifest, tokenizer: Tokenizer, is_new_model: bool = False) -> str:
     """Name what a corpus has another of than `tokenizer`, or return "".
 
     A corpus without the record spelled all special tokens out. Only a model that has not trained on one minds that.
     """
-    if manifest["tokenizer_fingerprint"] != tokenizer.fingerprint:
+    if manifest.tokenizer_fingerprint != tokenizer.fingerprint:
         return "tokenizer"
-    if manifest.get(ENCODING_KEY) == encoding_fingerprint(tokenizer):
+    if manifest.encoding_fingerprint == encoding_fingerprint(tokenizer):
         return ""
     own, wanted = _encoding_of(load_tokenizer(part)), _encoding_of(tokenizer)
-    if not manifest.get("dialogues"):  # Nexa's two templates agree on a single exchange
+    if not manifest.dialogues:  # Nexa's two templates agree on a single exchange
         for encoding in (own, wanted):
             encoding["chat template"] = encoding["chat template"].replace(FIRST_TEMPLATE, CHAT_TEMPLATE)
     if different := [key for key in wanted if own[key] != wanted[key]]:
         return " and ".join(different)
-    return "encoding of added tokens" * bool(is_new_model and ENCODING_KEY not in manifest and tokenizer.content_tokens)
+    spells_tokens_out = not manifest.encoding_fingerprint and tokenizer.content_tokens
+    return "encoding of added tokens" if is_new_model and spells_tokens_out else ""
 
 
-def check_alike(parts: Sequence[tuple[Path, dict[str, Any]]]) -> None:
+def check_alike(parts: Sequence[tuple[Path, CorpusManifest]]) -> None:
     """Raise unless corpora with one vocabulary were also encoded alike. Those with equal records are not opened."""
-    kinds = {
-        (manifest.get(ENCODING_KEY), bool(manifest.get("dialogues"))): (path, manifest)
-        for path, manifest in parts[::-1]
-    }
-    (first, _), *others = sorted(kinds.values(), key=lambda part: not part[1].get("dialogues"))
+    kinds = {(manifest.encoding_fingerprint, manifest.dialogues): (path, manifest) for path, manifest in parts[::-1]}
+    (first, _), *others = sorted(kinds.values(), key=lambda part: not part[1].dialogues)
     for path, manifest in others:
         if difference := encoding_difference(path, manifest, load_tokenizer(first)):
             raise InputError(f"{path} has another {difference} than {first}. Prepare it again with --tokenizer {first}")

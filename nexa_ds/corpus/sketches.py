@@ -76,25 +76,25 @@ class Overlap:
     def __init__(self, documents: Sketches) -> None:
         self._documents = documents
         self._wanted, self._places = np.unique(documents.hashes().values, return_inverse=True)
-        self._weights = np.zeros(len(self._wanted), np.float32)  # how many grams each match stands for
+        self.weights = np.zeros(len(self._wanted), np.float32)  # how many grams each match stands for
 
     def add(self, trained: Iterable[Hashes]) -> "Overlap":
         for values, limit in trained if len(self._wanted) else ():
             values = np.sort(values)  # which makes the search many times faster
             places = self._wanted.searchsorted(values).clip(max=len(self._wanted) - 1)
             found = places[self._wanted[places] == values]
-            self._weights[found] = np.maximum(self._weights[found], max(1, _KEPT_SHARE * ALL / limit))
+            self.weights[found] = np.maximum(self.weights[found], max(1, _KEPT_SHARE * ALL / limit))
         return self
 
     def copy(self) -> "Overlap":
         other = copy(self)
-        other._weights = self._weights.copy()
+        other.weights = self.weights.copy()
         return other
 
     def trained(self) -> np.ndarray:
         """Whether each document was trained on: itself, or too much of its text for it to count as held out."""
         ids, counts, _ = self._documents
-        own, grams = np.split(self._weights[self._places], [len(ids)])
+        own, grams = np.split(self.weights[self._places], [len(ids)])
         return (own > 0) | (np.bincount(self._documents.owners, grams, len(ids)) > MOST_TRAINED * counts)
 
 

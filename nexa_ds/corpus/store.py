@@ -15,7 +15,14 @@ import numpy as np
 from nexa_ds.corpus.blocks import Budget, DamagedCorpus, StoredArray, concatenated_ranges
 from nexa_ds.corpus.checksums import ChecksumPart, files_of
 from nexa_ds.corpus.chunks import Chunk, chunks_of
-from nexa_ds.corpus.manifest import CHECKSUMS, check_alike, check_parts, check_tokenizer_files, read_corpus_manifest
+from nexa_ds.corpus.manifest import (
+    CHECKSUMS,
+    ShardEntry,
+    check_alike,
+    check_parts,
+    check_tokenizer_files,
+    read_corpus_manifest,
+)
 from nexa_ds.errors import InputError
 from nexa_ds.storage.files import mend_publication
 from nexa_ds.tokenizer.encoding import UNTRAINED
@@ -63,17 +70,17 @@ def check_size(directory: Path, name: str, dtype: str, length: int) -> None:
 class Shard:
     """The concatenated documents of one domain and split. With `part`, what is read is checked."""
 
-    def __init__(self, directory: Path, entry: dict[str, Any], dtype: str, part: ChecksumPart | None = None) -> None:
-        self.length: int = entry["tokens"]
-        self.keeps_prompts: bool = entry.get("conversations", False)  # a released corpus is cut as it always was
-        self.stem, self.is_sketched = directory / entry["shard"], bool(part and part.is_sketched)
-        self.passages: int = entry.get("passages", 0)  # how many of its documents are cut from those in training
+    def __init__(self, directory: Path, entry: ShardEntry, dtype: str, part: ChecksumPart | None = None) -> None:
+        self.length: int = entry.tokens
+        self.keeps_prompts: bool = entry.conversations  # a released corpus is cut as it always was
+        self.stem, self.is_sketched = directory / entry.shard, bool(part and part.is_sketched)
+        self.passages: int = entry.passages
         self.skipped: frozenset[int] = frozenset()  # documents that evaluations pass over, as they were trained on
         self._directory, self._part, self._files = directory, part, files_of(entry, dtype)
         self.long_conversations: dict[int, tuple[int, ...]] = {}  # counted by `conversations.py`, for each seq_len
-        self.may_be_masked: bool = entry.get("masked", "identity" not in entry)  # some token is not trained on
-        if "identity" in entry:
-            vars(self).update(identity=entry["identity"], has_conversations=self.keeps_prompts)
+        self.may_be_masked: bool = entry.masked or not entry.identity
+        if entry.identity:
+            vars(self).update(identity=entry.identity, has_conversations=self.keeps_prompts)
         for file in self._files:
             check_size(directory, *file)
 
@@ -110,7 +117,7 @@ class Shard:
         tokens, marks, ends = self.arrays
         window = range(slot * seq_len, min((slot + 1) * seq_len, self.length))
         first, last = ends.count_up_to(np.array([window.start, window.stop - 1])).tolist()
-        edges = [0] * (not first) + ends[max(0, first - 1) : last + 1].tolist()
+        edges = ([0] if not first else []) + ends[max(0, first - 1) : last + 1].tolist()
         return [
             chunk
             for index, document in enumerate(pairwise(edges), first)
@@ -202,24 +209,22 @@ class Corpus:
             if not corpus_parts(path):
                 raise InputError(f"{path} is not a prepared corpus. Make one with `nexa prepare INPUT --out {path}`.")
         found = {part.resolve(): read_corpus_manifest(part) for path in paths for part in corpus_parts(path)}
-        parts = sorted(found.items(), key=lambda item: (item[1]["part"], item[1]["fingerprint"]))
+        parts = sorted(found.items(), key=lambda item: (item[1].part, item[1].fingerprint))
         check_parts(parts)
         check_alike(parts)
         budget = Budget()
         self.parts = {path: ChecksumPart(path, manifest, budget) for path, manifest in parts}
         self.paths = [path for path, _ in parts]
-        self.domains: list[str] = sorted({name for _, manifest in parts for name in manifest["domains"]})
-        self.tokens: int = sum(manifest["tokens"] for _, manifest in parts)
-        self.tokenizer_fingerprint: str = parts[0][1]["tokenizer_fingerprint"]
-        self.fingerprint = hashlib.sha256(
-            "".join(manifest["fingerprint"] for _, manifest in parts).encode()
-        ).hexdigest()
+        self.domains: list[str] = sorted({name for _, manifest in parts for name in manifest.domains})
+        self.tokens: int = sum(manifest.tokens for _, manifest in parts)
+        self.tokenizer_fingerprint: str = parts[0][1].tokenizer_fingerprint
+        self.fingerprint = hashlib.sha256("".join(manifest.fingerprint for _, manifest in parts).encode()).hexdigest()
         self.shards = {
             split: [
                 [
-                    Shard(path, manifest["domains"][name][split], manifest["dtype"], self.parts[path])
+                    Shard(path, getattr(manifest.domains[name], split), manifest.dtype, self.parts[path])
                     for path, manifest in parts
-                    if name in manifest["domains"] and manifest["domains"][name][split]["tokens"]
+                    if name in manifest.domains and getattr(manifest.domains[name], split).tokens
                 ]
                 for name in self.domains
             ]
@@ -227,8 +232,8 @@ class Corpus:
         }
         self.test_shards: dict[str, list[Shard]] = {}  # by domain, which may have no other split
         for path, manifest in parts:
-            for name, entry in manifest.get("test", {}).items():
-                self.test_shards.setdefault(name, []).append(Shard(path, entry, manifest["dtype"], self.parts[path]))
+            for name, entry in manifest.test.items():
+                self.test_shards.setdefault(name, []).append(Shard(path, entry, manifest.dtype, self.parts[path]))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

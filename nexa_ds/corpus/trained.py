@@ -7,13 +7,12 @@ text is such a file, or a corpus without sketches, whose text is then decoded.
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64
 
 from nexa_ds.corpus.blocks import DamagedCorpus
-from nexa_ds.corpus.manifest import read_corpus_manifest
+from nexa_ds.corpus.manifest import CorpusManifest, read_corpus_manifest
 from nexa_ds.corpus.sketches import Hashes, Overlap, Sketches, sketch
 from nexa_ds.corpus.store import Shard
 from nexa_ds.storage.files import replacing
@@ -78,22 +77,24 @@ def read_sketches(stem: Path) -> Sketches:
     return Sketches(ids, numbers[: len(ids)].astype(np.int64), numbers[len(ids) :])
 
 
-def hash_files_of(manifest: dict[str, Any]) -> list[str]:
+def hash_files_of(manifest: CorpusManifest) -> list[str]:
     """The names of a corpus's files of this kind."""
-    if not manifest.get("sketches"):
+    if not manifest.sketches:
         return []
-    trained = [entry["train"] for entry in manifest["domains"].values()]
-    held_out = [*(entry["validation"] for entry in manifest["domains"].values()), *manifest.get("test", {}).values()]
-    names = [f"{shard['shard']}.ids" for shard in (*trained, *held_out) if shard["tokens"]]
-    return [TRAINED, *names, *(f"{shard['shard']}.grams" for shard in held_out if shard["tokens"])]
+    stems = [entry.shard for entry in manifest.shards]
+    return [
+        TRAINED,
+        *(f"{stem}.ids" for stem in stems),
+        *(f"{stem}.grams" for stem in stems if not stem.endswith("train")),
+    ]
 
 
 def record_of(part: Path) -> Path | None:
     """The record of a corpus's training split. One without sketches has none if it is too large to decode."""
     manifest = read_corpus_manifest(part)
-    if manifest.get("sketches"):
+    if manifest.sketches:
         return part / TRAINED
-    return part if manifest["tokens"] <= MOST_DECODED_TOKENS else None
+    return part if manifest.tokens <= MOST_DECODED_TOKENS else None
 
 
 def read_record(record: Path) -> Iterator[Hashes]:
@@ -101,9 +102,9 @@ def read_record(record: Path) -> Iterator[Hashes]:
         yield from read_trained(record)
         return
     manifest, tokenizer = read_corpus_manifest(record), load_tokenizer(record)
-    for entry in manifest["domains"].values():
-        if entry["train"]["tokens"]:
-            shard = Shard(record, entry["train"], manifest["dtype"])
+    for entry in manifest.domains.values():
+        if entry.train.tokens:
+            shard = Shard(record, entry.train, manifest.dtype)
             yield from (sketches.hashes() for sketches in _decoded_sketches(shard, tokenizer))
 
 

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from nexa_ds.dashboard.labels import shortened
 from nexa_ds.privacy import Redactor
-from nexa_ds.terminal import Console, printable
+from nexa_ds.terminal import PipeSafeConsole, printable
 
 if TYPE_CHECKING:
     from nexa_ds.inference.expert_trace import RoutingTrace
@@ -35,7 +35,7 @@ p { margin: 4px 0; } .quiet { margin-top: 10px; color: #5b6676; font-size: 13px;
 
 def print_routing(routing: "RoutingTrace", layers: Sequence[int]) -> None:
     """A token has the colour of its first expert. Where it has none, its experts' numbers follow it."""
-    console, colours = Console(width=None if sys.stdout.isatty() else 120, highlight=False), _colours(routing)
+    console, colours = PipeSafeConsole(width=None if sys.stdout.isatty() else 120, highlight=False), _colours(routing)
     is_coloured = console.color_system in ("256", "truecolor") and not console.no_color
     legend = Text("Experts:")
     for owner, experts in _by_owner(routing).items():

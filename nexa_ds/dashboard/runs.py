@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from nexa_ds.checkpoint.recipe_history import Change, changes_in, last_stages
+from nexa_ds.checkpoint.lineage import Change, Stage, changes_in, last_stages
+from nexa_ds.checkpoint.store import accepted_record
 from nexa_ds.config.run import flatten
 from nexa_ds.dashboard.status import health, modified_at, run_state
 from nexa_ds.dashboard.tail import EvaluationsTail, MetricsTail, RanksTail, Tail
+from nexa_ds.errors import InputError
 from nexa_ds.privacy import Redactor
-from nexa_ds.storage.files import read_checked
 from nexa_ds.terminal import duration
 
 _EVENTS = 200
@@ -31,7 +32,8 @@ class FollowedRun:
         self.ranks, self.events = RanksTail(run / "ranks.jsonl"), Tail(run / "events.jsonl")
         self.settings: dict[str, Any] = {}
         self.experts: dict[str, list[int]] = {}
-        self.stages: list[dict[str, Any]] = []
+        self.stages: list[Stage] = []
+        self._lists_changes = False  # in its lineage
         self.changes: list[Change] = []  # along its curves, which for a branch begin with its parent's
         self._read_at: tuple[float, ...] = ()
 
@@ -103,28 +105,26 @@ class FollowedRun:
         self.settings, self.experts, self.stages = {}, {}, []
         with suppress(OSError, ValueError, AttributeError, RecursionError):
             self.settings = flatten(json.loads((self._run / "config.json").read_bytes()))
-        for record in (self._run / "run.json", *sorted(self._run.glob("checkpoints/step-*/manifest.json"))[-1:]):
-            with suppress(OSError, KeyError):
-                described = read_checked(record) or {}
-                self.experts, self.stages, corpus = (
-                    described["experts"],
-                    described.get("lineage", []),
-                    described["corpus"],
-                )
+        with suppress(InputError):
+            if record := accepted_record(self._run):
+                text = record.corpus
+                self.experts, self.stages, self._lists_changes = record.experts, record.lineage, bool(text.order)
                 if self.settings:
-                    self.settings["corpus"] = self._corpus_name(corpus.get("names", ()), corpus["fingerprint"])
-                    self.settings["tokenizer"] = corpus["tokenizer_fingerprint"][:8]
+                    self.settings["corpus"] = self._corpus_name(text.names, text.fingerprint)
+                    self.settings["tokenizer"] = text.tokenizer_fingerprint[:8]
                     self.settings["start"] = self._origin() or "From nothing"
-                return
 
     def _changes(self) -> list[Change]:
-        if not self.stages:  # a run without a lineage has its events
+        if not self._lists_changes:
+            told = [event for event in self.events.rows if event["message"].startswith(_CHANGED)]
             return changes_in(
-                [
-                    {"first_step": event["step"] + 1, "changes": event["message"].removeprefix(_CHANGED).split("; ")}
-                    for event in self.events.rows
-                    if event["message"].startswith(_CHANGED)
-                ]
+                Stage(
+                    kind="change",
+                    run="",
+                    first_step=one["step"] + 1,
+                    changes=one["message"][len(_CHANGED) :].split("; "),
+                )
+                for one in told
             )
         stages = last_stages(self.stages, ("branch", "change"))
         changes = changes_in(stages)

@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 
 from nexa_ds.storage.locks import is_locked
+from nexa_ds.telemetry.logs import START_ERROR
 
-START_ERROR = Path(".notes", "start-error")
 _ENDINGS = {
     "done": "finished",
     "stop": "stopped",

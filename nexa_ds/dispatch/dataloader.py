@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nexa_ds.cluster.threads import wait_for
-from nexa_ds.corpus.chunks import Chunk
-from nexa_ds.dispatch.order import Position, ReadSlot, Shuffled, Step, plan_from_lengths, plan_step
+from nexa_ds.dispatch.order import Position, Shuffled, Step, plan_batch
 from nexa_ds.dispatch.schedule import Mixtures, on_new_shares
 from nexa_ds.dispatch.spans import Spans, stable_order
-from nexa_ds.dispatch.stored import ChunkText, StoredChunks
+from nexa_ds.dispatch.stored import ChunkText
 
 MAX_WORKERS, MAX_DEPTH = 32, 16
 _TUNE_EVERY_STEPS = 4
@@ -82,20 +81,20 @@ class DataLoader:
     """The dataloader: prefetches global batches on background threads, and yields them in order from `cursor`.
 
     `shares` is the domain mixture, which `phases` replace from their steps on. `sizes` maps a step to its batch size
-    and sequence length in tokens. With a `read` from `shuffled`, batches are planned from chunk lengths alone, and only
-    the tokens that `select` names are prefetched. Any other `read` is called once a slot (see `corpus.store.Split`).
+    and sequence length in tokens. Batches are planned from chunk lengths alone, and only the tokens that `select`
+    names are prefetched.
     """
 
     def __init__(
         self,
-        read: ReadSlot,
+        order: Shuffled,
         shares: Sequence[float],
         sizes: Callable[[int], tuple[int, int]],
         cursor: Sequence[Position],
         steps: range,
         phases: Mapping[int, Sequence[float]] | None = None,
     ) -> None:
-        self._read, self._shares, self._sizes, self._steps = read, shares, sizes, steps
+        self._order, self._shares, self._sizes, self._steps = order, shares, sizes, steps
         self._mixtures = Mixtures(shares, phases or {})
         self.plan = IoPlan()
         self.wait_seconds = 0.0  # for the latest step
@@ -103,8 +102,8 @@ class DataLoader:
         self._pool_lock = threading.Lock()
         self._reads: list[dict[int, Future[Any]]] = [{} for _ in shares]  # by domain and group of slots
         self._group_slots = [1] * len(shares)
-        if isinstance(read, Shuffled) and steps:
-            step_slots = sizes(steps[-1])[0] / read.split.seq_len
+        if steps:
+            step_slots = sizes(steps[-1])[0] / order.split.seq_len
             every = zip(shares, *self._mixtures.phases.values(), strict=True)
             self._group_slots = [_group_slots(step_slots, max(own)) for own in every]
         self._selection: _Selection = lambda lengths: np.arange(len(lengths))
@@ -114,7 +113,7 @@ class DataLoader:
         self._changed = threading.Condition()
         self._error: BaseException | None = None
         self._closed = False
-        self._producer = threading.Thread(target=self._produce, args=(cursor,), name="nexa-feed", daemon=True)
+        self._producer = threading.Thread(target=self._produce, args=(cursor,), name="nexa-dataloader", daemon=True)
         self._producer.start()
 
     def __iter__(self) -> Iterator[Step]:
@@ -129,10 +128,8 @@ class DataLoader:
                 self._changed.notify_all()
             for queued in waiting:
                 self._request_tokens(queued)
-            step = waiting[0].step
-            if isinstance(step.chunks, StoredChunks):
-                texts = [text for read in waiting[0].reads for text in read.result()]
-                step = replace(step, chunks=step.chunks.holding(texts))
+            texts = [text for read in waiting[0].reads for text in read.result()]
+            step = replace(waiting[0].step, chunks=waiting[0].step.chunks.holding(texts))
             self.wait_seconds = time.perf_counter() - started
             yield step
 
@@ -168,7 +165,8 @@ class DataLoader:
         try:
             for number in self._steps:
                 self._shares = self._mixtures.at(number)
-                step = self._plan(number, on_new_shares(cursor) if self._mixtures.changes_at(number) else cursor)
+                cursor = on_new_shares(cursor) if self._mixtures.changes_at(number) else cursor
+                step = plan_batch(number, cursor, self._shares, *self._sizes(number), self._order.split, self._upcoming)
                 cursor, queued = step.cursor, _Queued(step, np.zeros(len(step.chunks), bool))
                 self._request_tokens(queued)
                 self._move_to(cursor)
@@ -181,17 +179,10 @@ class DataLoader:
         except BaseException as error:  # raised again on the training thread
             self._fail(error)
 
-    def _plan(self, number: int, cursor: Sequence[Position]) -> Step:
-        if isinstance(self._read, Shuffled):
-            return plan_from_lengths(
-                number, cursor, self._shares, *self._sizes(number), self._read.split, self._upcoming
-            )
-        return plan_step(number, cursor, self._shares, *self._sizes(number), self._fetch)
-
     def _upcoming(self, domain: int, slot: int) -> Iterator[Spans]:
         return (self._fetch(domain, group) for group in itertools.count(slot // self._group_slots[domain]))
 
-    def _fetch(self, domain: int, group: int) -> Any:
+    def _fetch(self, domain: int, group: int) -> Spans:
         """Wait for a group of slots. If it is ready, prefetch only after planning, to avoid contention for the GIL."""
         reads = self._reads[domain]
         if group not in reads or not reads[group].done():
@@ -207,18 +198,14 @@ class DataLoader:
                 self._read_ahead(domain, first)
 
     def _read_ahead(self, domain: int, group: int) -> None:
+        size = self._group_slots[domain]
         for ahead in range(group, group + 1 + math.ceil(self.plan.read_ahead * self._shares[domain])):
             if ahead not in self._reads[domain]:
-                self._reads[domain][ahead] = self._submit(self._read_group, domain, ahead)
-
-    def _read_group(self, domain: int, group: int) -> Spans | list[Chunk]:
-        if isinstance(self._read, Shuffled):
-            return self._read.locate(domain, group * self._group_slots[domain], self._group_slots[domain])
-        return self._read(domain, group)
+                self._reads[domain][ahead] = self._submit(self._order.locate, domain, ahead * size, size)
 
     def _request_tokens(self, queued: _Queued) -> None:
         chunks, selection = queued.step.chunks, self._selection
-        if not isinstance(chunks, StoredChunks) or queued.selection == selection:
+        if queued.selection == selection:
             return
         wanted = selection(chunks.spans.length)
         missing = wanted[~queued.is_requested[wanted]]

@@ -1,20 +1,18 @@
 """The data order: each global batch is a pure function of corpus, seed, mixture, schedule and cursor."""
 
-import heapq
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from nexa_ds.corpus.chunks import IGNORED, Chunk, next_cut
+from nexa_ds.corpus.chunks import Chunk
 from nexa_ds.corpus.store import Split
 from nexa_ds.dispatch.shuffle import ABSENT, DomainHistory, DomainOrder
 from nexa_ds.dispatch.spans import Spans, locate_chunks, shorten_spans
-from nexa_ds.dispatch.stored import StoredChunks, chunk_lengths
+from nexa_ds.dispatch.stored import StoredChunks
 from nexa_ds.errors import InputError, did_you_mean
 
-ReadSlot = Callable[[int, int], list[Chunk]]  # (domain, slots read so far) -> the next slot's chunks
 _Upcoming = Callable[[int, int], Iterator[Spans]]  # (domain, slot) -> endless chunks, from that slot or earlier
 
 
@@ -31,24 +29,22 @@ class Step:
     """The global batch of one training step, and the dataloader's position after it."""
 
     number: int
-    chunks: Sequence[Chunk]
+    chunks: StoredChunks
     cursor: tuple[Position, ...]  # by domain; kept here so that prefetching cannot move the saved position
 
     @property
     def tokens(self) -> int:
-        return int(chunk_lengths(self.chunks).sum())
+        return int(self.chunks.spans.length.sum())
 
     @property
     def squared_lengths(self) -> int:
         """The sum of squared chunk lengths, which sets the cost of attention."""
-        return int(np.square(chunk_lengths(self.chunks)).sum())
+        return int(np.square(self.chunks.spans.length).sum())
 
     @property
     def predicted_tokens(self) -> int:
         """The number of tokens with a label."""
-        if isinstance(self.chunks, StoredChunks):
-            return int(self.chunks.spans.predicted.sum())
-        return sum(int((chunk.labels != IGNORED).sum()) for chunk in self.chunks)
+        return int(self.chunks.spans.predicted.sum())
 
 
 def mixture_shares(domains: Sequence[str], tokens: Sequence[int], mixture: Mapping[str, float]) -> list[float]:
@@ -65,7 +61,7 @@ def mixture_shares(domains: Sequence[str], tokens: Sequence[int], mixture: Mappi
 
 
 class Shuffled:
-    """A split's slots in training order. Called as a `ReadSlot`, it reads one. `locate` finds the chunks of many."""
+    """A split's slots in training order. Calling it reads one slot's text. `locate` finds the chunks of many."""
 
     def __init__(
         self, split: Split, seed: int, histories: Sequence[DomainHistory] = (), keys: Sequence[int | str] = ()
@@ -80,7 +76,7 @@ class Shuffled:
         self._orders = [DomainOrder(*both, split.seq_len, seed) for both in zip(histories, shards, strict=True)]
 
     def __call__(self, domain: int, nth: int) -> list[Chunk]:
-        slot = self._orders[domain].slot(nth)
+        slot = int(self._orders[domain].slots(nth, 1)[0])
         return [] if slot == ABSENT else self.split.read_slot(domain, slot)
 
     def locate(self, domain: int, first: int, count: int) -> Spans:
@@ -93,59 +89,11 @@ class Shuffled:
         return spans
 
 
-def shuffled(split: Split, seed: int) -> Shuffled:
-    """Return a reader of `split` in shuffled order. Each epoch of a domain visits every slot once, in a new order."""
-    return Shuffled(split, seed)
-
-
-def plan_step(
-    number: int, cursor: Sequence[Position], shares: Sequence[float], budget_tokens: int, seq_len: int, read: ReadSlot
-) -> Step:
-    """Build a global batch: take chunks, following the mixture, until the next would exceed `budget_tokens`.
-
-    Chunks longer than `seq_len`, as during warm-up, are split further. This is the reference for the data order;
-    training gets the same batches faster from `planner._plan_from_lengths`.
-    """
-    positions = list(cursor)
-    queue = sorted((position.clock, domain) for domain, position in enumerate(positions) if shares[domain])
-    slots: dict[int, list[Chunk]] = {}
-    chunks: list[Chunk] = []
-    while True:
-        clock, domain = queue[0]
-        slot, offset, _ = positions[domain]
-        if domain not in slots:
-            slots[domain] = read(domain, slot)
-        chunk = _chunk_at(slots[domain], offset, seq_len)
-        if chunk is None:
-            positions[domain] = Position(slot + 1, 0, clock)
-            del slots[domain]
-            continue
-        length = len(chunk.tokens)
-        if length > budget_tokens:
-            return Step(number, chunks, tuple(positions))
-        budget_tokens -= length
-        chunks.append(chunk)
-        positions[domain] = Position(slot, offset + length, clock + length / shares[domain])
-        heapq.heapreplace(queue, (positions[domain].clock, domain))
-
-
-def _chunk_at(chunks: list[Chunk], offset: int, seq_len: int) -> Chunk | None:
-    for chunk in chunks:
-        if offset < len(chunk.tokens):
-            return chunk.part(offset, next_cut(chunk.marks, offset, len(chunk.tokens), seq_len))
-        offset -= len(chunk.tokens)
-    return None
-
-
-def validation_chunks(split: Split, tokens_per_domain: int | None, keys: Sequence[int | str] = ()) -> list[Chunk]:
+def validation_chunks(split: Split, tokens_per_domain: int | None, keys: Sequence[int | str] = ()) -> Iterator[Chunk]:
     """Sample the validation set, independently of the run's seed, from every domain that has validation text.
 
     `keys` seed each domain's sample in place of its index, so that a new domain does not change the others'.
     """
-    return list(sampled_chunks(split, tokens_per_domain, keys))
-
-
-def sampled_chunks(split: Split, tokens_per_domain: int | None, keys: Sequence[int | str] = ()) -> Iterator[Chunk]:
     read = Shuffled(split, 0, keys=keys)
     for domain, slots in enumerate(split.slots):
         taken = 0
@@ -156,7 +104,7 @@ def sampled_chunks(split: Split, tokens_per_domain: int | None, keys: Sequence[i
                 break
 
 
-def plan_from_lengths(
+def plan_batch(
     number: int,
     cursor: Sequence[Position],
     shares: Sequence[float],
@@ -165,7 +113,11 @@ def plan_from_lengths(
     split: Split,
     upcoming: _Upcoming,
 ) -> Step:
-    """As `plan_step`, but no token is read."""
+    """Build a global batch from chunk lengths alone: take chunks until the next would exceed `budget_tokens`.
+
+    The next chunk is always that of the domain with the lowest clock. One longer than `seq_len`, as in a warm-up, is
+    split further.
+    """
     wanted = _expected_tokens(cursor, shares, budget_tokens)
     while True:
         tables, clocks, lengths = [], [], []
@@ -189,7 +141,7 @@ def plan_from_lengths(
     taken = np.bincount(chunks.domain, minlength=len(cursor)).tolist()
     for domain, first in zip(wanted, (ends - lengths).tolist(), strict=True):
         row = first + taken[domain]
-        if row == refused:  # `plan_step` has moved on to this chunk's slot, to look at it
+        if row == refused:  # the cursor has moved on to this chunk's slot, to look at it
             positions[domain] = Position(int(spans.slot[row]), int(spans.offset[row]), float(clock[row]))
         elif taken[domain]:
             offset = int(spans.offset[row - 1] + spans.length[row - 1])

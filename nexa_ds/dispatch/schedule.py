@@ -15,6 +15,11 @@ class Mixtures:
     base: Sequence[float]
     phases: Mapping[int, Sequence[float]]
 
+    @property
+    def used(self) -> list[int]:
+        """The domains that have a share at some step."""
+        return [index for index, shares in enumerate(zip(self.base, *self.phases.values(), strict=True)) if any(shares)]
+
     def phase_at(self, step: int) -> int:
         """How many phases have begun by `step`."""
         return sum(first <= step for first in self.phases)

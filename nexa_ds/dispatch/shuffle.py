@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,10 +46,6 @@ class DomainHistory:
     @classmethod
     def start(cls, key: int | str, shards: Mapping[str, int]) -> "DomainHistory":
         return cls([_Group(key, dict(shards))], [_Stage(0, [0])])
-
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "DomainHistory":
-        return cls([_Group(*group) for group in saved["groups"]], [_Stage(*stage) for stage in saved["stages"]])
 
     def with_shards(self, shards: Mapping[str, int], from_slot: int) -> "DomainHistory":
         """The history of a domain that has `shards` from `from_slot` on."""
@@ -106,17 +102,13 @@ class DomainOrder:
                 }
             self._places.append(places)
 
-    def slot(self, nth: int) -> int:
-        """The reference for `slots`, without its tables."""
-        return int(self.slots(nth, 1, tabled=False)[0])
-
-    def slots(self, first: int, count: int, tabled: bool = True) -> np.ndarray:
+    def slots(self, first: int, count: int) -> np.ndarray:
         """The places of the `count` slots that follow the `first`."""
         found, stop = [], first + count
         while first < stop:
             stage = bisect_right(self._starts, first) - 1
             end = min([stop, *self._starts[stage + 1 : stage + 2]])
-            found += [self._read(stretch, tabled) for stretch in self._stretches(stage, first, end - first)]
+            found += [self._read(stretch) for stretch in self._stretches(stage, first, end - first)]
             first = end
         return np.concatenate(found)
 
@@ -134,17 +126,14 @@ class DomainOrder:
             later = {group: _Place(place.epoch + 1 + passes) for group, place in places.items()}
             yield _Stretch(later, within, within + taken)
 
-    def _read(self, stretch: _Stretch, tabled: bool) -> np.ndarray:
+    def _read(self, stretch: _Stretch) -> np.ndarray:
         found = np.empty(stretch.stop - stretch.start, np.int64)
         counts = _interleaved(np.arange(stretch.start, stretch.stop + 1), self._left(stretch.places))
         for (group, place), taken in zip(stretch.places.items(), counts, strict=True):
             start, stop = place.done + int(taken[0]), place.done + int(taken[-1])
             if start < stop:
                 key = key64(self._seed, self._history.groups[group].key, place.epoch)
-                if tabled:
-                    own = self._permutations[group](key).between(start, stop)
-                else:
-                    own = np.array([permute(index, self._sizes[group], key) for index in range(start, stop)])
+                own = self._permutations[group](key).between(start, stop)
                 shard = self._firsts[group].searchsorted(own, side="right") - 1
                 now = self._firsts_now[group][shard]
                 found[taken[1:] > taken[:-1]] = np.where(now == ABSENT, ABSENT, now + own - self._firsts[group][shard])

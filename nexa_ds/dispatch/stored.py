@@ -28,8 +28,8 @@ class StoredChunks(Sequence[Chunk]):
 
     def __init__(self, split: Split, spans: Spans) -> None:
         self._split, self.spans = split, spans
-        self._places = np.full(len(spans), _UNREAD)
-        self._tokens = self._marks = np.zeros(0, np.uint8)
+        self.places = np.full(len(spans), _UNREAD)
+        self.tokens = self.marks = np.zeros(0, np.uint8)
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -38,10 +38,10 @@ class StoredChunks(Sequence[Chunk]):
         whole = self.holding(self.read(np.arange(len(self)), boundaries=True))
         spans = whole.spans
         for domain, place, length, continues in np.stack(
-            [spans.domain, whole._places, spans.length, spans.continues], 1
+            [spans.domain, whole.places, spans.length, spans.continues], 1
         ).tolist():
             reach = slice(place, place + length + continues)
-            yield make_chunk(domain, whole._tokens[reach], whole._marks[reach], length)
+            yield make_chunk(domain, whole.tokens[reach], whole.marks[reach], length)
 
     @overload
     def __getitem__(self, index: int) -> Chunk: ...
@@ -51,16 +51,10 @@ class StoredChunks(Sequence[Chunk]):
         chunks = list(self.take(np.atleast_1d(np.arange(len(self))[index])))
         return chunks if isinstance(index, slice) else chunks[0]
 
-    def __add__(self, other: Sequence[Chunk]) -> list[Chunk]:
-        return [*self, *other]
-
-    def __radd__(self, other: Sequence[Chunk]) -> list[Chunk]:
-        return [*other, *self]
-
     def take(self, indices: np.ndarray) -> "StoredChunks":
         """Select chunks without reading or copying their tokens."""
         taken = StoredChunks(self._split, self.spans[indices])
-        taken._places, taken._tokens, taken._marks = self._places[indices], self._tokens, self._marks
+        taken.places, taken.tokens, taken.marks = self.places[indices], self.tokens, self.marks
         return taken
 
     def read(self, indices: np.ndarray, boundaries: bool = False) -> list[ChunkText]:
@@ -77,28 +71,28 @@ class StoredChunks(Sequence[Chunk]):
         """Return the same chunks, backed by the results of `read`."""
         held, before = StoredChunks(self._split, self.spans), 0
         for text in texts:
-            held._places[text.indices] = before + text.places
+            held.places[text.indices] = before + text.places
             before += len(text.tokens)
         if texts:
-            held._tokens = np.concatenate([text.tokens for text in texts])
-            held._marks = np.concatenate([text.marks for text in texts])
+            held.tokens = np.concatenate([text.tokens for text in texts])
+            held.marks = np.concatenate([text.marks for text in texts])
         return held
 
     def write_to(self, tokens: np.ndarray, labels: np.ndarray) -> None:
         """Fill two arrays, each [tokens], with the chunks end to end."""
         whole, lengths = self._in_memory(), self.spans.length
-        places = concatenated_ranges(whole._places, lengths)
-        tokens[:] = whole._tokens.take(places)
+        places = concatenated_ranges(whole.places, lengths)
+        tokens[:] = whole.tokens.take(places)
         labels[:-1] = tokens[1:]
         lasts = lengths.cumsum() - 1
         labels[lasts] = IGNORED
         continued = lasts[self.spans.continues > 0]
-        labels[continued] = whole._tokens[places[continued] + 1]
+        labels[continued] = whole.tokens[places[continued] + 1]
         if self.spans.predicted.sum() < len(tokens) - len(self) + len(continued):
-            labels[whole._marks.take(places + 1, mode="clip") >= UNTRAINED] = IGNORED
+            labels[whole.marks.take(places + 1, mode="clip") >= UNTRAINED] = IGNORED
 
     def _in_memory(self) -> "StoredChunks":
-        return self.holding(self.read(np.arange(len(self)))) if (self._places == _UNREAD).any() else self
+        return self.holding(self.read(np.arange(len(self)))) if (self.places == _UNREAD).any() else self
 
 
 def chunk_lengths(chunks: Sequence[Chunk]) -> np.ndarray:

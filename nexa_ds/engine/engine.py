@@ -17,7 +17,7 @@ from nexa_ds.config import RunConfig
 from nexa_ds.engine import ranges
 from nexa_ds.engine.clock import Clock
 from nexa_ds.engine.gradients import accumulate_in_fp32, spare_gradient_copies, take_norms_in_cache
-from nexa_ds.engine.kernel_choice import KernelChoice, choose_kernels
+from nexa_ds.engine.kernel_choice import KernelChoice
 from nexa_ds.engine.moe import adapt_layers
 from nexa_ds.engine.settings import GROUP_ELEMENTS, deepspeed_settings
 from nexa_ds.engine.ulysses import across_ranks
@@ -47,7 +47,7 @@ class Engine:
     """Wraps DeepSpeed for gradient accumulation, optimizer steps, evaluation, and access to the sharded state.
 
     `config` has its vocabulary size filled in, and `owned` says which experts belong to which domain. `choice` is the
-    result of the start-up check, which runs here if it is not given. The last two arguments are a Trainer's.
+    result of the start-up check. The last two arguments are a Trainer's.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Engine:
         device: torch.device,
         end_id: int,
         owned: Tensor,
-        choice: KernelChoice | None = None,
+        choice: KernelChoice,
         optimizer: ExternalOptimizer | None = None,
         extra_losses: Mapping[str, Callable[[TokenOutputs], Tensor]] | None = None,
     ) -> None:
@@ -65,7 +65,7 @@ class Engine:
         self._config, self._domains = config, len(owned) - 1
         self._external, self._state_names = optimizer, optimizer.state_names if optimizer else MOMENTS
         self._terms = len(TERMS) + len(extra_losses or {})
-        self.kernels, obstacle, _ = choice or choose_kernels(config, precision, device)
+        self.kernels, obstacle, _ = choice
         self.attention = attention_named(self.kernels.attention, nexa.batch.seq_len)
         self.compiled = self.kernels.fusion != "off"
         self._blocks = CompiledBlocks(nexa.sequence_parallel) if self.kernels.fusion == "blocks" else None
@@ -121,7 +121,10 @@ class Engine:
                 with self.clock.phase("backward"):
                     self.deepspeed.backward(loss, scale_wrt_gas=False)
                 parts.append(sums)
-        return self._total(parts)
+        total = torch.stack(parts).sum(0)
+        with self.clock.phase("communication"):
+            dist.all_reduce(total)
+        return TokenSums.unflatten(total.cpu(), self._domains, self._config.nexa.model.num_experts, self._terms)
 
     def update(self, number: int, lr: float, approve: Callable[[float], bool]) -> float:
         """Reduce, clip and, if `approve` accepts the gradient's norm, apply update `number`. Returns the norm."""
@@ -135,25 +138,14 @@ class Engine:
             self.loss_scale = scale
         return math.inf if self._approved is None else self._grad_norm()  # None: ZeRO found an overflow itself
 
-    def evaluate(self, batches: Iterable[MicroBatch]) -> TokenSums:
-        """Run the forward pass alone over this rank's micro-batches. Returns the sums over all ranks."""
-        sums = self._total(self._forward_only(batches, by_token=False))
-        self.clock.collect()
-        return sums
-
-    def token_losses(self, batch: MicroBatch) -> Tensor:
-        return self._forward_only([batch], by_token=True)[0]
-
     @torch.no_grad()
-    def _forward_only(self, batches: Iterable[MicroBatch], by_token: bool) -> list[Tensor]:
-        model = self._config.nexa.model
-        load = torch.zeros(model.num_hidden_layers, model.num_experts, device=self.device)
+    def evaluate(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """Run the forward pass alone. Returns each token's loss, and its experts as [layers, tokens, used]."""
         self.deepspeed.eval()
-        weights = load.new_zeros(1 + self._terms)
-        outputs = [self.deepspeed(batch, load, weights, by_token)[1] for batch in batches]
+        losses, chosen = self.deepspeed(batch)
         self.deepspeed.train()
         self.clock.collect()
-        return outputs
+        return losses.cpu(), chosen.cpu()
 
     def owned(self, kinds: Iterable[str] | None = None) -> Iterator[tuple[str, str, int, Tensor]]:
         """Yield (kind, parameter, start, values) for this rank's shard of the weights and optimizer state, as views."""
@@ -187,12 +179,6 @@ class Engine:
     def loss_scale(self, state: dict[str, float]) -> None:
         if self.loss_scale:
             vars(self.deepspeed.optimizer.loss_scaler).update(state)
-
-    def _total(self, parts: list[Tensor]) -> TokenSums:
-        total = torch.stack(parts).sum(0)
-        with self.clock.phase("communication"):
-            dist.all_reduce(total)
-        return TokenSums.unflatten(total.cpu(), self._domains, self._config.nexa.model.num_experts, self._terms)
 
     def _grad_norm(self) -> float:
         norm = float(self.deepspeed.optimizer._global_grad_norm)

@@ -14,6 +14,7 @@ import torch
 
 from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.config import RunConfig
+from nexa_ds.engine.kernel_trial import DEVICE_OPENED, VERDICT, KernelSet, run_trial
 from nexa_ds.keys import key64
 from nexa_ds.model.attention import attention_choices
 from nexa_ds.model.kernels import missing_build_tools
@@ -23,15 +24,6 @@ from nexa_ds.storage.scratch import cache_directory
 
 _TRIAL_SECONDS = 600
 _PACKAGES = ("torch", "triton", "transformers", "deepspeed", "flash")
-DEVICE_OPENED, VERDICT = "DEVICE OPENED", "VERDICT "  # what a trial prints
-
-
-class KernelSet(NamedTuple):
-    """One kernel for each key of `nexa.kernels`. The defaults are plain PyTorch, which needs no check."""
-
-    attention: str = "sdpa"
-    experts: str = "loop"
-    fusion: str = "off"
 
 
 class KernelChoice(NamedTuple):
@@ -146,7 +138,5 @@ def _in_own_process(case: dict[str, object]) -> str:
     if VERDICT in done.stdout:
         return json.loads(done.stdout.rpartition(VERDICT)[2].splitlines()[0])
     if DEVICE_OPENED not in done.stdout and done.returncode > 0:  # a GPU in exclusive mode admits one process
-        from nexa_ds.engine.kernel_trial import run_trial
-
         return run_trial(case)
     return f"it crashed with status {done.returncode}"

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from nexa_ds.batching.packing import MicroBatch, pack
 from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.corpus.chunks import make_chunk
-from nexa_ds.engine.kernel_choice import DEVICE_OPENED, VERDICT, KernelSet
 from nexa_ds.engine.moe import adapt_layers
 from nexa_ds.model.attention import attention_named
 from nexa_ds.model.blocks import CompiledBlocks
@@ -26,6 +25,15 @@ from nexa_ds.model.objective import Objective
 _TOLERANCE = {"fp32": 0.01, "fp16": 0.02, "bf16": 0.08}
 _LENGTHS = ([1, 300, 33, 140], [3])  # the second micro-batch leaves most experts without a token
 _MOST_OTHER_CHOICES = 0.1  # near ties between experts go either way
+DEVICE_OPENED, VERDICT = "DEVICE OPENED", "VERDICT "  # what a trial prints
+
+
+class KernelSet(NamedTuple):
+    """One kernel for each key of `nexa.kernels`. The defaults are plain PyTorch, which needs no check."""
+
+    attention: str = "sdpa"
+    experts: str = "loop"
+    fusion: str = "off"
 
 
 def run_trial(case: dict[str, Any]) -> str:

@@ -95,7 +95,8 @@ def _run_experts(experts: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Te
 @torch.compiler.disable
 def _across_ranks(moe: Any, x: Tensor, chosen: Tensor) -> Tensor:
     """Expert-parallel dispatch and return, giving [tokens, k, hidden]. Split sizes cost one host sync per layer."""
-    from deepspeed.module_inject.auto_ep_layer import _AllToAllV, compute_split_plan, count_tokens_per_expert
+    from deepspeed.module_inject.auto_ep_layer import _AllToAllV as AllToAll  # noqa: PLC2701
+    from deepspeed.module_inject.auto_ep_layer import compute_split_plan, count_tokens_per_expert
 
     counts = count_tokens_per_expert(chosen, moe.num_experts)
     pending = moe._start_async_split_plan(counts) if moe.async_split_plan and x.is_cuda else None
@@ -105,9 +106,9 @@ def _across_ranks(moe: Any, x: Tensor, chosen: Tensor) -> Tensor:
         plan = moe._wait_async_split_plan(pending)
     else:
         plan = compute_split_plan(chosen, moe.num_experts, moe.ep_size, moe.num_local_experts, moe.ep_group, counts)
-    rows = _AllToAllV.apply(moe.ep_group, rows, plan.input_splits, plan.output_splits)
+    rows = AllToAll.apply(moe.ep_group, rows, plan.input_splits, plan.output_splits)
     local = torch.arange(moe.num_local_experts, device=x.device).repeat(moe.ep_size)
     local = local.repeat_interleave(plan.local_counts_by_source.flatten().long(), output_size=len(rows))[:, None]
     rows = moe.experts(rows, local, torch.ones(local.shape, device=x.device))
-    rows = _AllToAllV.apply(moe.ep_group, rows, plan.output_splits, plan.input_splits)
+    rows = AllToAll.apply(moe.ep_group, rows, plan.output_splits, plan.input_splits)
     return rows.index_select(0, order.argsort()).view(*chosen.shape, -1)

@@ -3,13 +3,13 @@
 import html
 import re
 from collections.abc import Mapping
-from typing import Any
 
+from nexa_ds.checkpoint.lineage import Stage
+from nexa_ds.checkpoint.manifest import Manifest
 from nexa_ds.checkpoint.store import has_diverged
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.dispatch.schedule import shares_text
-from nexa_ds.hf.overwrite import public_lineage
-from nexa_ds.hf.stored import StoredModel
+from nexa_ds.hf.stored import StoredModel, public_lineage
 from nexa_ds.model.spec import model_sizes, spec_of
 from nexa_ds.privacy import Redactor
 from nexa_ds.terminal import printable
@@ -26,26 +26,22 @@ _KINDS = {
 }
 
 
-def model_card(stored: StoredModel) -> str:
+def model_card(stored: StoredModel, manifest: Manifest) -> str:
     """Render an export's README.md from the checkpoint's manifest."""
-    model, manifest = stored.model, stored.manifest
-    nexa, progress = manifest["config"]["nexa"], manifest["progress"]
-    sizes, optimizer = model_sizes(model, model.vocab_size or 0), nexa["optimizer"]
-    name = Redactor([stored.path]).text(optimizer.get("external") or optimizer["name"])  # it lists its arguments
-    if name == "azure_sky" and optimizer.get("base") == "muon":
+    model, nexa, progress = stored.model, manifest.config.nexa, manifest.progress
+    sizes, optimizer, width = model_sizes(model, model.vocab_size or 0), nexa.optimizer, nexa.reference_width
+    name = Redactor([stored.path]).text(optimizer.external or optimizer.name)  # it lists its arguments
+    if name == "azure_sky" and optimizer.uses_muon:
         name += " V2 (on Muon)"
-    width = nexa.get("reference_width")
     scaled = f" at width {width}" if width not in (None, model.hidden_size) else ""
     facts = {
         "Parameters": f"{sizes.total:,}, of which {sizes.active:,} are active for a token",
         "Layers": model.num_hidden_layers,
         "Experts": f"{model.num_experts} a layer, {model.num_experts_per_tok} used",
-        "Context": f"{model.max_position_embeddings:,} tokens; trained on chunks of up to {nexa['batch']['seq_len']:,}",
-        "Training": f"step {manifest['step']:,} of {nexa['steps']:,}, {progress['tokens']:,} predicted tokens",
-        "Optimizer": f"{name}, peak learning rate {optimizer['lr']}{scaled}",
-        "Validation loss": "not measured at this step"
-        if progress["val_loss"] is None
-        else f"{progress['val_loss']:.4f}",
+        "Context": f"{model.max_position_embeddings:,} tokens; trained on chunks of up to {nexa.batch.seq_len:,}",
+        "Training": f"step {manifest.step:,} of {nexa.steps:,}, {progress.tokens:,} predicted tokens",
+        "Optimizer": f"{name}, peak learning rate {optimizer.lr}{scaled}",
+        "Validation loss": "not measured at this step" if progress.val_loss is None else f"{progress.val_loss:.4f}",
     }
     lineage = public_lineage(stored)
     if len(lineage) > 1:
@@ -58,7 +54,7 @@ def model_card(stored: StoredModel) -> str:
         warning = "\n**Training had diverged at this step, so the model is likely to be useless.**"
     stages = "\n\n".join(_stage(number, stage) for number, stage in enumerate(lineage, 1))
     experts = {
-        str(expert): ", ".join(name for name, own in manifest["experts"].items() if expert in own) or "general"
+        str(expert): ", ".join(name for name, own in manifest.experts.items() if expert in own) or "general"
         for expert in range(model.num_experts)
     }
     parent = f"\nbase_model: {lineage[0]['run']}" if lineage[0].get("on_hub") else ""
@@ -102,7 +98,7 @@ def server_caveats(model: Model) -> list[str]:
     return [f"SGLang's Mixtral ignores this model's {names}. Serve it with vLLM, transformers or llama.cpp."]
 
 
-def _stage(number: int, stage: dict[str, Any]) -> str:
+def _stage(number: int, stage: Stage) -> str:
     """Describe one stage of the lineage: its steps, data, recipe changes and mixtures."""
     title = f"### {number}. {_KINDS[stage['kind']]}: {_as_text(stage['run'])}"
     if stage["kind"] == "open":

@@ -98,7 +98,7 @@ def check_source(source: StoredModel, model: Model, weights: RangeReader) -> str
     if needed > device_bytes(torch.device("cpu"), 1) / 2:
         return f"Its logits are not compared with stock transformers', which would take {needed / 2**30:,.0f} GiB."
     stock = _stock_model(source.path)
-    unless = ", before your change to RoPE" * (model.rope_parameters != source.model.rope_parameters)
+    unless = ", before your change to RoPE" if model.rope_parameters != source.model.rope_parameters else ""
     model = model.model_copy(update={"rope_parameters": source.model.rope_parameters})
     for text in _PROBES:
         tokens = torch.tensor([source.tokenizer.prompt_ids(text)[: source.model.longest_chunk]])

@@ -1,29 +1,23 @@
 """Write a checkpoint as a Hugging Face model, a tensor at a time."""
 
 import json
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
+from nexa_ds.checkpoint.manifest import Manifest
 from nexa_ds.checkpoint.tensors import write_tensors
 from nexa_ds.checkpoint.trained_text import records_of, write_for_export
-from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
 from nexa_ds.hf.card import model_card, server_caveats
 from nexa_ds.hf.checks import check_export
 from nexa_ds.hf.checksums import write_export_sums
-from nexa_ds.hf.overwrite import (
-    check_holds_only_an_export,
-    check_is_own_export,
-    file_stamps,
-    public_lineage,
-    source_record,
-)
-from nexa_ds.hf.stored import StoredModel, open_model
+from nexa_ds.hf.names import hub_tensors
+from nexa_ds.hf.overwrite import check_holds_only_an_export, check_is_own_export, file_stamps, source_record
+from nexa_ds.hf.stored import StoredModel, open_model, public_lineage
 from nexa_ds.model.build import stock_config
 from nexa_ds.model.spec import spec_of
 from nexa_ds.storage.files import drafting, publish, sync, write_json, write_text
@@ -46,13 +40,13 @@ def export(
         check_holds_only_an_export(out)
         stamps = file_stamps(out)
         stored = open_model(run, notify)
-        if not stored.manifest:
+        if not (manifest := stored.manifest):
             raise InputError(f"{run} is already an export or an open model. Give the --out of `nexa pretrain`.")
         try:
             if not overwrite:
-                check_is_own_export(out, stored)
+                check_is_own_export(out, stored, manifest)
             draft.mkdir()
-            _write(stored, draft, dtype)
+            _write(stored, manifest, draft, dtype)
             difference = check_export(stored, draft, dtype)
         finally:
             stored.weights.close()
@@ -66,25 +60,25 @@ def export(
     return difference
 
 
-def _write(stored: StoredModel, out: Path, dtype: torch.dtype) -> None:
-    tensors, tokenizer = list(_hub_tensors(stored.model, stored.manifest["shapes"])), stored.tokenizer
+def _write(stored: StoredModel, manifest: Manifest, out: Path, dtype: torch.dtype) -> None:
+    tensors, tokenizer = list(hub_tensors(stored.model, manifest.shapes)), stored.tokenizer
     values = (stored.weights.read(name, shape, start) for _, name, shape, start in tensors)
     digest = write_tensors(out / "model.safetensors", {key: shape for key, _, shape, _ in tensors}, dtype, values)
     sync(out / "model.safetensors")
-    write_json(out / "config.json", _settings(stored, dtype))
+    write_json(out / "config.json", _settings(stored, manifest, dtype))
     named = {role: tokenizer.id_of(token) for role, token in tokenizer.named_tokens.items()}
     stops = tokenizer.stop_ids if len(tokenizer.stop_ids) > 1 else tokenizer.end_id
     GenerationConfig(
         bos_token_id=named.get("bos_token"), eos_token_id=stops, pad_token_id=named["pad_token"]
     ).save_pretrained(out)
     tokenizer.save(out, stored.model.max_position_embeddings)
-    write_text(out / "README.md", model_card(stored))
+    write_text(out / "README.md", model_card(stored, manifest))
     sync(out / "generation_config.json")
     write_for_export(records_of(stored.path, stored.manifest), out)
-    write_export_sums(out, digest, source_record(stored))
+    write_export_sums(out, digest, source_record(stored, manifest))
 
 
-def _settings(stored: StoredModel, dtype: torch.dtype) -> dict[str, Any]:
+def _settings(stored: StoredModel, manifest: Manifest, dtype: torch.dtype) -> dict[str, Any]:
     """The content of config.json, in the spellings of both transformers 4 and 5, since servers follow either."""
     config, tokenizer = stock_config(stored.model, stored.tokenizer.end_id), stored.tokenizer
     config.architectures, config.dtype = [spec_of(stored.model).classes + "ForCausalLM"], dtype
@@ -98,22 +92,6 @@ def _settings(stored: StoredModel, dtype: torch.dtype) -> dict[str, Any]:
         "rope_theta": config.rope_parameters["rope_theta"],
         "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
         "nexa_seq_len": stored.seq_len,
-        "nexa_experts": stored.manifest["experts"],
+        "nexa_experts": manifest.experts,
         "nexa_lineage": public_lineage(stored),
     }
-
-
-def _hub_tensors(model: Model, shapes: dict[str, list[int]]) -> Iterator[tuple[str, str, list[int], int]]:
-    """Yield (name on the Hub, name in the checkpoint, shape, start) for each exported tensor."""
-    architecture = spec_of(model)
-    for name, shape in shapes.items():
-        key = name.replace(".router.", ".").replace(".mlp.", f".{architecture.block}.")
-        module, _, matrix = key.rpartition(".")
-        if matrix in architecture.experts:
-            for expert in range(shape[0]):
-                key = f"{module}.{expert}.{architecture.experts[matrix]}.weight"
-                yield key, name, shape[1:], expert * math.prod(shape[1:])
-        else:
-            yield key, name, shape, 0
-    if model.tie_word_embeddings:  # SGLang never ties the head of an MoE
-        yield "lm_head.weight", "model.embed_tokens.weight", shapes["model.embed_tokens.weight"], 0

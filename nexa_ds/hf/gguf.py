@@ -17,6 +17,7 @@ from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
 from nexa_ds.hf.checksums import recorded_source
 from nexa_ds.hf.gguf_vocabulary import write_vocabulary
+from nexa_ds.hf.names import module_name
 from nexa_ds.hf.overwrite import has_kept_weights, is_same_source, source_record
 from nexa_ds.hf.stored import StoredModel, open_model
 from nexa_ds.model.build import empty_model, stock_config
@@ -29,23 +30,6 @@ _FORMATS = {
     "bfloat16": (Format.BF16, gguf.LlamaFileType.MOSTLY_BF16),
     "float32": (Format.F32, gguf.LlamaFileType.ALL_F32),
     "q8_0": (Format.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
-}
-_NAMES = {
-    "model.embed_tokens.weight": "token_embd",
-    "model.norm.weight": "output_norm",
-    "lm_head.weight": "output",
-    "input_layernorm.weight": "attn_norm",
-    "self_attn.q_proj.weight": "attn_q",
-    "self_attn.k_proj.weight": "attn_k",
-    "self_attn.v_proj.weight": "attn_v",
-    "self_attn.o_proj.weight": "attn_output",
-    "self_attn.q_norm.weight": "attn_q_norm",
-    "self_attn.k_norm.weight": "attn_k_norm",
-    "post_attention_layernorm.weight": "ffn_norm",
-    "mlp.router.gate.weight": "ffn_gate_inp",
-    "mlp.experts.w1": "ffn_gate_exps",
-    "mlp.experts.w2": "ffn_down_exps",
-    "mlp.experts.w3": "ffn_up_exps",
 }
 _MARK = b"nexa.exported"
 _SOURCE = "nexa.source"
@@ -88,7 +72,7 @@ def export_gguf(
 
 
 def _source_of(stored: StoredModel) -> dict[str, Any] | None:
-    return source_record(stored) if stored.manifest else recorded_source(stored.path)
+    return source_record(stored, stored.manifest) if stored.manifest else recorded_source(stored.path)
 
 
 def _is_export_of(file: Path, stored: StoredModel) -> bool:
@@ -176,9 +160,10 @@ def _tensors(stored: StoredModel) -> Iterator[_Tensor]:
             return values.view(-1, 2, model.head_size // 2, shape[1]).transpose(1, 2).reshape(shape)
         return values
 
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == spec_of(model).gguf)
+    names = gguf.get_tensor_name_map(kind, model.num_hidden_layers)
     for name, shape in parameter_shapes(model).items():
-        index, _, own = name.removeprefix("model.layers.").partition(".")
-        yield _Tensor(_NAMES.get(name) or f"blk.{index}.{_NAMES[own]}", shape, partial(read, name, shape))
+        yield _Tensor(names[module_name(name)], shape, partial(read, name, shape))
     if model.rope_parameters.rope_type == "llama3":
         if spec_of(model).gguf != "llama":
             raise InputError("llama.cpp has no llama3 RoPE scaling for Qwen3-MoE. Use --format hf.")

@@ -100,7 +100,7 @@ def _kind_of(definition: dict[str, Any]) -> _Kind:
     if (pre := _PRE_TOKENIZERS.get((steps, model["ignore_merges"]))) is None:
         raise _refusal(f"it splits text in a way that llama.cpp does not know ({', then '.join(steps):.200})")
     notice = "llama.cpp does not compose accents, as this tokenizer does. Give it text in Unicode's usual form, NFC."
-    return _Kind("gpt2", pre, notice=notice * bool(normalizers))
+    return _Kind("gpt2", pre, notice=notice if normalizers else "")
 
 
 def _sentencepiece(definition: dict[str, Any], normalizers: list[Any], splits: list[Any]) -> _Kind:
@@ -131,7 +131,8 @@ def _steps(part: dict[str, Any] | None, key: str = "pretokenizers") -> list[dict
 
 def _names(step: dict[str, Any]) -> list[str]:
     if step["type"] == "ByteLevel":
-        return ["a leading space"] * step["add_prefix_space"] + ["words"] * step["use_regex"] + ["bytes"]
+        parts = {"a leading space": step["add_prefix_space"], "words": step["use_regex"], "bytes": True}
+        return [name for name in parts if parts[name]]
     if step["type"] == "Digits" and step["individual_digits"]:
         return ["digits"]
     if step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]:

@@ -53,7 +53,10 @@ def hub_model(name: str, notify: Callable[[str], None]) -> Path:
         return folder
     if not is_usable:
         notify(f"Downloading {name} into {folder.parents[2]}")
-    with suppress(*[InputError] * is_usable), _explained(name):  # only the Hub knows whether a template is missing
+    with (
+        suppress(*([InputError] if is_usable else [])),
+        _explained(name),
+    ):  # only the Hub knows whether a template is missing
         snapshot_download(name, revision=folder.name, allow_patterns=_SMALL_FILES)
         if not has_weights():  # they come last, and so show that all is there
             snapshot_download(name, revision=folder.name, allow_patterns="model*.safetensors", ignore_patterns="*/*")
@@ -106,3 +109,16 @@ def weight_files(folder: Path) -> list[Path]:
         return sorted({folder / Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()})
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{index} does not list the model's files. Copy or download it again.") from None
+
+
+def no_model(path: Path) -> InputError:
+    """Build the error for a path that holds nothing to load."""
+    if any(path.glob("pytorch_model*.bin")):
+        return no_safetensors(path)
+    message = (
+        f"{path} holds no usable checkpoint and no exported model. Give the --out of `nexa pretrain` or `nexa export`, "
+        "a folder with config.json and model.safetensors, or a Hugging Face name as OWNER/NAME."
+    )
+    if len(path.parts) == 2 and not path.exists() and path.parent.is_dir():
+        message += f" Since {path.parent} is a folder here, this was taken as a path."
+    return InputError(message)

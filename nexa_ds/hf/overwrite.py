@@ -14,19 +14,18 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from nexa_ds.checkpoint.lineage import run_of
-from nexa_ds.checkpoint.recipe_history import changes_in, last_stages
+from nexa_ds.checkpoint.lineage import changes_in, last_stages
+from nexa_ds.checkpoint.manifest import Manifest, read_manifest, run_of
 from nexa_ds.checkpoint.restore import state_readers
-from nexa_ds.checkpoint.store import candidates, read_manifest
+from nexa_ds.checkpoint.store import candidates
 from nexa_ds.checkpoint.tensors import EXPORT_SUMS, RangeReader
-from nexa_ds.config import RunConfig, parse_config
+from nexa_ds.config import RunConfig
 from nexa_ds.corpus.trained import TRAINED
 from nexa_ds.errors import InputError
 from nexa_ds.hf.checksums import CARD, EXPORT_FILES, changed_files, recorded_source
-from nexa_ds.hf.stored import StoredModel, lineage_of
+from nexa_ds.hf.stored import StoredModel, lineage_of, public_lineage
 from nexa_ds.keys import key64
 from nexa_ds.model.spec import parameter_shapes
-from nexa_ds.privacy import Redactor
 from nexa_ds.storage.files import is_vacant
 from nexa_ds.telemetry.logs import read_log
 
@@ -95,7 +94,7 @@ def check_holds_only_an_export(out: Path) -> None:
         )
 
 
-def check_is_own_export(out: Path, stored: StoredModel) -> None:
+def check_is_own_export(out: Path, stored: StoredModel, manifest: Manifest) -> None:
     """Raise unless the export in `out`, if there is one, is of the same run as `stored`, and as Nexa wrote it."""
     if is_vacant(out):
         return
@@ -103,7 +102,7 @@ def check_is_own_export(out: Path, stored: StoredModel) -> None:
     if edited := _edited_files(out):
         raise InputError(f"{out} holds an export whose {edited[0]} has been edited, damaged or removed. {remedy}")
     if recorded := recorded_source(out):
-        is_own = is_same_source(recorded, source_record(stored))
+        is_own = is_same_source(recorded, source_record(stored, manifest))
     else:
         is_own = _is_earlier_export_of(out, stored)
     if not is_own:
@@ -165,25 +164,10 @@ def _settings(out: Path) -> dict[str, Any]:
     return {}
 
 
-def public_lineage(stored: StoredModel) -> list[dict[str, Any]]:
-    """The model's lineage without paths or account names. A name on the Hub is public, and stays."""
-    redactor, stages = Redactor([stored.path]), []
-    for stage in lineage_of(stored):
-        stage = dict(stage)
-        if not stage.get("on_hub"):
-            stage["run"] = redactor.name(stage["run"])
-        if "data" in stage:
-            stage["data"] = [redactor.name(name) for name in stage["data"]]
-        if "changes" in stage:
-            stage["changes"] = redactor.values(stage["changes"])
-        stages.append(stage)
-    return stages
-
-
-def source_record(stored: StoredModel) -> dict[str, Any]:
+def source_record(stored: StoredModel, manifest: Manifest) -> dict[str, Any]:
     """What an export records of a checkpoint's run: its stages, and a hash of each setting that it began with."""
     lineage = lineage_of(stored)
-    recipe = parse_config(stored.manifest["config"]).recipe()
+    recipe = manifest.config.recipe()
     for change in reversed(changes_in(last_stages(lineage, ["change"]))):
         recipe[change.key] = change.old
     hashes = {key: f"{key64(str(value)):016x}" for key, value in recipe.items() if value != "unset"}
@@ -197,7 +181,7 @@ def is_same_source(recorded: dict[str, Any], current: dict[str, Any]) -> bool:
     return has_same_recipe and has_same_stages(recorded["stages"], current["stages"])
 
 
-def has_same_stages(first: Sequence[dict[str, Any]], second: Sequence[dict[str, Any]]) -> bool:
+def has_same_stages(first: Sequence[Mapping[str, Any]], second: Sequence[Mapping[str, Any]]) -> bool:
     """Whether two lineages are one run's. Either may go on with further changes."""
     shorter, longer = sorted((_outline(first), _outline(second)), key=len)
     return longer[: len(shorter)] == shorter and all(stage["kind"] == "change" for stage in longer[len(shorter) :])
@@ -229,5 +213,5 @@ def _kept_weights(stored: StoredModel) -> Iterator[RangeReader]:
                 yield state_readers(directory, read_manifest(directory))["weight"]
 
 
-def _outline(lineage: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+def _outline(lineage: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     return [{key: stage[key] for key in _STAGE_KEYS if key in stage} for stage in lineage]

@@ -1,9 +1,7 @@
 """Read a Hugging Face model's safetensors under checkpoint names, and make experts of a dense model's MLP."""
 
 import math
-import re
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -12,11 +10,11 @@ from nexa_ds.checkpoint.tensors import Piece, RangeReader, tensor_shapes
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.errors import InputError
 from nexa_ds.hf.hub import weight_files
+from nexa_ds.hf.names import pieces_of
 from nexa_ds.keys import blocks
 from nexa_ds.model.build import InitialWeights
-from nexa_ds.model.spec import MLP_NAMES, parameter_shapes
+from nexa_ds.model.spec import parameter_shapes
 
-_MATRICES = {hub: own for own, hub in MLP_NAMES.items()} | {own: own for own in MLP_NAMES}
 _HEAD, _EMBEDDING, _ROUTER = "lm_head.weight", "model.embed_tokens.weight", "router.gate.weight"
 _COMPARED_AT_ONCE = 2**22
 
@@ -39,6 +37,10 @@ class Upcycled(RangeReader):
         else:
             self._dense.read_into(name, start, out)
 
+    @property
+    def paths(self) -> set[Path]:
+        return self._dense.paths
+
     def close(self) -> None:
         self._dense.close()
 
@@ -51,7 +53,7 @@ def stock_weights(folder: Path, model: Model, is_dense: bool) -> RangeReader:
     allowed = shapes | {_HEAD: shapes[_EMBEDDING]}
     for file in weight_files(folder):
         for key, shape in tensor_shapes(file).items():
-            for piece in () if key.endswith("rotary_emb.inv_freq") else _pieces(file, key, shape):
+            for piece in () if key.endswith("rotary_emb.inv_freq") else pieces_of(file, key, shape):
                 if piece.name not in allowed or shape[-1:] != allowed[piece.name][-1:]:
                     raise InputError(
                         f"{file} holds {key} of shape {shape}, which the model in config.json does not have. "
@@ -80,17 +82,3 @@ def _are_equal(reader: RangeReader, first: str, second: str, size: int) -> bool:
         torch.equal(reader.read(first, [count], start), reader.read(second, [count], start))
         for _, _, start, count in blocks(0, size, _COMPARED_AT_ONCE)
     )
-
-
-def _pieces(file: Path, key: str, shape: list[int]) -> Iterator[Piece]:
-    size, name = math.prod(shape), key.replace(".block_sparse_moe.", ".mlp.")
-    match = re.fullmatch(r"(.*\.mlp)(?:\.experts\.(\d+))?\.(\w+)\.weight", name)
-    if match and match[3] in _MATRICES:  # an expert's matrix, or a dense MLP's
-        yield Piece(f"{match[1]}.experts.{_MATRICES[match[3]]}", int(match[2] or 0) * size, size, file, key)
-    elif name.endswith("gate_up_proj"):  # as transformers holds them in memory
-        half = size // shape[0] // 2
-        for index in range(2 * shape[0]):
-            own = name.replace("gate_up_proj", ("w1", "w3")[index % 2])
-            yield Piece(own, index // 2 * half, half, file, key, index * half)
-    else:
-        yield Piece(name.replace("down_proj", "w2").replace("mlp.gate.", "mlp.router.gate."), 0, size, file, key)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nexa_ds.checkpoint.lineage import run_of, saved_corpus
+from nexa_ds.checkpoint.manifest import run_of
 from nexa_ds.checkpoint.trained_text import records_of
 from nexa_ds.corpus.store import Corpus, Shard, corpus_parts
 from nexa_ds.corpus.trained import find_trained
@@ -15,7 +15,6 @@ from nexa_ds.ingest.inputs.listing import list_inputs
 from nexa_ds.ingest.inputs.splits import is_called_test
 from nexa_ds.ingest.locate import locate_corpus, passing_notice
 from nexa_ds.ingest.prepare import Options
-from nexa_ds.ingest.questions import trained_files
 from nexa_ds.terminal import say
 
 SPLITS = {"validation": ("validation",), "test": ("test",), "all": ("train", "validation", "test")}
@@ -97,10 +96,10 @@ def shards_by_domain(corpus: Corpus, splits: Sequence[str]) -> dict[str, list[Sh
 def own_corpus(models: Sequence[EvaluatedModel]) -> list[str]:
     """The corpus of the first run among the models, if there is one."""
     model = next((model for model in models if model.manifest), None)
-    if not model:
+    if not model or not model.manifest:
         return []
-    paths = saved_corpus(model.manifest["corpus"], run_of(model.path))
-    if Corpus(paths).fingerprint != model.manifest["corpus"]["fingerprint"]:
+    paths = model.manifest.corpus.locate(run_of(model.path))
+    if Corpus(paths).fingerprint != model.manifest.corpus.fingerprint:
         raise InputError(
             f"The corpus at {paths[0]} is no longer the one that {model.name} was trained on. Restore it, or name "
             "the text with --data: what the run was trained on is then left out."
@@ -108,12 +107,3 @@ def own_corpus(models: Sequence[EvaluatedModel]) -> list[str]:
     if len(models) > 1:
         say(f"Every model reads the corpus of {model.name}. --data names other text.")
     return list(map(str, paths))
-
-
-def check_benchmarks_are_unseen(models: Sequence[EvaluatedModel], files: Sequence[str]) -> None:
-    for model in models:
-        if files and (trained := trained_files(files, records_of(model.path, model.manifest))):
-            raise InputError(
-                f"{model.name} was trained on the benchmark {trained[0]}, so its score would mean nothing. Use "
-                "questions that were not among its --data."
-            )

@@ -5,19 +5,16 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
-from nexa_ds.corpus.chunks import IGNORED, Chunk
+from nexa_ds.checkpoint.trained_text import records_of
+from nexa_ds.corpus.chunks import Chunk
 from nexa_ds.errors import InputError, did_you_mean
-from nexa_ds.inference.eval_text import SPLITS, EvalText, check_benchmarks_are_unseen, own_corpus
+from nexa_ds.inference.eval_text import SPLITS, EvalText, own_corpus
 from nexa_ds.inference.loading import check_dtype
 from nexa_ds.inference.models import EvaluatedModel, evaluated_model
 from nexa_ds.inference.multiple_choice import Benchmark
 from nexa_ds.inference.passages import Passages
-from nexa_ds.inference.scores import BitsByDocument, TextSizes
-from nexa_ds.ingest.questions import read_benchmarks
-from nexa_ds.model.objective import TokenSums
+from nexa_ds.inference.scores import Scores
+from nexa_ds.ingest.questions import check_unseen, read_benchmarks
 from nexa_ds.storage.scratch import scratch_folder
 from nexa_ds.terminal import say
 
@@ -41,7 +38,8 @@ def evaluate_models(
     data = data or own_corpus(models)
     if not data and not questions:
         raise InputError(f"{sources[0]} does not record its corpus. Pass --data CORPUS, or --benchmark FILE.")
-    check_benchmarks_are_unseen(models, benchmarks)
+    for model in models:
+        check_unseen(benchmarks, records_of(model.path, model.manifest), model.name)
     shortest, length = min(models, key=lambda model: model.context), seq_len or min(one.seq_len for one in models)
     if length > shortest.context:
         raise InputError(
@@ -57,7 +55,7 @@ def evaluate_models(
                 Benchmark(name, own, model.tokenizer, seq_len or shortest.context) for name, own in questions.items()
             ]
             model.load(dtype)
-            result: dict[str, Any] = {"model": model.name, "step": model.manifest.get("step")}
+            result: dict[str, Any] = {"model": model.name, "step": model.manifest and model.manifest.step}
             if data:
                 result |= {"split": split, "seq_len": length, "trained_documents": text.trained_documents}
                 result |= _losses(model, passages.domains, passages.of(index))
@@ -73,17 +71,11 @@ def evaluate_models(
 
 def _losses(model: EvaluatedModel, domains: Sequence[str], chunks: Iterable[tuple[int, Chunk]]) -> dict[str, Any]:
     """Read the chunks as a stream, so that memory does not follow their number."""
-    (layers, experts), sizes, bits = model.routing, TextSizes(model.tokenizer), BitsByDocument(domains)
-    sums, choices = np.zeros((2, len(domains))), np.zeros((len(domains), layers, experts))
+    scores = Scores(model.tokenizer, domains, model.routing)
     for _, passage in groupby(model.read(chunks), lambda read: read[0]):
-        own = np.zeros(2)
         for _, chunk, losses, chosen in passage:
-            own += sizes.nats_and_bytes(chunk.tokens, chunk.labels, losses).sum(1)
-            sums[:, chunk.domain] += losses.sum(dtype=float), (chunk.labels != IGNORED).sum()
-            cells = (chosen + experts * np.arange(layers)[:, None, None]).ravel()
-            choices[chunk.domain] += np.bincount(cells, minlength=layers * experts).reshape(layers, experts)
-        bits.add(chunk.domain, *own)
-    if not sums[1].any():
+            scores.add(chunk.domain, chunk.tokens, chunk.labels, losses, chosen)
+        scores.end_document(chunk.domain)
+    if not scores.sums.any():
         raise InputError(f"No token is left to score. {_REMEDY}")
-    totals = TokenSums(torch.tensor(sums[0]), torch.tensor(sums[1]), torch.zeros(0), torch.tensor(choices))
-    return totals.evaluation(domains) | bits.result()
+    return scores.result() | scores.standard_errors()

@@ -174,7 +174,7 @@ class Generator:
     def _extend(self, result: Completion, token: int, sampling: Sampling, chat: bool) -> None:
         result.token_ids.append(token)
         is_full = len(result.token_ids) == sampling.max_new_tokens
-        reason = "end" if token in self.tokenizer.stop_ids else "length" * is_full
+        reason = "end" if token in self.tokenizer.stop_ids else ("length" if is_full else "")
         if reason or sampling.stop:
             result.completion, stopped = cut_at_stop(self._text(result, chat), sampling.stop)
             result.finish_reason = "stop" if stopped else reason

@@ -77,9 +77,8 @@ class EvaluatedModel:
 
     def _forward(self, chunks: Sequence[Chunk]) -> list[tuple[np.ndarray, np.ndarray]]:
         batch, ends = pack(chunks, self._model.device), np.cumsum([len(chunk.tokens) for chunk in chunks])
-        hidden, _, chosen = self._objective.routed(batch)
-        losses = self._objective.lm_head(hidden, batch.labels)[1].cpu().numpy()
-        return list(zip(np.split(losses, ends), np.split(chosen.cpu().numpy(), ends, 1), strict=True))[:-1]
+        losses, chosen = (values.cpu().numpy() for values in self._objective(batch))
+        return list(zip(np.split(losses, ends), np.split(chosen, ends, 1), strict=True))[:-1]
 
 
 class _StockModel(EvaluatedModel):
@@ -93,7 +92,7 @@ class _StockModel(EvaluatedModel):
         self.name, self.path = str(source), hub_model(str(source), say) if is_hub_name(source) else source
         with self._explained():
             config = AutoConfig.from_pretrained(self.path, trust_remote_code=False).get_text_config()
-        self.tokenizer, self.manifest, self.is_nexas = load_tokenizer(self.path), {}, False
+        self.tokenizer, self.manifest, self.is_nexas = load_tokenizer(self.path), None, False
         self.context = next(filter(None, (getattr(config, key, None) for key in _CONTEXT_KEYS)), _OPEN_SEQ_LEN)
         self.seq_len, self.routing = min(self.context, _OPEN_SEQ_LEN), (0, 0)
 

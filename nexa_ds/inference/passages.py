@@ -16,7 +16,7 @@ from nexa_ds.corpus.chunks import IGNORED, Chunk, chunks_of, make_chunk, next_cu
 from nexa_ds.corpus.manifest import encoding_difference, read_corpus_manifest
 from nexa_ds.corpus.store import Shard, Split
 from nexa_ds.corpus.trained import ids_of
-from nexa_ds.dispatch.order import sampled_chunks
+from nexa_ds.dispatch.order import validation_chunks
 from nexa_ds.errors import InputError
 from nexa_ds.inference.eval_text import SPLITS, EvalText, shards_by_domain
 from nexa_ds.inference.models import EvaluatedModel
@@ -119,7 +119,7 @@ class Passages:
                         yield chunks_of(domain, tokens, marks, self._seq_len, shard.keeps_prompts)
 
     def _sampled(self, model: int) -> Iterator[Iterator[Chunk]]:
-        for part in sampled_chunks(Split(self._shards, self._seq_len), self._sample):
+        for part in validation_chunks(Split(self._shards, self._seq_len), self._sample):
             is_spelled = self._is_spelled(part.tokens)
             if all(reader.reads_as_stored(is_spelled) for reader in self._readers):
                 yield iter([part])

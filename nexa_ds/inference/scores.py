@@ -1,4 +1,4 @@
-"""Bits per byte: a loss that does not depend on the tokenizer."""
+"""The evaluator that training and `nexa eval` share: loss, bits per byte and expert use, by domain."""
 
 import math
 import re
@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from nexa_ds.corpus.chunks import IGNORED
+from nexa_ds.model.routing import expert_use
 from nexa_ds.tokenizer.tokenizer import Tokenizer
 
 
-class TextSizes:
+class _TextSizes:
     """The UTF-8 bytes of text that each token stands for. A control token, such as a document's end, has none."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -34,35 +36,54 @@ class TextSizes:
         return np.where(sizes > 0, [losses, sizes - added], 0).astype(np.float64)
 
 
-def bits_per_byte(sums: np.ndarray, domains: Sequence[str]) -> dict[str, Any]:
-    """The fields of an evaluation, from each domain's nats and bytes as [domains, 2]."""
-    nats, size = sums.sum(0).tolist()
-    return {
-        "bits_per_byte": nats / size / math.log(2) if size else None,
-        "bits_per_byte_by_domain": {
-            name: own[0] / own[1] / math.log(2) for name, own in zip(domains, sums.tolist(), strict=True) if own[1]
-        },
-    }
+class Scores:
+    """Sums over the scored tokens of a model with `routing` = (layers, experts). Those of several ranks add up."""
 
-
-class BitsByDocument:
-    """Sums over documents, for bits per byte and its standard error. A document's tokens are not independent."""
-
-    def __init__(self, domains: Sequence[str]) -> None:
-        self._domains = domains
+    def __init__(self, tokenizer: Tokenizer, domains: Sequence[str], routing: tuple[int, int]) -> None:
+        self._sizes, self._domains = _TextSizes(tokenizer), domains
+        self.sums = np.zeros((len(domains), 4))  # loss and count of the labelled tokens; nats and bytes of their text
+        self.choices = np.zeros((len(domains), *routing))  # tokens routed
         self._moments = np.zeros((len(domains), 3, 3))  # the products of 1, a document's nats, and its bytes
 
-    def add(self, domain: int, nats: float, size: float) -> None:
+    def add(self, domain: int, tokens: np.ndarray, labels: np.ndarray, losses: np.ndarray, chosen: np.ndarray) -> None:
+        """Count some tokens of one domain, with their losses and their experts as [layers, tokens, used]."""
+        layers, experts = self.choices.shape[1:]
+        text = self._sizes.nats_and_bytes(tokens, labels, losses).sum(1)
+        self.sums[domain] += losses.sum(dtype=float), (labels != IGNORED).sum(), *text
+        cells = (chosen + experts * np.arange(layers)[:, None, None]).ravel()
+        self.choices[domain] += np.bincount(cells, minlength=layers * experts).reshape(layers, experts)
+
+    def end_document(self, domain: int) -> None:
+        """For standard errors: the text since the last call is one sample, as its tokens are not independent."""
+        nats, size = self.sums[domain, 2:] - self._moments[domain, 0, 1:]
         if size:
             self._moments[domain] += np.outer([1, nats, size], [1, nats, size])
 
     def result(self) -> dict[str, Any]:
-        fields = bits_per_byte(self._moments[:, 0, 1:], self._domains)
-        errors = dict(zip(self._domains, map(_standard_error, self._moments), strict=True))
-        return fields | {
+        """The fields of a line in evals.jsonl."""
+        loss, count, nats, size = self.sums.sum(0).tolist()
+        rows = {name: row for name, row in zip(self._domains, self.sums.tolist(), strict=True) if row[1]}
+        routed = {
+            name: own.astype(int).tolist()
+            for name, own in zip(self._domains, self.choices, strict=True)
+            if name in rows
+        }
+        return {
+            "val_loss": loss / count if count else None,
+            "val_loss_by_domain": {name: row[0] / row[1] for name, row in rows.items()},
+            "val_tokens": int(count),
+            **expert_use(routed),
+            "expert_tokens": routed,
+            "bits_per_byte": nats / size / math.log(2) if size else None,
+            "bits_per_byte_by_domain": {name: row[2] / row[3] / math.log(2) for name, row in rows.items() if row[3]},
+        }
+
+    def standard_errors(self) -> dict[str, Any]:
+        by_domain = zip(self._domains, self._moments, strict=True)
+        return {
             "bits_per_byte_stderr": _standard_error(self._moments.sum(0)),
-            "bits_per_byte_stderr_by_domain": {name: errors[name] for name in fields["bits_per_byte_by_domain"]},
-            "val_bytes": int(self._moments[:, 0, 2].sum()),
+            "bits_per_byte_stderr_by_domain": {name: _standard_error(own) for name, own in by_domain if own.any()},
+            "val_bytes": int(self.sums[:, 3].sum()),
         }
 
 

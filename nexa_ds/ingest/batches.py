@@ -11,8 +11,8 @@ from nexa_ds.corpus.sketches import Sketches
 from nexa_ds.ingest.draft import Kept, ShardWriter
 from nexa_ds.ingest.entries import Entry
 from nexa_ds.ingest.filters import Screening
-from nexa_ds.ingest.inputs.source import Source
 from nexa_ds.ingest.report import DROP_REASONS
+from nexa_ds.ingest.source import Source
 from nexa_ds.terminal import printable
 from nexa_ds.tokenizer.encoding import Document, Encoded
 from nexa_ds.tokenizer.tokenizer import text_pieces

@@ -6,8 +6,8 @@ from pathlib import Path
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.inputs.listing import find_sources
 from nexa_ds.ingest.readers.formats import read_records
-from nexa_ds.ingest.readers.streams import Broken, open_bytes
 from nexa_ds.ingest.records import field_key
+from nexa_ds.ingest.streams import Broken, open_bytes
 
 
 def read_columns(path: Path, say: Callable[[str], None], *columns: Sequence[str]) -> Iterator[tuple[int, list[str]]]:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.fields import Fields, from_messages
-from nexa_ds.ingest.inputs.source import PAPERS, Source
 from nexa_ds.ingest.inputs.splits import is_called_test
 from nexa_ds.ingest.readers.formats import read_records
-from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, Broken, Record, Unclear, open_bytes, too_large
 from nexa_ds.ingest.records import UnclearFields, unclear_field
+from nexa_ds.ingest.source import PAPERS, Source
+from nexa_ds.ingest.streams import MAX_RECORD_CHARS, Broken, Record, Unclear, open_bytes, too_large
 from nexa_ds.tokenizer.chat import ChatTemplate, Span
 from nexa_ds.tokenizer.encoding import Document
 
@@ -39,13 +39,6 @@ class _Read(NamedTuple):
     line: int
     position: int
     unused: tuple[str, ...] = ()
-
-
-def read_documents(
-    source: Source, reading: Reading, notify: Callable[[str], None], _template: ChatTemplate | None = None
-) -> Iterator[tuple[Document | Broken, int]]:
-    """Yield a file's documents, each with the bytes read so far. A broken record raises, unless skipping is allowed."""
-    return ((one.outcome, one.position) for one in read_file(source, reading, notify, _template))
 
 
 def read_file(

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.documents import Reading, read_file
+from nexa_ds.ingest.inputs.folders import benchmark_notices
 from nexa_ds.ingest.inputs.listing import list_inputs
-from nexa_ds.ingest.inputs.source import PAPERS, Reader, Source, domain_label
-from nexa_ds.ingest.questions import benchmark_notices
 from nexa_ds.ingest.readers.archives import MAX_NESTING, Allowance, archive_stem, unpack, verify_checksum
-from nexa_ds.ingest.readers.streams import Broken, Unclear, Unusable
+from nexa_ds.ingest.source import PAPERS, Reader, Source, domain_label
+from nexa_ds.ingest.streams import Broken, Unclear, Unusable
 from nexa_ds.ingest.workers import BYTES_A_FILE, SECONDS_A_FILE, GuardedWorkers
 from nexa_ds.storage.scratch import remove_abandoned_scratch, scratch_folder
 from nexa_ds.tokenizer.chat import ChatTemplate

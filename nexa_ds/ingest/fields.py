@@ -11,7 +11,6 @@ from string import ascii_lowercase
 from typing import Any
 
 from nexa_ds.config.nexa_section import UNLABELLED
-from nexa_ds.ingest.inputs.source import SPLIT_NAMES, domain_label
 from nexa_ds.ingest.records import (
     NOTHING,
     PASSAGE_FIELDS,
@@ -23,6 +22,7 @@ from nexa_ds.ingest.records import (
     lookup,
     unclear_field,
 )
+from nexa_ds.ingest.source import SPLIT_NAMES, domain_label
 from nexa_ds.tokenizer.chat import Span, checked_conversation, checked_message, render
 from nexa_ds.tokenizer.encoding import Document
 
@@ -176,7 +176,7 @@ def _find_text(record: FieldRecord) -> list[str]:
     if names == ["document"]:  # which often names a file
         names += record.present(["contents"])
     if len(names) + exchange > 1:
-        flags = "--text-field (repeat it to join)" + ", or --prompt-field" * exchange
+        flags = "--text-field (repeat it to join)" + (", or --prompt-field" if exchange else "")
         raise unclear_field(record.fields, f"the text could be {' or '.join(names + prompts[:exchange])}", flags)
     return names or ([] if exchange else record.present((*SEQUENCE_FIELDS, *OTHER_TEXT_FIELDS))[:1])
 

@@ -19,8 +19,8 @@ from nexa_ds.ingest.fields import (
 )
 from nexa_ds.ingest.inputs.listing import find_sources
 from nexa_ds.ingest.readers.formats import read_records
-from nexa_ds.ingest.readers.streams import Broken, open_bytes
 from nexa_ds.ingest.records import FieldRecord
+from nexa_ds.ingest.streams import Broken, open_bytes
 from nexa_ds.keys import key64
 from nexa_ds.tokenizer.chat import checked_message
 from nexa_ds.tokenizer.encoding import Document
@@ -138,7 +138,7 @@ def _signature(words: np.ndarray, length: int) -> bytes:
 
 def _questions(benchmark: str) -> Iterator[tuple[str, str]]:
     """Yield each question of a benchmark with its file and line. In a text file, each line is one."""
-    for source in find_sources([benchmark], lambda message: None, _every_split=True):
+    for source in find_sources([benchmark], lambda message: None, every_split=True):
         if source.format == "archive":
             raise InputError(f"--decontaminate cannot read the archive {source.path}. Unpack it.")
         with open_bytes(source.path) as (stream, _):
@@ -165,7 +165,7 @@ def _asked_in(value: Any) -> list[str]:
     ):
         raise ValueError(f"no field is called question, prompt or text. The fields are: {', '.join(value)[:200]}")
     if len(names) > 1 and "input" in names and (extra := record.text("input")):  # the instruction may be any record's
-        return [f"{record.text(names[0])} {extra}", *[extra] * (len(extra.split()) >= _FEWEST_GRAM_WORDS)]
+        return [f"{record.text(names[0])} {extra}", *([extra] if len(extra.split()) >= _FEWEST_GRAM_WORDS else [])]
     asked = record.take(names[0])
     if is_messages(asked):
         return [message["content"] for message in map(checked_message, asked) if message["role"] == "user"]

@@ -45,7 +45,7 @@ class Fate:
         return self.is_whole & ~self.shard.rows["given"]
 
 
-def decide(fates: Sequence[Fate], tokenizer: Tokenizer, fraction: float, parts: int) -> None:
+def decide_fates(fates: Sequence[Fate], tokenizer: Tokenizer, fraction: float, parts: int) -> None:
     """Fill in the fates of a draft's documents. Of a corpus in `parts`, this is one."""
     _drop_copies_of_given(fates)
     by_domain: dict[str, list[Fate]] = {}

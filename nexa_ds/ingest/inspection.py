@@ -25,7 +25,7 @@ def inspect_corpus(path: Path, samples: int) -> dict[str, Any]:
     manifests = list(map(read_corpus_manifest, corpus.paths))
     dropped: dict[str, Counter[str]] = {}
     for manifest in manifests:
-        for name, counts in manifest["dropped"].items():
+        for name, counts in manifest.dropped.items():
             dropped.setdefault(name, Counter()).update(counts)
     domains, shown = {}, []
     for index, name in enumerate(corpus.domains):
@@ -34,14 +34,14 @@ def inspect_corpus(path: Path, samples: int) -> dict[str, Any]:
         for tokens, marks in _spread(train or validation, samples):
             shown.append({"domain": name, "tokens": len(tokens), "spans": _spans(corpus, tokens, marks)})
     return {
-        "documents": sum(manifest["documents"] for manifest in manifests),
+        "documents": sum(manifest.documents for manifest in manifests),
         "tokens": corpus.tokens,
-        "vocab_size": manifests[0]["vocab_size"],
+        "vocab_size": manifests[0].vocab_size,
         "parts": len(manifests),
         "domains": domains,
         "dropped": {name: dict(counts) for name, counts in dropped.items()},
-        "filters": manifests[0].get("filters"),
-        "unused_fields": list(dict.fromkeys(name for one in manifests for name in one.get("unused_fields", ()))),
+        "filters": manifests[0].filters,
+        "unused_fields": list(dict.fromkeys(name for one in manifests for name in one.unused_fields)),
         "inputs": read_inputs(corpus.paths),
         "withheld": read_withheld(corpus.paths),
         "samples": shown,
@@ -72,10 +72,8 @@ def _spread(shards: list[Shard], count: int) -> list[tuple[np.ndarray, np.ndarra
     firsts = np.cumsum([0, *(len(shard.arrays[2]) for shard in shards)])
     documents = []
     for index in np.linspace(0, firsts[-1], min(count, firsts[-1]), endpoint=False).astype(int):
-        tokens, marks, ends = shards[shard := firsts.searchsorted(index, "right") - 1].arrays
-        own = int(index - firsts[shard])
-        reach = slice(ends[own - 1] if own else 0, ends[own])
-        documents.append((tokens[reach], marks[reach]))
+        shard = firsts.searchsorted(index, "right") - 1
+        documents.append(shards[shard].document(int(index - firsts[shard])))
     return documents
 
 
@@ -98,7 +96,7 @@ def print_inspection(report: dict[str, Any], path: Path) -> None:
     if report["inputs"]:
         print_inputs(report["inputs"], report["unused_fields"], path / "part-*" if report["parts"] > 1 else path)
     else:
-        print("The corpus has no account of its input files. Prepare it again to get one.")
+        print("The corpus has no report on its input files. Prepare it again to get one.")
     header = ["domain", "documents", "tokens", "validation", "median length", "95%", "longest", "bytes a token"]
     rows = [
         [printable(name), one["documents"], one["tokens"], one["validation_documents"], *one["length"].values()]

@@ -14,9 +14,9 @@ from nexa_ds.corpus.store import SPLITS, Corpus, corpus_parts, is_corpus
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.builtin import builtin_file
 from nexa_ds.ingest.inputs.listing import all_files, find_sources, input_files, list_inputs
-from nexa_ds.ingest.inputs.source import Source, uncompressed_name
 from nexa_ds.ingest.prepare import Options, describe_job, prepare
 from nexa_ds.ingest.report import read_inputs
+from nexa_ds.ingest.source import Source, uncompressed_name
 from nexa_ds.keys import key64
 from nexa_ds.storage.files import file_digest, write_json
 from nexa_ds.storage.locks import exclusive
@@ -82,7 +82,7 @@ def _prepared_in(
         if not is_corpus(out):
             notify(f"Preparing {name or ', '.join(inputs)} into {out}")
             only = {one.path for one in sources}
-            manifest = prepare(inputs, out, options, notify=notify, progress=progress, _only=only)
+            manifest = prepare(inputs, out, options, notify=notify, progress=progress, only=only)
             if omitted := [row for row in read_inputs([out]) if row["status"] not in ("read", "part")]:
                 first = min(omitted, key=lambda row: row["status"] == "left out")
                 example = printable(f"{first['file']}: {first['reason']}")

@@ -14,13 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.corpus.checksums import write_checksums
-from nexa_ds.corpus.manifest import (
-    ENCODING_KEY,
-    FORMAT_VERSION,
-    TOKENIZER_FILES,
-    encoding_fingerprint,
-    tokenizer_sums,
-)
+from nexa_ds.corpus.manifest import FORMAT_VERSION, TOKENIZER_FILES, ShardEntry, encoding_fingerprint, tokenizer_sums
 from nexa_ds.corpus.sketches import sketch
 from nexa_ds.corpus.store import SPLITS, Shard
 from nexa_ds.errors import InputError
@@ -30,10 +24,10 @@ from nexa_ds.ingest.draft import ShardWriter, is_intact
 from nexa_ds.ingest.entries import EntryReader
 from nexa_ds.ingest.filters import Screen
 from nexa_ds.ingest.inputs.listing import all_files, list_inputs
-from nexa_ds.ingest.inputs.source import Reader, Source
 from nexa_ds.ingest.job import check_is_free, database_errors, describe_code
 from nexa_ds.ingest.questions import question_ids
 from nexa_ds.ingest.settling import reconcile, settle
+from nexa_ds.ingest.source import Reader, Source
 from nexa_ds.ingest.workers import in_order
 from nexa_ds.storage.files import is_vacant, link_or_copy, publish, write_json
 from nexa_ds.storage.locks import exclusive
@@ -91,7 +85,7 @@ def prepare(
     notify: Notify = print,
     progress: Callable[[int, int], None] = lambda done, total: None,
     readers: Mapping[str, Reader] | None = None,
-    _only: Collection[Path] | None = None,
+    only: Collection[Path] | None = None,
 ) -> dict[str, Any]:
     """Write a corpus to `out` and return its manifest. Work goes on in `out.partial` until it is whole."""
     out, workers = out.resolve(), workers or len(os.sched_getaffinity(0))
@@ -101,12 +95,12 @@ def prepare(
             "--drop-near-duplicates cannot work with --part, since no part sees the others' documents. Leave out one."
         )
     listing = list_inputs(inputs, readers, options.domain_from)
-    sources = [one for one in listing.sources if _only is None or one.path in _only]
+    sources = [one for one in listing.sources if only is None or one.path in only]
     questions = {
         one for file in all_files(options.benchmarks + options.decontaminate) for one in question_ids(Path(file))
     }
     benchmarks = [one for one in sources if questions and (own := question_ids(one.path)) and own <= questions]
-    if benchmarks and benchmarks == sources and _only is None:
+    if benchmarks and benchmarks == sources and only is None:
         raise InputError(f"{sources[0].path} is named both as data and as a benchmark. Train on other text.")
     for source in benchmarks:
         notify(f"Left out {source.path}: it is a benchmark, which is never trained on.")
@@ -160,7 +154,8 @@ def prepare(
             *(entry[split] for entry in manifest["domains"].values() for split in SPLITS),
             *manifest["test"].values(),
         ]:
-            shard |= {"identity": Shard(settled, shard, manifest["dtype"]).identity} if shard["tokens"] else {}
+            if shard["tokens"]:
+                shard["identity"] = Shard(settled, ShardEntry(**shard), manifest["dtype"]).identity
         for name in TOKENIZER_FILES:
             link_or_copy(draft / name, settled / name)
         write_json(settled / "manifest.json", manifest)
@@ -253,7 +248,7 @@ def _why_nothing(files: Iterator[dict[str, Any]]) -> str:
         f"{one['file']}: {one.get('reason') or ', '.join(f'{count:,} {why}' for why, count in one['dropped'].items())}."
         for one in tried
     ]
-    return " ".join(causes) + " Check --text-field." * any(cause.endswith("empty.") for cause in causes)
+    return " ".join(causes) + (" Check --text-field." if any(cause.endswith("empty.") for cause in causes) else "")
 
 
 def _manifest(writer: ShardWriter, shards: dict[str, Any], tokenizer: Tokenizer, options: Options) -> dict[str, Any]:
@@ -263,7 +258,7 @@ def _manifest(writer: ShardWriter, shards: dict[str, Any], tokenizer: Tokenizer,
         "sketches": True,
         **{key: sum(entry[key] for entry in shards["domains"].values()) for key in ("documents", "tokens")},
         "tokenizer_fingerprint": tokenizer.fingerprint,
-        ENCODING_KEY: encoding_fingerprint(tokenizer),
+        "encoding_fingerprint": encoding_fingerprint(tokenizer),
         "vocab_size": tokenizer.size,
         "end_id": tokenizer.end_id,
         "dtype": token_dtype(tokenizer),

@@ -1,9 +1,8 @@
 """Read a benchmark, which is a file of multiple-choice questions, and keep it out of training."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from string import ascii_uppercase
@@ -15,12 +14,10 @@ from nexa_ds.corpus.sketches import MOST_TRAINED, Overlap, Sketches, id_of
 from nexa_ds.corpus.trained import read_trained
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.fields import choices_of
-from nexa_ds.ingest.inputs.listing import find_sources
-from nexa_ds.ingest.inputs.source import COMPRESSIONS, SPLIT_NAMES, Source, format_of
-from nexa_ds.ingest.inputs.splits import given_splits, split_name
 from nexa_ds.ingest.readers.formats import read_records
-from nexa_ds.ingest.readers.streams import Broken, open_bytes
 from nexa_ds.ingest.records import PASSAGE_FIELDS, FieldRecord, as_words, field_key, lookup
+from nexa_ds.ingest.source import COMPRESSIONS, SPLIT_NAMES, Source, format_of
+from nexa_ds.ingest.streams import Broken, open_bytes
 
 _QUESTION = ("question", "question_stem", "prompt", "query")
 _ANSWER = ("answer", "answer_index", "answer_key", "answerkey", "correct_answer", "label", "gold", "target")
@@ -29,10 +26,6 @@ _FORMATS = ("json", "table", "parquet", "arrow", "workbook")
 _MAX_QUESTION_CHARS = 2**20
 _MAX_BENCHMARK_BYTES = 2**26
 _RECORDS_JUDGED = 200
-BENCHMARK = (
-    "it is a benchmark of multiple-choice questions, and a model that trains on it cannot be scored on it. "
-    "To train on it, name the file itself as an input (unpacked, if it is in an archive)"
-)
 
 
 class Question(NamedTuple):
@@ -108,7 +101,7 @@ def _has_question_column(path: Path) -> bool:
 
 def _drafts(path: Path, notify: Callable[[str], None]) -> Iterator[_Draft]:
     unused: dict[str, None] = {}
-    (source,) = find_sources([str(path)], notify, _every_split=True)
+    source = Source(path, format_of(path, {})[0], "")
     with open_bytes(source.path) as (stream, _):
         for row in read_records(
             source, stream, _QUESTION, None, lambda text: notify(text.replace("pass --encoding", "save it as UTF-8"))
@@ -142,7 +135,10 @@ def _draft(line: int, record: FieldRecord) -> _Draft:
     ]
     if len(choices) < 2:
         raise ValueError("there are fewer than two choices (a list in a cell needs its commas)")
-    prompt, texts = f"{passage}\n" * bool(passage) + f"Question: {question}\nAnswer:", tuple(one[1] for one in choices)
+    prompt, texts = (
+        (f"{passage}\n" if passage else "") + f"Question: {question}\nAnswer:",
+        tuple(one[1] for one in choices),
+    )
     if len((prompt + "".join(texts)).encode()) > _MAX_QUESTION_CHARS:
         raise ValueError(f"the record exceeds the limit of {_MAX_QUESTION_CHARS:,} bytes")
     answer = record.take(record.present(_ANSWER)[0])
@@ -207,41 +203,15 @@ def _settled(drafts: list[_Draft], path: Path) -> list[Question]:
     return questions
 
 
-def without_benchmarks(sources: list[Source], is_beside_data: bool) -> tuple[list[Source], list[Path]]:
-    """Part one input's sources into data and benchmarks. A named file is data, and so is a folder of only questions.
-
-    `is_beside_data` says that the input is an archive's content, and that other data lies beside the archive.
-    """
-    if len(sources) < 2 and not is_beside_data:
-        return sources, []
-    benchmarks = dict.fromkeys(
-        source.path
-        for source, given in zip(sources, given_splits(sources), strict=True)
-        if not given.split and split_name(source).split != "train" and is_benchmark(source)
-    )
-    data = [source for source in sources if source.path not in benchmarks]
-    if not data and not is_beside_data:
-        return sources, []
-    if is_beside_data or any(source.format != "archive" for source in data):
-        data = [replace(one, is_beside_data=True) if _may_hold_benchmarks(one) else one for one in data]
-    return data, list(benchmarks)
-
-
-def benchmark_notices(left_out: list[tuple[Path, str]]) -> list[tuple[Path, str]]:
-    return [(path, f"Left out {path}: {reason}.") for path, reason in left_out if reason == BENCHMARK]
-
-
-def _may_hold_benchmarks(source: Source) -> bool:
-    return source.format == "archive" and split_name(source).split != "train"
-
-
-def trained_files(files: Sequence[str], records: Iterable[Path]) -> list[str]:
-    """Those of these benchmarks of which too many questions were trained on, from a file of any name or format."""
-    each = [question_ids(Path(file)) for file in files]
-    ids = np.array([one for own in each for one in own], np.uint64)
-    overlap = Overlap(Sketches(ids, np.zeros(len(ids), np.int64), np.zeros(0, np.uint64)))
-    for record in records:
-        if not record.is_dir():
+def check_unseen(files: Sequence[str], records: Sequence[Path], model: str) -> None:
+    """Raise if too many of a benchmark's questions were trained on, from a file of any name or format."""
+    for file in files:
+        ids = np.array(sorted(question_ids(Path(file))), np.uint64)
+        overlap = Overlap(Sketches(ids, np.zeros(len(ids), np.int64), np.zeros(0, np.uint64)))
+        for record in filter(Path.is_file, records):
             overlap.add(read_trained(record))
-    verdicts = np.split(overlap.trained(), np.cumsum(list(map(len, each))))
-    return [file for file, own in zip(files, verdicts, strict=False) if own.sum() > MOST_TRAINED * len(own)]
+        if overlap.trained().sum() > MOST_TRAINED * len(ids):
+            raise InputError(
+                f"{model} was trained on the benchmark {file}, so its score would mean nothing. Use questions that "
+                "are not among the --data of a run or its parent."
+            )

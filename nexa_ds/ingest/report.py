@@ -141,7 +141,7 @@ def print_inputs(inputs: list[dict[str, Any]], unused_fields: Sequence[str], pla
     for row in inputs:
         by_status.setdefault(row["status"], []).append(row)
     read, parts = by_status.get("read", []), len(by_status.get("part", ()))
-    counts = f"Read {len(read):,} file(s)" + f", with {parts:,} that LaTeX documents input" * bool(parts)
+    counts = f"Read {len(read):,} file(s)" + (f", with {parts:,} that LaTeX documents input" if parts else "")
     print(f"{counts}, and left out {len(inputs) - len(read) - parts:,}. {place / _INPUTS} lists them all.")
     shown = read if len(read) <= _FILES_SHOWN else [row for row in read if not row["documents"]][:_FILES_SHOWN]
     for row in shown:
@@ -153,8 +153,8 @@ def print_inputs(inputs: list[dict[str, Any]], unused_fields: Sequence[str], pla
             by_reason.setdefault(row["reason"], []).append(row)
         groups = sorted(by_reason.items(), key=lambda group: -len(group[1]))
         for reason, rows in groups[:_REASONS_SHOWN]:
-            names = ", ".join(row["file"] for row in rows[:most]) + f" and {len(rows) - most:,} more" * (
-                len(rows) > most
+            names = ", ".join(row["file"] for row in rows[:most]) + (
+                f" and {len(rows) - most:,} more" if len(rows) > most else ""
             )
             line = f"Damaged: {reason}{_kept_of(rows[0])}" if status == "damaged" else f"Left out {names}: {reason}"
             print(printable(f"  {line}."))
@@ -165,7 +165,7 @@ def print_inputs(inputs: list[dict[str, Any]], unused_fields: Sequence[str], pla
 
 
 def _kept_of(row: dict[str, Any]) -> str:
-    return f". Its first {row['documents']:,} document(s) are kept" * bool(row["documents"])
+    return f". Its first {row['documents']:,} document(s) are kept" if row["documents"] else ""
 
 
 def print_domains(manifest: dict[str, Any]) -> None:

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from nexa_ds.corpus.checksums import write_checksums
-from nexa_ds.corpus.manifest import read_corpus_manifest
+from nexa_ds.corpus.manifest import ShardEntry, read_corpus_manifest
 from nexa_ds.corpus.sketches import Hashes, Overlap, Sketches, limit_for
 from nexa_ds.corpus.store import Shard, is_corpus
 from nexa_ds.corpus.trained import TRAINED, read_sketches, read_trained, write_numbers, write_sketches, write_trained
 from nexa_ds.ingest.draft import ROW, Documents, DraftShard, ShardWriter
-from nexa_ds.ingest.holdout import Fate, decide, remainder_of
+from nexa_ds.ingest.holdout import Fate, decide_fates, remainder_of
 from nexa_ds.ingest.questions import question_ids
 from nexa_ds.ingest.report import WITHHELD, add_drops, read_withheld
 from nexa_ds.storage.files import link_or_copy, publish, sync, write_json, write_text
@@ -78,7 +78,7 @@ def settle(writer: ShardWriter, out: Path, tokenizer: Tokenizer, fraction: float
         Fate(name, split, shard, np.full(shard.count, split == "validation"))
         for name, split, shard in writer.draft_shards()
     ]
-    decide(fates, tokenizer, fraction, parts)
+    decide_fates(fates, tokenizer, fraction, parts)
     fingerprint, domains, tests, withheld = hashlib.sha256(writer.fingerprint.encode()), {}, {}, []
     for train, validation, test in zip(fates[::3], fates[1::3], fates[2::3], strict=True):
         for fate in (train, validation):
@@ -167,14 +167,14 @@ def reconcile(part: Path, manifest: dict[str, Any]) -> int:
     with exclusive(part.parent, math.inf, ".parts.lock"):
         folders = (path for path in sorted(part.parent.glob("part-*")) if is_corpus(path) and path.suffix != ".partial")
         found = {path: read_corpus_manifest(path) for path in folders}
-        parts = {path: one for path, one in found.items() if one.get("job") == manifest["job"] and one.get("sketches")}
-        if {one["part"] for one in parts.values()} != set(range(manifest["parts"])):
+        parts = {path: one for path, one in found.items() if one.job == manifest["job"] and one.sketches}
+        if {one.part for one in parts.values()} != set(range(manifest["parts"])):
             return 0
         sketches = {
-            (path, name): read_sketches(path / entry["validation"]["shard"])
+            (path, name): read_sketches(path / entry.validation.shard)
             for path, one in parts.items()
-            for name, entry in one["domains"].items()
-            if entry["validation"]["tokens"]
+            for name, entry in one.domains.items()
+            if entry.validation.tokens
         }
         overlap = Overlap(Sketches.joined(list(sketches.values())))
         for path in parts:
@@ -185,7 +185,7 @@ def reconcile(part: Path, manifest: dict[str, Any]) -> int:
             if is_trained.any():
                 leaks.setdefault(path, {})[name] = is_trained
         for path, own in leaks.items():
-            _drop(path, parts[path], own)
+            _drop(path, json.loads((path / "manifest.json").read_bytes()), own)
         return sum(int(is_trained.sum()) for own in leaks.values() for is_trained in own.values())
 
 
@@ -201,14 +201,14 @@ def _drop(part: Path, manifest: dict[str, Any], leaks: dict[str, np.ndarray]) ->
     for name, is_trained in leaks.items():
         entry = manifest["domains"][name]["validation"]
         new, sketches = NewShard(draft, entry["shard"]), read_sketches(part / entry["shard"])
-        documents = Shard(part, entry, manifest["dtype"]).documents()
+        documents = Shard(part, ShardEntry(**entry), manifest["dtype"]).documents()
         if kept := [one for one, is_gone in zip(documents, is_trained, strict=True) if not is_gone]:
             new.add(Documents.of(kept, np.zeros(len(kept), ROW), sketches.grams))
         shard = new.finish(sketches.where(~is_trained))
         if passages := int((~is_trained)[len(is_trained) - entry.get("passages", 0) :].sum()):  # they come last
             shard["passages"] = passages
         if kept:
-            shard["identity"] = Shard(draft, shard, manifest["dtype"]).identity
+            shard["identity"] = Shard(draft, ShardEntry(**shard), manifest["dtype"]).identity
         manifest["domains"][name] = with_totals(manifest["domains"][name] | {"validation": shard})
         gone |= {(name, f"{one:012x}") for one in sketches.ids[is_trained].tolist()}
     dropped = [row for row in withheld if (row["domain"], row["id"]) in gone and row["kind"] == "document"]

@@ -143,7 +143,7 @@ def _matmul(left: Tensor, right: Tensor, ends: Tensor, kernel: str) -> Tensor:
 def _grouped_matmul(left: Tensor, right: Tensor, ends: Tensor, kernel: str) -> Tensor:
     """[rows, a] by [experts, a, b] gives [rows, b]; [a, rows] by [rows, b] gives [experts, a, b]."""
     if kernel == "triton":
-        from deepspeed.ops.triton_ops.group_gemm_triton import _group_gemm, _grouped_dw
+        from deepspeed.ops.triton_ops.group_gemm_triton import _group_gemm, _grouped_dw  # noqa: PLC2701
 
         return _group_gemm(left, right, ends) if right.ndim == 3 else _grouped_dw(left.T, right, ends, len(ends))
     if right.data_ptr() % 16:  # ZeRO-3 gathers a weight to any offset of a shared buffer
@@ -156,4 +156,4 @@ _opaque_matmul = torch.library.custom_op("nexa::grouped_matmul", _grouped_matmul
 
 @_opaque_matmul.register_fake
 def _(left: Tensor, right: Tensor, ends: Tensor, kernel: str) -> Tensor:
-    return left.new_empty(*[ends.shape[0]] * (right.ndim == 2), left.shape[0], right.shape[-1])
+    return left.new_empty(*([ends.shape[0]] if right.ndim == 2 else []), left.shape[0], right.shape[-1])

@@ -122,8 +122,8 @@ def compiled_kernels(wanted: bool, strict: bool = False) -> Iterator[None]:
     """Compile kernels within this context, if `wanted`. One that fails to compile runs eagerly, unless `strict`."""
     with ExitStack() as stack:
         if wanted:
-            from torch._functorch import config as autograd
-            from torch._inductor import config as inductor
+            from torch._functorch import config as autograd  # noqa: PLC2701
+            from torch._inductor import config as inductor  # noqa: PLC2701
 
             stack.enter_context(torch._dynamo.config.patch(suppress_errors=not strict, recompile_limit=64))
             # A lazily compiled backward pass could fail when it is too late to fall back to eager.

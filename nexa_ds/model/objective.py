@@ -1,7 +1,6 @@
 """A stock model's forward pass on packed chunks, with the losses and counts that training needs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from nexa_ds.batching.packing import NO_DOMAIN, MicroBatch
 from nexa_ds.corpus.chunks import IGNORED
 from nexa_ds.model.attention import Attend
 from nexa_ds.model.loss import head_loss
-from nexa_ds.model.routing import TERMS, count_choices, expert_use, router_losses
+from nexa_ds.model.routing import TERMS, count_choices, router_losses
 
 
 class TokenOutputs(NamedTuple):
@@ -50,18 +49,6 @@ class TokenSums:
         losses, predicted, router, choices = flat.tensor_split([domains, 2 * domains, 2 * domains + terms])
         return cls(losses, predicted, router, choices.view(domains, -1, experts))
 
-    def evaluation(self, domains: Sequence[str]) -> dict[str, Any]:
-        """Compute validation loss and expert use: the fields of a line in evals.jsonl."""
-        present = [(index, name) for index, name in enumerate(domains) if self.predicted[index]]
-        expert_tokens = {name: self.choices[index].long().tolist() for index, name in present}
-        return {
-            "val_loss": float(self.losses.sum() / self.predicted.sum()) if present else None,
-            "val_loss_by_domain": {name: float(self.losses[index] / self.predicted[index]) for index, name in present},
-            "val_tokens": int(self.predicted.sum()),
-            **expert_use(expert_tokens),
-            "expert_tokens": expert_tokens,
-        }
-
 
 class Objective(torch.nn.Module):
     """The module that DeepSpeed trains: `model` with its losses. It changes `model`, whose head then gives no logits.
@@ -87,7 +74,6 @@ class Objective(torch.nn.Module):
         self._logits: list[Tensor] = []
         self._chosen: list[Tensor] = []
         self._listening = False  # off during recomputation, which would count every token twice
-        self._on_losses: Callable[[MicroBatch, Tensor], None] | None = None
 
     def note_logits(self, logits: Tensor) -> None:
         if self._listening:
@@ -114,18 +100,17 @@ class Objective(torch.nn.Module):
         return outputs.last_hidden_state.squeeze(0)
 
     def forward(
-        self, batch: MicroBatch, load: Tensor, weights: Tensor, by_token: bool = False
+        self, batch: MicroBatch, load: Tensor | None = None, weights: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Return the training loss and a flat TokenSums, or with `by_token` each token's cross-entropy in its place.
+        """Return the training loss and a flat TokenSums.
 
-        `load` is the previous step's expert load. `weights` scales the cross-entropy and each further term.
+        `load` is the previous step's expert load. `weights` scales the cross-entropy and each further term. Without
+        them, as in evaluation, it returns each token's cross-entropy, and its experts as [layers, tokens, used].
         """
-        hidden, logits, chosen = self.routed(batch)
+        hidden, logits, chosen = self._routed(batch)
         loss, token_losses = self.lm_head(hidden, batch.labels)
-        if self._on_losses:
-            self._on_losses(batch, token_losses)
-        if by_token:
-            return loss, token_losses
+        if load is None or weights is None:
+            return token_losses, chosen
         router = self.router_losses(logits, batch.domains, load, self._owned)
         if self._extra_losses:
             outputs = TokenOutputs(hidden, logits, batch.tokens, batch.labels, batch.domains)
@@ -135,22 +120,13 @@ class Objective(torch.nn.Module):
         totals = TokenSums(sums[:, 0], sums[:, 1], router, count_choices(chosen, batch.domains, self._owned))
         return loss * weights[0] + (router * weights[1:]).sum(), totals.flat()
 
-    def routed(self, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor]:
+    def _routed(self, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor]:
         """The hidden states, and the routers' logits and choices as [layers, tokens, experts or experts used]."""
         self._listening = True
         try:
             return self.hidden_states(batch), torch.stack(self._logits), torch.stack(self._chosen)
         finally:
             self._listening, self._logits, self._chosen = False, [], []
-
-    @contextmanager
-    def showing_losses_to(self, observer: Callable[[MicroBatch, Tensor], None]) -> Iterator[None]:
-        """Within this block, pass each micro-batch and its tokens' cross-entropy to `observer`."""
-        self._on_losses = observer
-        try:
-            yield
-        finally:
-            self._on_losses = None
 
     def _extra_loss(self, name: str, outputs: TokenOutputs) -> Tensor:
         return self._extra_losses[name](outputs).float().where(outputs.domains != NO_DOMAIN, 0).sum()

@@ -4,7 +4,6 @@
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from nexa_ds.optim.schedule import warmup_steps
 _WINDOW, _ENOUGH = 64, 8
 _RECENT = 16  # steps whose losses show its level and its noise
 _BARELY_BEGUN = 8
-_TO_BE_SURE = 3  # bad steps in a row that no odd batch explains
+BAD_STEPS_TO_DIVERGE = 3  # in a row, which no odd batch explains
 _NOISE = 0.2  # nats by which one batch may differ from the next
 _USUAL_SPIKE = Guard().loss_spike
 _CAUTIOUS_RATE = 1e-3
@@ -85,7 +84,7 @@ class Health(NamedTuple):
 
     first: float | None = None  # the first loss on the current data
     best: float | None = None  # on it, the lowest level that a full `recent` has stayed under
-    recent: Sequence[float] = ()  # finite losses, of skipped steps too
+    recent: tuple[float, ...] = ()  # finite losses, of skipped steps too
     healthy_step: int = 0  # the latest step whose weights were found healthy
     bad_steps: int = 0  # in a row, with a loss far above `best`
 
@@ -117,7 +116,7 @@ class Health(NamedTuple):
 
     @property
     def has_diverged(self) -> bool:
-        return self.bad_steps >= _TO_BE_SURE
+        return self.bad_steps >= BAD_STEPS_TO_DIVERGE
 
     def worse_than_it_began(self, val_loss: float | None, vocabulary: int) -> str:
         """Describe how a run ends worse than it began, or return ""."""

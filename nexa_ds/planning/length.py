@@ -75,8 +75,8 @@ def repetition_warning(epochs: Epochs, repeat: Mapping[str, float]) -> str:
     if not repeated:
         return ""
     names = ", ".join(f"{name} {count:,.1f} times" for count, name in repeated[:_NAMES_SHOWN])
-    names += f", and {len(repeated) - _NAMES_SHOWN:,} more domains" * (len(repeated) > _NAMES_SHOWN)
-    lighter = ", lower their weights in the mixture" * (len(repeated) < len(epochs.by_domain))
+    names += f", and {len(repeated) - _NAMES_SHOWN:,} more domains" if len(repeated) > _NAMES_SHOWN else ""
+    lighter = ", lower their weights in the mixture" if len(repeated) < len(epochs.by_domain) else ""
     return (
         f"Warning: text repeats more than {MOST_EPOCHS} times: {names}. Past that, a model gains little and starts to "
         f"memorise. Take fewer steps{lighter} or add text."
@@ -97,16 +97,13 @@ def suggest_recipe(nexa: Nexa, epochs: Epochs, name: str, has_source: bool, voca
     return _Suggestion(name, steps, name == _SIZES[-1] and not has_source)
 
 
-def fitted(
-    config: RunConfig, open_keys: Collection[str], corpus: Corpus, has_parent: bool, known: Sequence[str] = ()
-) -> RunConfig:
+def fitted(config: RunConfig, open_keys: Collection[str], corpus: Corpus, has_parent: bool) -> RunConfig:
     """The config of a new run on `corpus`. `open_keys` are those of FITTED_KEYS that the user has not set."""
     sizes = corpus.split("train", 1).tokens
-    mixtures = mixtures_of(config.nexa, corpus.domains, sizes, known)
-    is_used = [any(shares) for shares in zip(mixtures.base, *mixtures.phases.values(), strict=True)]
-    tokens = sum(size for size, used in zip(sizes, is_used, strict=True) if used)
+    used = mixtures_of(config.nexa, corpus.domains, sizes).used
+    tokens = sum(sizes[index] for index in used)
     if has_parent and SEQ_LEN in open_keys:
-        names = [name for name, used in zip(corpus.domains, is_used, strict=True) if used]
+        names = [corpus.domains[index] for index in used]
         config = config.updated(_room_for(longest_conversation(corpus, names), config, open_keys))
     if STEPS in open_keys:
         config = config.updated(_length(tokens, config, TOKENS in open_keys, has_parent))

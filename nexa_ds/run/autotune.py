@@ -29,10 +29,16 @@ class Autotuner:
     """Measures each step on all ranks, and tunes `shaper` and the dataloader. That never changes a batch's content."""
 
     def __init__(
-        self, config: RunConfig, world: World, cluster: Cluster, precision: str, feed: DataLoader, recorder: Recorder
+        self,
+        config: RunConfig,
+        world: World,
+        cluster: Cluster,
+        precision: str,
+        dataloader: DataLoader,
+        recorder: Recorder,
     ) -> None:
         nexa, team = config.nexa, world.team
-        self._team, self._feed, self._recorder = team, feed, recorder
+        self._team, self._dataloader, self._recorder = team, dataloader, recorder
         self._adaptive, self._group = nexa.batch.adaptive, nexa.sequence_parallel
         self._sizes = model_sizes(nexa.model, vocabulary(config))
         self._memory = estimate_memory(config, team.size, cluster.device, cluster.width)
@@ -50,16 +56,16 @@ class Autotuner:
         names = [world.name(rank) for rank in range(0, team.size, self._group)]
         cap = float(os.environ.get(MICRO_TOKENS_CAP, math.inf))
         self.shaper = Shaper(nexa.batch, names, team.rank // self._group, self._sizes.attention_tokens, start, cap)
-        feed.select(self.shaper.own_share)
+        dataloader.select(self.shaper.own_share)
         recorder.event("shape", f"Micro-batches of up to {self.shaper.micro_tokens:,} tokens to begin with")
         self._steps_seen = 0
         self.step_seconds = 0.0
         self.timings: dict[str, float] = {}  # of the latest step
         self.restart_clock()
 
-    def use(self, feed: DataLoader) -> None:
-        self._feed = feed
-        feed.select(self.shaper.own_share)
+    def use(self, dataloader: DataLoader) -> None:
+        self._dataloader = dataloader
+        dataloader.select(self.shaper.own_share)
 
     def restart_clock(self) -> None:
         """Time the next step from now."""
@@ -75,7 +81,8 @@ class Autotuner:
         phases = clock.collect()
         times = (phases["compute"], phases["communication"], phases["optimizer"], time.perf_counter() - self._since)
         reports = [
-            Report(*row) for row in self._team.exchange((*flags, self._feed.wait_seconds, *times, *self.probes.latest))
+            Report(*row)
+            for row in self._team.exchange((*flags, self._dataloader.wait_seconds, *times, *self.probes.latest))
         ]
         self.step_seconds = time.perf_counter() - self._since
         self.restart_clock()
@@ -105,9 +112,9 @@ class Autotuner:
         )
         limit = self._memory.tokens_within(min(report.spare_bytes for report in reports))
         decisions = self.shaper.adapt(busy, seconds, [report.cpu_load for report in reports], limit)
-        self._feed.select(self.shaper.own_share)
+        self._dataloader.select(self.shaper.own_share)
         own = reports[self._team.rank]
-        if decision := self._feed.adapt(self.step_seconds, own.cpu_load, own.gpu_load):
+        if decision := self._dataloader.adapt(self.step_seconds, own.cpu_load, own.gpu_load):
             decisions.append(("io", decision))
         for kind, message in decisions:
             self._recorder.event(kind, message)

@@ -4,59 +4,73 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from nexa_ds.checkpoint.lineage import saved_corpus
+from nexa_ds.checkpoint.manifest import CorpusRecord, read_manifest
 from nexa_ds.config.nexa_section import Nexa
-from nexa_ds.corpus.conversations import count_long_conversations
 from nexa_ds.corpus.manifest import encoding_difference, read_corpus_manifest
 from nexa_ds.corpus.store import Corpus, corpus_parts, is_corpus
 from nexa_ds.errors import InputError
+from nexa_ds.hf.stored import StoredModel
 from nexa_ds.ingest.inputs.listing import all_files
-from nexa_ds.ingest.locate import SOURCES, extended_corpus, locate_corpus, note_sources
+from nexa_ds.ingest.locate import SOURCES, check_tokenizer, extended_corpus, locate_corpus, note_sources
 from nexa_ds.ingest.prepare import Options
 from nexa_ds.run.request import Request
 from nexa_ds.storage.files import link_folder
-from nexa_ds.tokenizer.tokenizer import Tokenizer
+from nexa_ds.tokenizer.tokenizer import Tokenizer, load_tokenizer
 
-_Notify = Callable[[str], None]
-_Progress = Callable[[int, int], None]
 _NAMES_SHOWN = 8
 
 
-def begin_with(tokenizer: Tokenizer, run: Path) -> None:
-    """Save the tokenizer where raw files find it. What a start from another model has prepared is of no use."""
-    tokenizer.save(run)
-    for corpus in (record.parent for record in (run / "corpus").glob(f"*/{SOURCES}")):
-        if encoding_difference(corpus, read_corpus_manifest(corpus), tokenizer, is_new_model=True):
-            shutil.rmtree(corpus)
+class Feedback(NamedTuple):
+    """How slow work reports: a message for the user, and its progress, which raises if the job must stop."""
+
+    say: Callable[[str], None]
+    progress: Callable[[int, int], None]
 
 
-def first_corpus(request: Request, nexa: Nexa, notify: _Notify, progress: _Progress) -> list[Path]:
-    """For a run without a checkpoint. With `init_from`, raw files are read with the tokenizer saved in the run."""
-    home = request.out / "corpus"
-    options = _options(nexa, request.out if request.init_from else None)
-    paths = locate_corpus(request.data, home, options, notify, progress)
+def first_corpus(request: Request, nexa: Nexa, parent: StoredModel | None, feedback: Feedback) -> Corpus:
+    """For a run without a checkpoint. It reads with its parent's tokenizer, if it has a parent."""
+    run = request.out
+    if parent:
+        parent.tokenizer.save(run)
+        for corpus in (record.parent for record in (run / "corpus").glob(f"*/{SOURCES}")):
+            if encoding_difference(corpus, read_corpus_manifest(corpus), parent.tokenizer, is_new_model=True):
+                shutil.rmtree(corpus)  # a start from another model has prepared it
+    paths = locate_corpus(request.data, run / "corpus", _options(nexa, run if parent else None), *feedback)
     if request.data and not corpus_parts(Path(request.data[0])):
         note_sources(paths[0], all_files(request.data))
-    return paths
+    if not parent:
+        return Corpus(paths)
+    check_tokenizer(paths, parent.tokenizer, request.init_from, not parent.is_nexas)
+    return _opened(paths, parent.tokenizer)
 
 
 def next_corpus(
-    request: Request, saved: list[dict[str, Any]], nexa: Nexa, notify: _Notify, progress: _Progress
-) -> list[Path]:
-    """For a run that goes on. `saved` describes the corpus that it last accepted, and then its checkpoint's."""
-    run, tokenizer = request.out, saved[-1]["tokenizer_fingerprint"]
-    if not request.data:
-        return saved_corpus(saved[0], run)
-    in_use = [run / "corpus" / Path(path).name for described in saved for path in described["paths"]]
-    kept = [
-        path
-        for path in dict.fromkeys([*in_use, *sorted((run / "corpus").glob("*"))])
-        if is_corpus(path) and path.suffix != ".partial" and _tokenizer_of(path) == tokenizer
-    ]
-    options = _options(nexa, run)
-    return extended_corpus(request.data, kept, run / "corpus", options, notify, progress)
+    request: Request, checkpoint: Path, accepted: CorpusRecord, nexa: Nexa, owner: Path, feedback: Feedback
+) -> Corpus:
+    """For a run that goes on from a checkpoint of the run `owner`. Without --data, it is the `accepted` corpus."""
+    run, tokenizer, trained = request.out, load_tokenizer(checkpoint), read_manifest(checkpoint).corpus
+    tokenizer.save(run)  # where raw files find it
+    if request.data:
+        in_use = [run / "corpus" / Path(path).name for path in (*accepted.paths, *trained.paths)]
+        kept = [
+            path
+            for path in dict.fromkeys([*in_use, *sorted((run / "corpus").glob("*"))])
+            if is_corpus(path) and path.suffix != ".partial" and _tokenizer_of(path) == trained.tokenizer_fingerprint
+        ]
+        paths = extended_corpus(request.data, kept, run / "corpus", _options(nexa, run), *feedback)
+    else:
+        paths = accepted.locate(run)
+    if not _is_trained_on(paths, trained):
+        check_tokenizer(paths, tokenizer, owner)
+    return _opened(paths, tokenizer)
+
+
+def _opened(paths: list[Path], tokenizer: Tokenizer) -> Corpus:
+    corpus = Corpus(paths)
+    corpus.tokenizer = tokenizer  # the run saves the model's own
+    return corpus
 
 
 def _options(nexa: Nexa, tokenizer: Path | None) -> Options:
@@ -64,37 +78,30 @@ def _options(nexa: Nexa, tokenizer: Path | None) -> Options:
     return Options(vocab_size=nexa.data.vocab_size, tokenizer=folder, benchmarks=tuple(nexa.eval.benchmarks))
 
 
-def surveyed(paths: list[Path], seq_len: int, tokenizer: Tokenizer | None = None) -> Corpus:
-    """Open a corpus, and find out all that a start asks of its files, so that the other ranks need open none.
-
-    `tokenizer` takes the place of the corpus's own.
-    """
-    corpus = Corpus(paths)
-    corpus.tokenizer = tokenizer or corpus.tokenizer
-    for shard in corpus.split("train", seq_len).shards:
-        if shard.identity and shard.has_conversations:
-            count_long_conversations(shard, seq_len)
-    return corpus
-
-
-def is_corpus_of(manifest: dict[str, Any], paths: list[Path]) -> bool:
+def _is_trained_on(paths: list[Path], trained: CorpusRecord) -> bool:
     """Whether a checkpoint was trained on just this corpus, which then suits it, whichever release accepted it."""
     with suppress(InputError):
-        corpus, saved = Corpus(paths), manifest["corpus"]
-        return all(getattr(corpus, key) == saved[key] for key in ("fingerprint", "tokenizer_fingerprint"))
+        corpus = Corpus(paths)
+        return (corpus.fingerprint, corpus.tokenizer_fingerprint) == (
+            trained.fingerprint,
+            trained.tokenizer_fingerprint,
+        )
     return False
 
 
-def take_parents_corpus(described: dict[str, Any], parent: Path, run: Path, is_needed: bool) -> dict[str, Any]:
+def take_parents_corpus(text: CorpusRecord, parent: Path, run: Path, is_needed: bool) -> CorpusRecord:
     """Give a branch its own copy of what its parent prepared, and describe the corpus as the branch finds it."""
-    for name in (Path(path).name for path in described["paths"]):
-        if is_corpus(own := parent / "corpus" / name):
-            link_folder(own, run / "corpus" / name)
-    paths = list(map(Path, described["paths"]))
-    with suppress(*([] if is_needed else [InputError])):
-        paths = saved_corpus(described, parent)
+    paths = list(map(Path, text.paths))
+    for path in paths:
+        if is_corpus(own := parent / "corpus" / path.name):
+            link_folder(own, run / "corpus" / path.name)
+    try:
+        paths = text.locate(parent)
+    except InputError:
+        if is_needed:
+            raise
     own_paths = [run / "corpus" / path.name if path.parent == parent / "corpus" else path for path in paths]
-    return described | {"paths": [str(path.resolve()) for path in own_paths], "run": str(run.resolve())}
+    return text.replace(paths=[str(path.resolve()) for path in own_paths], run=str(run.resolve()))
 
 
 def data_names(data: tuple[str, ...]) -> list[str]:
@@ -103,6 +110,6 @@ def data_names(data: tuple[str, ...]) -> list[str]:
 
 
 def _tokenizer_of(corpus: Path) -> str:
-    with suppress(InputError, KeyError):  # damage is reported if the corpus is used
-        return read_corpus_manifest(corpus)["tokenizer_fingerprint"]
+    with suppress(InputError):  # damage is reported if the corpus is used
+        return read_corpus_manifest(corpus).tokenizer_fingerprint
     return ""

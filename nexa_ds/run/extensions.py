@@ -1,24 +1,16 @@
 """The user's own optimizer, loss terms and evaluations, as `Trainer` takes them."""
 
-import json
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import torch
 
-from nexa_ds.config import RunConfig, parse_config
-from nexa_ds.corpus.chunks import IGNORED, Chunk
+from nexa_ds.config import RunConfig
 from nexa_ds.errors import InputError
-from nexa_ds.keys import key64
 from nexa_ds.model.objective import TokenOutputs
 from nexa_ds.model.routing import TERMS
 from nexa_ds.optim.external import ExternalOptimizer
-from nexa_ds.run.validation import log_likelihoods
 from nexa_ds.terminal import say
-
-if TYPE_CHECKING:
-    from nexa_ds.run.run import Run
 
 Scorer = Callable[[Iterable[tuple[str, str]]], list[float]]  # from (prompt, completion) pairs to log-likelihoods
 
@@ -43,13 +35,14 @@ class Extensions:
         """Return `config` with the names of the code that changes what is learned, so that a resume compares them."""
         nexa, optimizer = config.nexa, self.optimizer.description if self.optimizer else ""
         missing = [name for name in nexa.extra_losses if name not in self.extra_losses]
-        if missing := missing + [nexa.optimizer.external] * bool(nexa.optimizer.external and not optimizer):
+        if nexa.optimizer.external and not optimizer:
+            missing.append(nexa.optimizer.external)
+        if missing:
             raise InputError(
                 f"The config names {', '.join(missing)}, which is not part of Nexa. Pass it to Trainer in Python, "
                 "or remove nexa.optimizer.external and nexa.extra_losses."
             )
-        names = {"nexa.optimizer.external": optimizer, "nexa.extra_losses": list(self.extra_losses)}
-        return parse_config(config.model_dump(), [f"{key}={json.dumps(value)}" for key, value in names.items()])
+        return config.updated({"nexa.optimizer.external": optimizer, "nexa.extra_losses": list(self.extra_losses)})
 
 
 class _CheckedLoss:
@@ -92,28 +85,3 @@ def measure_probe(name: str, evaluation: Callable[[Scorer], float], score: Score
         return float(value)
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"The evaluation {name!r} returned {value!r:.80}. Return one number.") from None
-
-
-def run_scorers(run: "Run", pairs: Iterable[tuple[str, str]]) -> list[float]:
-    """Return each completion's log-likelihood after its prompt. The ranks share the work, and all get the result."""
-    tokenizer, nexa, team = run.start.corpus.tokenizer, run.start.config.nexa, run.opened.world.team
-    chunks = []
-    for pair in pairs:
-        if isinstance(pair, str) or len(pair) != 2 or not all(isinstance(text, str) for text in pair):
-            raise InputError(f"score takes a list of (prompt, completion) pairs of text, and got {pair!r:.80} in it.")
-        prompt, whole = tokenizer.prompt_ids(pair[0]), tokenizer.prompt_ids(pair[0] + pair[1])
-        # Encoded alone, a completion can gain a space that the text does not have.
-        tokens = np.array(
-            whole if pair[0] and whole[: len(prompt)] == prompt else prompt + tokenizer.encode(pair[1]), np.int32
-        )
-        if len(tokens) > nexa.batch.seq_len:
-            raise InputError(
-                f"The pair that begins {pair[0][:40]!r} has {len(tokens):,} tokens, and nexa.batch.seq_len is "
-                f"{nexa.batch.seq_len:,}. Shorten it."
-            )
-        labels = np.full_like(tokens, IGNORED)
-        labels[len(prompt) - 1 : -1] = tokens[len(prompt) :]
-        chunks.append(Chunk(0, tokens, labels, np.zeros(len(tokens), np.uint8)))
-    if len(set(team.gather(key64([chunk.labels.tolist() + chunk.tokens.tolist() for chunk in chunks])))) > 1:
-        raise InputError("The ranks gave score different pairs. Give each the same list, in the same order.")
-    return log_likelihoods(run, chunks) if chunks else []

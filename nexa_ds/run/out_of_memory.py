@@ -13,8 +13,7 @@ from nexa_ds.batching.shaper import Shaper
 from nexa_ds.cluster.out_of_memory import MICRO_TOKENS_CAP, RETURN_FREED_PAGES, Rescue, SaveAndRaise, is_out_of_memory
 from nexa_ds.errors import NexaError
 from nexa_ds.planning.layout import Cluster, advice
-from nexa_ds.run.origin import NOTES
-from nexa_ds.run.startup import OpenRun, log_failure
+from nexa_ds.run.job import NOTES, Job, log_failure
 
 _RESERVE_BYTES = 2**26
 
@@ -22,28 +21,26 @@ _RESERVE_BYTES = 2**26
 class OutOfMemory:
     """On OOM, has all ranks `save` the last finished step. The command then restarts if it can, and Python raises."""
 
-    def __init__(
-        self, run: OpenRun, cluster: Cluster, shaper: Shaper, keeps_pages: bool, save: Callable[[], None]
-    ) -> None:
-        self._run, self._cluster, self._shaper, self._keeps_pages = run, cluster, shaper, keeps_pages
+    def __init__(self, job: Job, cluster: Cluster, shaper: Shaper, keeps_pages: bool, save: Callable[[], None]) -> None:
+        self._job, self._cluster, self._shaper, self._keeps_pages = job, cluster, shaper, keeps_pages
 
         def log_and_save(message: str) -> None:
-            run.recorder.event("memory", message)
+            job.recorder.event("memory", message)
             save()
-            run.recorder.close()
+            job.recorder.close()
 
         def log_and_fail(error: NexaError) -> NoReturn:
-            log_failure(run, error)
+            log_failure(job, error)
             cast(Callable[[NexaError], NoReturn], fail)(error)
 
-        notes, fail, seconds = run.out / NOTES, run.process.fail, run.start.config.nexa.guard.hang_seconds
+        notes, fail, seconds = job.out / NOTES, job.process.fail, job.start.config.nexa.guard.hang_seconds
         self._rescue = Rescue(notes, log_and_save, log_and_fail, seconds) if fail else SaveAndRaise(notes, log_and_save)
-        prefix = run.world.team.from_first(lambda: uuid.uuid4().hex)
+        prefix = job.world.team.from_first(lambda: uuid.uuid4().hex)
         self._rescue.listen(dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store()))
         # Room for the save's threads and buffers, as the heap may have grown to the process's limit. It is never
         # touched, so it counts towards such a limit and takes no memory.
         self._reserve = mmap.mmap(-1, _RESERVE_BYTES, flags=mmap.MAP_PRIVATE)
-        run.watchdog.on_poll = self._rescue.poll
+        job.watchdog.on_poll = self._rescue.poll
 
     @contextmanager
     def handled(self, step: int) -> Iterator[None]:
@@ -67,8 +64,8 @@ class OutOfMemory:
 
     def _remedy(self, step: int) -> tuple[dict[str, str], str]:
         """Return the environment to restart with, which is empty if a restart cannot help, and the message."""
-        world, config, tokens = self._run.world, self._run.start.config, self._shaper.largest_tokens
-        batch, may_restart = config.nexa.batch, self._run.process.is_ours
+        world, config, tokens = self._job.world, self._job.start.config, self._shaper.largest_tokens
+        batch, may_restart = config.nexa.batch, self._job.process.is_ours
         where = f"Out of memory on {world.name(world.team.rank)} in step {step}, "
         where += f"with micro-batches of {tokens:,} tokens."
         if may_restart and batch.adaptive and tokens > batch.seq_len:

@@ -5,56 +5,71 @@ Once the run has checked it and has its corpus, run.json takes its place.
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
+from pydantic import BaseModel
+
+from nexa_ds.checkpoint.manifest import RUN_RECORD, Sources, read_run_record
 from nexa_ds.checkpoint.store import checkpoints_of
 from nexa_ds.config import parse_config
-from nexa_ds.dashboard.status import START_ERROR
 from nexa_ds.errors import InputError, NexaError
 from nexa_ds.ingest.inputs.listing import split_domain_name
-from nexa_ds.ingest.inputs.source import format_of
+from nexa_ds.ingest.source import format_of
 from nexa_ds.run.request import Request
-from nexa_ds.run.saved import RUN_RECORD
 from nexa_ds.storage.files import read_checked, write_checked
 from nexa_ds.storage.locks import exclusive
+from nexa_ds.telemetry.logs import START_ERROR
 
 _PENDING = "request.json"
 
 
-def continued(request: Request) -> Request:
-    """Complete the short form of the command, which names no config, data or parent, from the pending request."""
-    pending = _pending_in(request.out)
-    if pending and not pending["has_begun"]:
-        _check_drops_nothing(request, pending)
-    if not pending or request.names_a_run or (pending["was_refused"] and not pending["names_a_run"]):
+class _Pending(BaseModel):
+    """The content of request.json."""
+
+    sources: Sources
+    config: str | None
+    overrides: list[str]
+    is_repeat: bool
+    names_a_run: bool
+    has_begun: bool  # the run had a checkpoint, so this is a change
+    was_refused: bool = False
+
+
+def completed(request: Request) -> Request:
+    """Complete the short form of the command, which names no config, data or parent, from what the run has recorded."""
+    pending, accepted = _pending_in(request.out), None if checkpoints_of(request.out) else read_run_record(request.out)
+    if pending and not pending.has_begun:
+        _check_drops_nothing(request, pending.sources, pending.config, pending.overrides)
+    elif accepted and accepted.request:
+        _check_drops_nothing(request, accepted.request, None, ())
+    if request.names_a_run:
         return request
-    earlier = [] if pending["was_refused"] and _lasting(request.overrides) else pending["overrides"]
-    return replace(
-        request,
-        config=pending["config"],
-        overrides=(*(one for one in earlier if one not in request.overrides), *request.overrides),
-        data=tuple(pending["data"]),
-        init_from=pending["init_from"] and Path(pending["init_from"]),
-        branch_from=pending["branch_from"],
-        anneal=pending["anneal"],
-        allow_changes=request.allow_changes or pending["has_begun"],
-    )
+    if pending and (pending.names_a_run or not pending.was_refused):
+        earlier = [] if pending.was_refused and _lasting(request.overrides) else pending.overrides
+        return replace(
+            request.with_sources(pending.sources),
+            config=pending.config,
+            overrides=(*(one for one in earlier if one not in request.overrides), *request.overrides),
+            allow_changes=request.allow_changes or pending.has_begun,
+            is_repeat=pending.is_repeat,
+        )
+    if accepted and accepted.request:
+        return replace(request.with_sources(accepted.request), is_repeat=True)
+    return request
 
 
-def _check_drops_nothing(request: Request, pending: dict[str, Any]) -> None:
+def _check_drops_nothing(request: Request, asked: Sources, config: str | None, overrides: Sequence[str]) -> None:
     """A command with only other data may be meant to correct a path, or to start another model."""
-    if request.config or request.init_from or request.branch_from or request.sources()["data"] in ([], pending["data"]):
+    if request.config or request.init_from or request.branch_from or request.sources().data in ((), asked.data):
         return
-    lacking = [
-        f"--{key.replace('_', '-')} {pending[key]}" for key in ("config", "init_from", "branch_from") if pending[key]
-    ]
+    flags = {"--config": config, "--init-from": asked.init_from, "--branch-from": asked.branch_from}
+    lacking = [f"{flag} {value}" for flag, value in flags.items() if value]
     if not request.overrides:
-        lacking += [f"--set {one}" for one in pending["overrides"]]
+        lacking += [f"--set {one}" for one in overrides]
     if lacking:
         raise InputError(
             f"{request.out} was asked for with {' '.join(lacking)}, which this command leaves out. Give the whole "
@@ -93,9 +108,15 @@ def record(request: Request) -> None:
     if request.allow_changes or not has_begun:
         is_file = request.config and os.path.isfile(os.path.expanduser(request.config)) and Path(request.config).suffix
         config = os.path.abspath(os.path.expanduser(request.config or "")) if is_file else request.config
-        facts = {"has_begun": has_begun, "names_a_run": request.names_a_run, "was_refused": False}
-        settings = {"config": config, "overrides": _lasting(request.overrides)}
-        write_checked(request.out / _PENDING, request.sources() | settings | facts)
+        pending = _Pending(
+            sources=request.sources(),
+            config=config,
+            overrides=_lasting(request.overrides),
+            is_repeat=request.is_repeat,
+            names_a_run=request.names_a_run and not request.is_repeat,
+            has_begun=has_begun,
+        )
+        write_checked(request.out / _PENDING, pending.model_dump())
     (request.out / START_ERROR).unlink(missing_ok=True)
 
 
@@ -109,10 +130,10 @@ def note_failure(run: Path, cause: str, was_refused: bool) -> None:
         (run / START_ERROR).parent.mkdir(exist_ok=True)
         (run / START_ERROR).write_text(cause, "utf-8", "backslashreplace")
         if was_refused and (pending := _pending_in(run)):
-            if pending["has_begun"]:  # the run goes on as it was
+            if pending.has_begun:  # the run goes on as it was
                 settle(run)
             else:
-                write_checked(run / _PENDING, pending | {"was_refused": True})
+                write_checked(run / _PENDING, pending.model_dump() | {"was_refused": True})
 
 
 def record_early(request: Request) -> None:
@@ -142,9 +163,9 @@ def _unless_in_use(run: Path) -> Iterator[bool]:
             yield True
 
 
-def _pending_in(run: Path) -> dict[str, Any] | None:
-    pending = read_checked(run / _PENDING) if run.is_dir() else None
-    return pending if pending and pending["has_begun"] == bool(checkpoints_of(run)) else None
+def _pending_in(run: Path) -> _Pending | None:
+    stored = read_checked(run / _PENDING) if run.is_dir() else None
+    return _Pending(**stored) if stored and stored["has_begun"] == bool(checkpoints_of(run)) else None
 
 
 def _lasting(overrides: tuple[str, ...]) -> list[str]:

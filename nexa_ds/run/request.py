@@ -1,21 +1,17 @@
-"""The arguments of `nexa pretrain` and `Trainer`, and the config that they describe."""
+"""The arguments of `nexa pretrain` and `Trainer`, checked and in one form."""
 
 import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from nexa_ds.arguments import as_path, as_paths, check_number
-from nexa_ds.checkpoint.store import checkpoints_of, newest_manifest
-from nexa_ds.config import RunConfig
-from nexa_ds.config.loading import recipe_version_in
-from nexa_ds.errors import InputError, require
+from nexa_ds.arguments import as_path, as_paths, check_number, split_step
+from nexa_ds.checkpoint.manifest import Sources
+from nexa_ds.errors import InputError
 from nexa_ds.hf.hub import is_hub_name
 from nexa_ds.ingest.inputs.listing import split_domain_name
-from nexa_ds.run.init_source import InitSource, keys_to_fit, new_config
-from nexa_ds.run.saved import branch_points, inherited_config, parse_branch, record_of
 
 
 @dataclass(frozen=True)
@@ -23,7 +19,7 @@ class Request:
     """What to train, on what, and where. The fields are the flags of `nexa pretrain`."""
 
     out: Path
-    config: str | None = "tiny"  # None is the run's own settings, or its parent's, or else tiny or upcycle
+    config: str | None = None  # None is the run's own settings, or its parent's, or else tiny or upcycle
     overrides: tuple[str, ...] = ()
     data: tuple[str, ...] = ()
     stop_after: int | None = None
@@ -31,66 +27,27 @@ class Request:
     allow_changes: bool = False
     branch_from: str | None = None
     anneal: int | None = None
-
-    def load_config(self, ranks: int = 1) -> RunConfig:
-        """Load the config, for a job of `ranks`. With `init_from`, the model's shape defaults to that model's.
-
-        A run that has begun keeps the version of the shipped recipe that it began with.
-        """
-        own = list(checkpoints_of(self.out).values())[::-1]
-        if self.config is None and (saved := self._saved_settings(own)):
-            return _with_monitors(inherited_config(saved, self.overrides, ranks, bool(self.branch_from and not own)))
-        points = branch_points(self.branch_from) if self.branch_from and not own else own
-        version = recipe_version_in([*(point / "manifest.json" for point in points), self.out / "config.json"])
-        was_fine_tuned = points and newest_manifest(points[0]).get("init_from")
-        # A run that has begun keeps its own model. Its source may be gone, or may read differently now.
-        if points and (self.init_from or was_fine_tuned):
-            source: InitSource | None = InitSource.continuing(self.out if own else points[0])
-        else:
-            source = InitSource.at(self.init_from) if self.init_from else None
-        fitted = next(filter(None, map(newest_manifest, points)), {}).get("fitted", {}) if points else None
-        return _with_monitors(new_config(self.config, self.overrides, source, version, fitted))
+    is_repeat: bool = False  # of a request that the run accepted before any checkpoint, so run.json has its settings
 
     @property
     def names_a_run(self) -> bool:
         """False for the short form of the command, which goes on with whatever `out` holds."""
         return bool(self.config or self.data or self.init_from or self.branch_from)
 
-    def keys_to_fit(self) -> list[str]:
-        """For a new run, the keys that are left to follow its corpus. Saved settings have been fitted already."""
-        if self._earlier_request():
-            return []
-        return keys_to_fit(self.config, self.overrides, None)
-
-    def _saved_settings(self, own: list[Path]) -> dict[str, Any] | None:
-        if own:
-            return record_of(self.out).get("config")
-        if self.branch_from:
-            return next(filter(None, map(newest_manifest, branch_points(self.branch_from))), {}).get("config")
-        return self._earlier_request().get("config")
-
-    def _earlier_request(self) -> dict[str, Any]:
-        """What a run was started with that has saved no checkpoint yet, if this request names nothing of its own."""
-        if self.names_a_run or checkpoints_of(self.out):
-            return {}
-        return record_of(self.out).get("request", {})
-
-    def as_last_started(self) -> "Request":
-        if not (earlier := self._earlier_request()):
-            return self
-        source = Path(earlier["init_from"]) if earlier["init_from"] else None
-        data, branch_from, anneal = tuple(earlier["data"]), earlier["branch_from"], earlier["anneal"]
-        return replace(self, data=data, init_from=source, branch_from=branch_from, anneal=anneal)
-
-    def sources(self) -> dict[str, Any]:
-        """Where its text and weights come from, as they would be named from any working directory."""
+    def sources(self) -> Sources:
         source = self.init_from
-        return {
-            "data": list(map(_absolute_input, self.data)),
-            "init_from": source and (str(source) if is_hub_name(source) else os.path.abspath(source)),
-            "branch_from": self.branch_from and os.path.abspath(self.branch_from),
-            "anneal": self.anneal,
-        }
+        return Sources(
+            data=tuple(map(_absolute_input, self.data)),
+            init_from=None if not source else str(source) if is_hub_name(source) else os.path.abspath(source),
+            branch_from=self.branch_from and os.path.abspath(self.branch_from),
+            anneal=self.anneal,
+        )
+
+    def with_sources(self, sources: Sources) -> "Request":
+        source = Path(sources.init_from) if sources.init_from else None
+        return replace(
+            self, data=sources.data, init_from=source, branch_from=sources.branch_from, anneal=sources.anneal
+        )
 
 
 def checked_request(
@@ -112,7 +69,9 @@ def checked_request(
     check_number("time_limit", time_limit, 0.0)
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in overrides.items()]
-    settings: list[Any] = list(overrides) if isinstance(overrides, list | tuple) else [overrides] * bool(overrides)
+    if overrides and not isinstance(overrides, list | tuple):
+        overrides = [cast(str, overrides)]
+    settings = list(overrides or ())
     if not all(isinstance(setting, str) for setting in settings):
         raise InputError(f'overrides is {overrides!r:.80}. Pass a dictionary, such as {{"nexa.seed": 1}}.')
     flags = {"nexa.steps": steps, "nexa.time_limit_minutes": time_limit}
@@ -136,7 +95,7 @@ def _check_branch(branch_from: object, anneal: int | None, init_from: object, ou
         raise InputError("--branch-from and --init-from exclude each other. Pass one.")
     if out is None:
         raise InputError("--branch-from needs --out, to name the new run.")
-    parent, run = parse_branch(str(as_path("branch_from", branch_from)))[0].resolve(), as_path("out", out).resolve()
+    parent, run = split_step(as_path("branch_from", branch_from))[0].resolve(), as_path("out", out).resolve()
     if parent == run:
         raise InputError(f"--branch-from and --out both name {out}. A branch needs its own --out.")
     if anneal and (clash := [one for one in settings if one.startswith(("nexa.steps", "nexa.schedule"))]):
@@ -146,10 +105,3 @@ def _check_branch(branch_from: object, anneal: int | None, init_from: object, ou
 def _absolute_input(given: str) -> str:
     name, path = split_domain_name(given)
     return f"{name}={os.path.abspath(os.path.expanduser(path))}" if name else os.path.abspath(path)
-
-
-def _with_monitors(config: RunConfig) -> RunConfig:
-    for name in ("tensorboard", "wandb"):
-        if getattr(config, name).enabled:
-            require(name, name)
-    return config

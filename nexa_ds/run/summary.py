@@ -1,14 +1,20 @@
-"""The few lines that a run prints before its first step."""
+"""What a run prints: a few lines before its first step, and a verdict on its model after the last."""
+
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from nexa_ds.checkpoint.choice import choose
+from nexa_ds.checkpoint.manifest import read_manifest
 from nexa_ds.cluster.datasheets import datasheet_flops
 from nexa_ds.cluster.ranks import World
 from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.engine.engine import Engine
 from nexa_ds.model.spec import model_sizes
 from nexa_ds.planning.length import Epochs, count_epochs
-from nexa_ds.run.starting_point import StartingPoint
+from nexa_ds.run.position import Start
+from nexa_ds.telemetry.logs import read_log
 
 _EXPERT_KERNELS = {
     "grouped_mm": "PyTorch's grouped_mm",
@@ -17,9 +23,9 @@ _EXPERT_KERNELS = {
 }
 
 
-def run_summary(origin: StartingPoint, world: World, engine: Engine, precision: str, unvalidated: list[str]) -> str:
+def run_summary(start: Start, world: World, engine: Engine, precision: str, unvalidated: list[str]) -> str:
     """Describe the model, corpus, recipe, layout and kernels. `unvalidated` lists domains without validation text."""
-    config, nexa, corpus = origin.config, origin.config.nexa, origin.corpus
+    config, nexa, corpus = start.config, start.config.nexa, start.corpus
     sizes = model_sizes(nexa.model, nexa.model.vocab_size or 0)
     device = (
         torch.cuda.get_device_name(world.device)
@@ -37,7 +43,7 @@ def run_summary(origin: StartingPoint, world: World, engine: Engine, precision: 
         "model": f"{sizes.total / 1e6:,.1f}M parameters, {sizes.active / 1e6:,.1f}M active; "
         f"{nexa.model.num_experts_per_tok} of {nexa.model.num_experts} experts",
         "corpus": f"{corpus.tokens:,} tokens in {len(corpus.domains)} domain(s); "
-        f"{run_epochs(origin).overall:,.1f} epochs planned",
+        f"{run_epochs(start).overall:,.1f} epochs planned",
         "recipe": _recipe(nexa),
         "layout": f"{world.team.size} rank(s) on {device}; {', '.join(layout)}",
         "attention": f"{engine.attention.name}: {engine.attention.reason}",
@@ -47,11 +53,11 @@ def run_summary(origin: StartingPoint, world: World, engine: Engine, precision: 
     if world.device.type == "cuda":
         peak = datasheet_flops(device)
         lines["MFU"] = "against " + (f"the datasheet's {peak / 1e12:,.0f} TFLOP/s" if peak else "a measured matmul")
-    if phases := list(origin.reading.phases):
-        unreached = " (past the run's end)"
-        lines["phases"] = "from step " + ", ".join(f"{first:,}{unreached * (first > nexa.steps)}" for first in phases)
-    if origin.progress.lowered_lr:
-        lines["rollbacks"] = f"{origin.progress.rollbacks} so far; the peak rate is now {origin.progress.lowered_lr:g}"
+    if phases := list(start.record.corpus.mixtures.phases):
+        firsts = (f"{first:,} (past the run's end)" if first > nexa.steps else f"{first:,}" for first in phases)
+        lines["phases"] = "from step " + ", ".join(firsts)
+    if start.state.lowered_lr:
+        lines["rollbacks"] = f"{start.state.rollbacks} so far; the peak rate is now {start.state.lowered_lr:g}"
     if unvalidated:
         lines["notice"] = (
             f"too little text, or too much alike, to hold some out for validation in: {', '.join(unvalidated[:8])}"
@@ -64,20 +70,47 @@ def run_summary(origin: StartingPoint, world: World, engine: Engine, precision: 
     return "\n".join(f"{name:<10}{text}" for name, text in lines.items())
 
 
-def run_epochs(start: StartingPoint) -> Epochs:
+def run_epochs(start: Start) -> Epochs:
     """How often the run will have read its text by its end, with what it has read so far."""
     nexa, split = start.config.nexa, start.corpus.split("train", start.config.nexa.batch.seq_len)
-    places = zip(start.progress.cursor, split.slots, split.tokens, strict=True)
+    places = zip(start.state.cursor, split.slots, split.tokens, strict=True)
     read = [place.slot / max(1, slots) * tokens for place, slots, tokens in places]
-    return count_epochs(nexa, start.mixtures, start.corpus.domains, split.tokens, start.progress.step, read)
+    return count_epochs(nexa, start.record.corpus.mixtures, start.corpus.domains, split.tokens, start.state.step, read)
 
 
 def _recipe(nexa: Nexa) -> str:
     optimizer, width = nexa.optimizer, nexa.reference_width
-    name = optimizer.label + " V2" * (optimizer.name == "azure_sky" and optimizer.uses_muon)
+    name = optimizer.label + (" V2" if optimizer.name == "azure_sky" and optimizer.uses_muon else "")
     text = f"{nexa.steps:,} steps of {nexa.batch.tokens:,} tokens, {name} at {optimizer.lr:g}"
     if width and width != nexa.model.hidden_size:
         text += f" for width {width}, scaled to {nexa.model.hidden_size}"
     if nexa.recipe_version == 1:
         return f"{text}; recipe v1"
     return f"{text}; the new recipe v2 (tiny-v1, mini-v1 and so on have the old)"
+
+
+def verdict(run: Path, has_parent: bool) -> list[str]:
+    """Sentences on the model that the run has saved."""
+    choice = choose(run)
+    if not choice:
+        return []
+    sentences = [choice.reason] if choice.reason else []
+    rows = {row["step"]: row for row in read_log(run, "evals")}
+    step = read_manifest(choice.directory).step
+    if has_parent and step and step in rows:
+        sentences.append(_against_parent(rows.get(0), rows[step]))
+    return sentences
+
+
+def _against_parent(parent: dict[str, Any] | None, own: dict[str, Any]) -> str:
+    if not own["val_loss_by_domain"]:
+        return "No text is held out, so it is not known whether the model beats its parent."
+    if not parent or parent.get("sample") != own.get("sample"):
+        return "The parent was not evaluated on this validation text. `nexa eval RUN PARENT` compares the two."
+    before, after = (row["val_loss"] if row["val_loss"] is not None else float("inf") for row in (parent, own))
+    figures = f"validation loss {after:.3f} against {before:.3f}"
+    if parent.get("bits_per_byte") and own.get("bits_per_byte"):
+        figures += f", and {own['bits_per_byte']:.3f} bits per byte against {parent['bits_per_byte']:.3f}"
+    if after < before:
+        return f"Step {own['step']} beats its parent on held-out text: {figures}."
+    return f"Step {own['step']} does not beat its parent on held-out text: {figures}."

@@ -1,6 +1,5 @@
 """Crash-safe writes and consistent reads of files and folders."""
 
-import ctypes
 import errno
 import hashlib
 import json
@@ -10,6 +9,7 @@ import socket
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +19,6 @@ from nexa_ds.errors import InputError
 from nexa_ds.storage.locks import exclusive
 from nexa_ds.storage.permissions import copy_folder_permissions, copy_permissions
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _READ_ATTEMPTS = 10
 _DIGEST_BYTES = 2**23
 _Result = TypeVar("_Result")
@@ -103,8 +102,8 @@ def _content_digest(content: dict[str, Any]) -> str:
 def publish(draft: Path, target: Path) -> None:
     """Rename a finished directory to `target`. An existing one is deleted only once the new one is in place.
 
-    The new one keeps its permissions. Where the file system cannot swap two names, as most shared ones cannot, the old
-    one first steps aside. After a kill at that moment, `mend_publication` brings it back.
+    The new one keeps its permissions. The old one first steps aside, since most shared file systems cannot swap two
+    names. After a kill at that moment, `mend_publication` brings it back.
     """
     sync(draft)
     mend_publication(target)
@@ -113,11 +112,10 @@ def publish(draft: Path, target: Path) -> None:
     removed = target.with_name(f".{target.name}.removed")
     for leftover in (removed, _aside(target)):
         shutil.rmtree(leftover, ignore_errors=True)
-    if not (is_swapped := target.exists() and _swap(draft, target)):
-        _replace_in_two_steps(draft, target)
+    _replace_in_two_steps(draft, target)
     sync(target.parent)
     with suppress(OSError):  # first under another name, so that `mend_publication` never finds a part of it
-        shutil.rmtree((draft if is_swapped else _aside(target)).rename(removed))
+        shutil.rmtree(_aside(target).rename(removed))
 
 
 def _replace_in_two_steps(draft: Path, target: Path) -> None:
@@ -135,11 +133,6 @@ def _replace_in_two_steps(draft: Path, target: Path) -> None:
 
 def _aside(target: Path) -> Path:
     return target.with_name(f".{target.name}.replaced")
-
-
-def _swap(first: Path, second: Path) -> bool:
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-    return bool(renameat2 and renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)
 
 
 def mend_publication(target: Path) -> None:
@@ -219,3 +212,9 @@ def link_folder(source: Path, target: Path) -> None:
     target.mkdir(parents=True)
     for file in source.iterdir():
         link_or_copy(file, target / file.name)
+
+
+def unused_name(path: Path) -> Path:
+    """`path` or, if that exists, the first of PATH.1, PATH.2 and so on that does not."""
+    copies = (path.with_name(f"{path.name}.{copy}") for copy in count(1))
+    return next(name for name in chain([path], copies) if not name.exists())

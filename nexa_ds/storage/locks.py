@@ -79,31 +79,18 @@ def is_locked(lock: Path) -> bool:
 
 
 def _try_to_lock(file: IO[str], directory: Path) -> bool:
-    """Take both of Linux's kinds of lock, or the one that this file system has.
+    """An `fcntl` lock holds across nodes, where `flock` is local to one (GPFS) or refused (Cray DVS).
 
-    An `fcntl` lock holds across nodes where `flock` is local to one (GPFS) or refused (Cray DVS). The OFD kind belongs
-    to the open file, not the process, so it also excludes other threads, outlasts other descriptors of the file, and
-    ends at exec. `flock` excludes jobs of earlier releases, which use only that.
+    The OFD kind belongs to the open file, not the process, so it also excludes other threads, outlasts other
+    descriptors of the file, and ends at exec.
     """
-
-    def flock() -> None:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-    by_flock = _attempt(flock)
-    if by_flock is False:
-        return False
-    if by_flock:  # where one kind is built on the other, as on NFS, the two could conflict
-        fcntl.flock(file, fcntl.LOCK_UN)
-    by_fcntl = _attempt(lambda: fcntl.fcntl(file, fcntl.F_OFD_SETLK, _WHOLE_FILE))
-    if by_fcntl is False:
-        return False
-    by_flock = _attempt(flock)
-    if by_fcntl is None and by_flock is None:
+    is_free = _attempt(lambda: fcntl.fcntl(file, fcntl.F_OFD_SETLK, _WHOLE_FILE))
+    if is_free is None:
         raise InputError(
             f"{directory} is on a file system without locks, so two jobs could overwrite each other. "
             "Choose another --out, or have it mounted with the flock option."
         )
-    return bool(by_fcntl or by_flock)
+    return is_free
 
 
 def _attempt(lock: Callable[[], object]) -> bool | None:

@@ -9,7 +9,7 @@ from random import Random
 from statistics import mean
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.documents import Reading, read_documents
+from nexa_ds.ingest.documents import Reading, read_file
 from nexa_ds.ingest.inputs.listing import find_sources
 from nexa_ds.tasks.base import Example, Score, Task
 from nexa_ds.terminal import say
@@ -59,7 +59,7 @@ class Reasoning(Task):
 
 def _from_file(path: Path) -> Iterator[Example]:
     for source in find_sources([str(path)], say):
-        for document, _ in read_documents(source, Reading(), say):
+        for document, *_ in read_file(source, Reading(), say, None):
             assert isinstance(document, Document)
             turn = re.fullmatch(r"(?s)User:\n(.*)\nAssistant:\n", document.spans[0].text)
             if len(document.spans) != 2 or not turn:

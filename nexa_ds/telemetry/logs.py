@@ -21,6 +21,7 @@ _FIELDS: dict[str, list[tuple[str, Any]]] = {
     "ranks": [(key, list) for key in _BY_RANK],
     "events": [("time", _NUMBER), ("kind", str), ("message", str)],
 }
+START_ERROR = Path(".notes", "start-error")  # why a job could not start
 
 
 def read_log(run: Path, name: str) -> Iterator[dict[str, Any]]:

@@ -48,7 +48,7 @@ class Recorder:
     """Writes to a run's log files, its monitors and the terminal. It is `active` on rank 0 alone."""
 
     def __init__(self, run: Path, steps: int, active: bool) -> None:
-        self._run, self._steps, self._active = run, steps, active
+        self._run, self.steps, self._active = run, steps, active
         self._bar = ProgressBar()
         self._recent: deque[tuple[int, float]] = deque(maxlen=20)
         self.monitor: Callable[[int, dict[str, float]], None] = lambda step, values: None
@@ -74,7 +74,7 @@ class Recorder:
             return
         self._recent.append((metrics["tokens"], metrics["step_seconds"]))
         tokens, seconds = map(mean, zip(*self._recent, strict=True))
-        metrics = metrics | {"seconds_left": round((self._steps - step) * seconds, 1)}
+        metrics = metrics | {"seconds_left": round((self.steps - step) * seconds, 1)}
         logs.append(self._run, "metrics", metrics)
         if len(reports) <= _EVERY_STEP_UP_TO_RANKS or step % 10 == 1:
             columns = {name: [round(getattr(report, name), 5) for report in reports] for name in Report._fields[3:]}
@@ -83,10 +83,10 @@ class Recorder:
             step, {f"train/{name}": metrics[name] for name in metrics if name in _MONITORED or name.endswith("_loss")}
         )
         text = (
-            f"step {step}/{self._steps}  loss {metrics['loss']:.3f}  {tokens / seconds:,.0f} tok/s  "
+            f"step {step}/{self.steps}  loss {metrics['loss']:.3f}  {tokens / seconds:,.0f} tok/s  "
             f"MFU {metrics['mfu']:.0%}  {duration(metrics['seconds_left'])} left"
         )
-        self._bar.update(step, self._steps, text)
+        self._bar.update(step, self.steps, text)
 
     def record_evaluation(self, step: int, evaluation: dict[str, Any]) -> None:
         """Log an evaluation, and print its loss."""

@@ -201,4 +201,4 @@ def _as_generated(reply: str, prompt: str, before: str) -> str:
     """A reply as the model would write it after `prompt`. In a finished conversation it comes after `before`."""
     if prompt.rstrip().endswith("<think>"):  # the template opens the reasoning for it
         return reply.lstrip().removeprefix("<think>").lstrip() if "</think>" in reply else f"\n</think>\n{reply}"
-    return " " * (before.endswith(" ") and not prompt[-1:].isspace()) + reply
+    return (" " if before.endswith(" ") and not prompt[-1:].isspace() else "") + reply

@@ -143,7 +143,7 @@ class Encoder:
         """Encode a conversation as a server does. Returns each span's ids, and whether it is trained."""
         if document.templated:
             parts = self._as_one_text(document.templated, self._tokenizer.served)
-            return parts + [(self._end, parts[-1][1])] * (parts[-1][0][-1:].tolist() != self._end.tolist())
+            return parts + ([(self._end, parts[-1][1])] if parts[-1][0][-1:].tolist() != self._end.tolist() else [])
         size, parts = len(document.spans) if self._tokenizer.chat_template.ends_only_the_last else 2, []
         for start in range(0, len(document.spans), size):
             encoded = self._as_one_text(document.spans[start : start + size], self._tokenizer.backend)

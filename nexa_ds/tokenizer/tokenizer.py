@@ -44,7 +44,7 @@ class Tokenizer:
 
     @property
     def _template(self) -> dict[str, Any]:
-        own = "{{ bos_token }}" * bool(self.start_ids) + CHAT_TEMPLATE
+        own = ("{{ bos_token }}" if self.start_ids else "") + CHAT_TEMPLATE
         today = {"chat_template": own, "response_template": response_template(self.end_token)}
         saved = json.loads(self.templates or "{}")
         return saved if saved.get("chat_template") else today
@@ -227,4 +227,4 @@ def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
     templates = {key: settings[key] for key in TEMPLATES if key in settings}
     named = [key for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)]
     roles = {key: settings[key] for key in (*named, STOPS) if key in settings and key != "eos_token"}
-    return Tokenizer(backend.to_str(), end, json.dumps(templates) * bool(templates), json.dumps(roles))
+    return Tokenizer(backend.to_str(), end, (json.dumps(templates) if templates else ""), json.dumps(roles))

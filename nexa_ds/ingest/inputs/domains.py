@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nexa_ds.config.nexa_section import UNLABELLED
-from nexa_ds.ingest.inputs.source import (
+from nexa_ds.ingest.readers.archives import archive_stem
+from nexa_ds.ingest.source import (
     PAPERS,
     SHARD_NUMBER,
     SPLIT_NAMES,
@@ -22,7 +23,6 @@ from nexa_ds.ingest.inputs.source import (
     own_name,
     uncompressed_name,
 )
-from nexa_ds.ingest.readers.archives import archive_stem
 
 _SURELY_A_SHARD = re.compile(r"(^|[-_ ])((part|shard|chunk)[-_]?\d+|0\d+|\d+(?=-of-)|^0)(-of-\d+(-[0-9a-f]+)?)?$")
 _SAYS_NOTHING = {"data", *SPLIT_NAMES}  # so that physics/train.jsonl and biology/train.jsonl stay apart

@@ -10,12 +10,18 @@ from functools import cache
 from pathlib import Path
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.inputs.source import Source
+from nexa_ds.ingest.inputs.splits import given_splits, split_name
 from nexa_ds.ingest.papers.latex_files import LatexProject, figure_stems, is_main
+from nexa_ds.ingest.questions import is_benchmark
+from nexa_ds.ingest.source import Source
 
 _ABOUT_THE_DATA = re.compile(
     r"(?i:(00)?(readme|licen[sc]e|dataset_infos?|dataset_dict|state)\.\w+|.*\.licen[sc]e(\.\w+)?)"
     r"|(SOURCES|CHANGELOG|CONTRIBUTING|COPYING|NOTICE)\.(md|txt|rst)"
+)
+BENCHMARK = (
+    "it is a benchmark of multiple-choice questions, and a model that trains on it cannot be scored on it. "
+    "To train on it, name the file itself as an input (unpacked, if it is in an archive)"
 )
 
 
@@ -29,7 +35,7 @@ def walk_folder(root: Path, left_out: list[tuple[Path, str]]) -> list[Path]:
             "study.jsonl",
         } & set(names)
         if is_nexas or (real := os.path.realpath(folder)) in seen:
-            left_out += [(Path(folder), "it is a corpus, a run, a model or a study")] * bool(is_nexas)
+            left_out += [(Path(folder), "it is a corpus, a run, a model or a study")] if is_nexas else []
             folders.clear()
             continue
         seen.add(real)
@@ -120,3 +126,31 @@ def _pdf_attachment(path: Path, mains: list[tuple[Path, set[str]]]) -> str:
         if path == main.with_suffix(".pdf") and is_made_by_tex(path):
             return f"it is compiled from {main.name}, which is read"
     return "it is a figure beside a LaTeX document" if is_figure(path) else ""
+
+
+def without_benchmarks(sources: list[Source], is_beside_data: bool) -> tuple[list[Source], list[Path]]:
+    """Part one input's sources into data and benchmarks. A named file is data, and so is a folder of only questions.
+
+    `is_beside_data` says that the input is an archive's content, and that other data lies beside the archive.
+    """
+    if len(sources) < 2 and not is_beside_data:
+        return sources, []
+    benchmarks = dict.fromkeys(
+        source.path
+        for source, given in zip(sources, given_splits(sources), strict=True)
+        if not given.split and split_name(source).split != "train" and is_benchmark(source)
+    )
+    data = [source for source in sources if source.path not in benchmarks]
+    if not data and not is_beside_data:
+        return sources, []
+    if is_beside_data or any(source.format != "archive" for source in data):
+        data = [replace(one, is_beside_data=True) if _may_hold_benchmarks(one) else one for one in data]
+    return data, list(benchmarks)
+
+
+def benchmark_notices(left_out: list[tuple[Path, str]]) -> list[tuple[Path, str]]:
+    return [(path, f"Left out {path}: {reason}.") for path, reason in left_out if reason == BENCHMARK]
+
+
+def _may_hold_benchmarks(source: Source) -> bool:
+    return source.format == "archive" and split_name(source).split != "train"

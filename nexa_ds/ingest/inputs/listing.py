@@ -10,10 +10,16 @@ from pathlib import Path
 
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.inputs.domains import Input, with_domains
-from nexa_ds.ingest.inputs.folders import attach_latex_parts, not_data, walk_folder
-from nexa_ds.ingest.inputs.source import COMPRESSIONS, FORMATS, Reader, Source, domain_label, format_of
+from nexa_ds.ingest.inputs.folders import (
+    BENCHMARK,
+    attach_latex_parts,
+    benchmark_notices,
+    not_data,
+    walk_folder,
+    without_benchmarks,
+)
 from nexa_ds.ingest.inputs.splits import GivenSplit, given_splits, unmatched_test_notices
-from nexa_ds.ingest.questions import BENCHMARK, benchmark_notices, without_benchmarks
+from nexa_ds.ingest.source import COMPRESSIONS, FORMATS, Reader, Source, domain_label, format_of
 
 
 @dataclass
@@ -30,10 +36,10 @@ def find_sources(
     inputs: Sequence[str],
     notify: Callable[[str], None],
     readers: Mapping[str, Reader] | None = None,
-    _every_split: bool = False,
+    every_split: bool = False,
 ) -> list[Source]:
     """List the input files in the order given, each once. Folders and globs expand in sorted order."""
-    listing = list_inputs(inputs, readers, every_split=_every_split)
+    listing = list_inputs(inputs, readers, every_split=every_split)
     if listing.left_out:
         path, reason = listing.left_out[0]
         notify(f"Left out {len(listing.left_out)} file(s), such as {path}: {reason}.")

@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from nexa_ds.ingest.inputs.source import SPLIT_NAMES, Source, is_prose, own_name, uncompressed_name
+from nexa_ds.ingest.source import SPLIT_NAMES, Source, is_prose, own_name, uncompressed_name
 
 _SPLIT_WORD = re.compile(rf"(?i)(^|[-_. ])({'|'.join(SPLIT_NAMES)})(_?set)?(?=$|[-_. \d])")
 

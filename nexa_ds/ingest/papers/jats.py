@@ -10,7 +10,7 @@ from lxml import etree
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.papers.markup import Markup, heading_line, tag_of
 from nexa_ds.ingest.papers.text import REFERENCES, too_large
-from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, Record, Unusable
+from nexa_ds.ingest.streams import MAX_RECORD_CHARS, Record, Unusable
 
 _ARTICLES = ("{*}article", "PubmedArticle", "PubmedBookArticle")
 _FLOATS = ("fig", "fig-group", "table-wrap", "fn", "boxed-text", "supplementary-material")
@@ -32,7 +32,7 @@ class _Jats(Markup):
             return ""
         if tag == "title":
             if tag_of(element.getparent()) not in ("sec", "app"):
-                return f" {self.line(element)} " * (self.line(element).lower() != "abstract")
+                return f" {self.line(element)} " if self.line(element).lower() != "abstract" else ""
             return heading_line(
                 1 + sum(tag_of(outer) in ("sec", "app", "abstract") for outer in element.iterancestors()),
                 self.line(element),
@@ -54,7 +54,7 @@ class _Jats(Markup):
         if tag == "AbstractText":
             label = element.get("Label", "").capitalize()
             return f"\n\n{label}{': ' * bool(label)}{self.inside(element)}\n\n"
-        return super().render(element) + " " * (tag == "term")
+        return super().render(element) + (" " if tag == "term" else "")
 
 
 def read_xml(stream: Any, path: Path, notify: Callable[[str], None]) -> Iterator[Record]:
@@ -114,5 +114,5 @@ def _text_of(article: Any) -> str:
         rest = [part for place in places for part in article.findall("{*}" + place)]
     else:
         title, abstracts, rest = article.find(".//ArticleTitle"), article.findall(".//Abstract"), []
-    opening = [heading_line(1, jats.line(title)), heading_line(2, "Abstract" * bool(abstracts))]
+    opening = [heading_line(1, jats.line(title)), heading_line(2, ("Abstract" if abstracts else ""))]
     return jats.text(*opening, *map(jats.render, abstracts + rest))

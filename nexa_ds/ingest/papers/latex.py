@@ -220,7 +220,7 @@ class _Converter:
                 "\\begin{table}",
             ):
                 pass
-            self._tokens.push([token] * bool(token))
+            self._tokens.push([token] if token else [])
             return ""
         return self._flushed() + heading_line(level, title)
 
@@ -244,10 +244,14 @@ class _Converter:
         elif name in self._theorems:
             title = self._theorems[name] if name == "proof" else " ".join(self._count(self._theorems[name]))
             return f"\n\n{title}{f' ({self._line(option)})' if option else ''}. "
-        return "\n" * (name in ("itemize", "enumerate", "tabular"))
+        return "\n" if name in ("itemize", "enumerate", "tabular") else ""
 
     def _end(self, name: str) -> str:
-        return "\n\n" * (name in self._theorems or name in ("itemize", "enumerate", "description", "tabular", "quote"))
+        return (
+            "\n\n"
+            if name in self._theorems or name in ("itemize", "enumerate", "description", "tabular", "quote")
+            else ""
+        )
 
     def _math(self, end: str, environment: str = "") -> str:
         """A formula, with the document's own macros expanded. One that is never closed ends with its paragraph."""
@@ -280,7 +284,7 @@ class _Converter:
 
     def _mark(self, name: str) -> str:
         """Hold a reference's place, since its label may come later."""
-        style = "(" if name == "\\eqref" else "n" * (name.lower() in ("\\autoref", "\\cref"))
+        style = "(" if name == "\\eqref" else ("n" if name.lower() in ("\\autoref", "\\cref") else "")
         return f"\1{style}\1{' '.join(''.join(self._argument()).split())}\1"
 
     def _reference(self, mark: re.Match[str]) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.papers.text import too_large, whole_text
-from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, open_bytes
+from nexa_ds.ingest.streams import MAX_RECORD_CHARS, open_bytes
 
 _MAX_INPUTS = 10_000
 _MAX_DEPTH = 20

@@ -14,7 +14,7 @@ from nexa_ds.errors import InputError
 from nexa_ds.ingest.papers.pdf_layout import paragraphs_of
 from nexa_ds.ingest.papers.pdf_lines import BREAK, Line, PageReader
 from nexa_ds.ingest.papers.text import too_large
-from nexa_ds.ingest.readers.streams import Unusable
+from nexa_ds.ingest.streams import Unusable
 
 _MAX_BYTES = 2**30
 _MAX_PAGES = 10_000
@@ -106,7 +106,7 @@ def _unwrapped(paragraphs: list[list[str]]) -> str:
         parts = []
         for line, following in zip(lines, [*lines[1:], ""], strict=True):
             if not following or not _LINE_END.match(line[-1]) or not line[-2:-1].strip():
-                parts.append(line + " " * (not line.endswith(("–", "—", "/")) or line[-2:-1] == " "))
+                parts.append(line + (" " if not line.endswith(("–", "—", "/")) or line[-2:-1] == " " else ""))
                 continue
             head = re.split(r"[^\w-]", line[-40:-1])[-1].lower()
             tail = re.split(r"[^\w-]", following[:40], maxsplit=1)[0]
@@ -116,7 +116,7 @@ def _unwrapped(paragraphs: list[list[str]]) -> str:
                 or not (head[-1:].isalpha() and tail[:1].isalpha())
                 or (len(tail) > 3 and (halves.issuperset((head, tail)) or (len(head) > 3 and {head, tail} <= words)))
             )
-            parts.append(line[:-1] + "-" * is_compound)
+            parts.append(line[:-1] + ("-" if is_compound else ""))
         texts.append("".join(parts).strip())
     text = _UNREADABLE.sub("", "\n\n".join(filter(None, texts)).replace(BREAK, "-").replace("\xad", ""))
     text = _SPACES_AND_LIGATURES.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)

@@ -169,7 +169,7 @@ def _joined(pieces: list[Line]) -> list[Line]:
         if piece.size < 0.9 * line.size and abs(piece.y - line.y) > 0.08 * size:
             line.text += _script("^" if piece.y > line.y else "_", piece.text)
         else:
-            line.text += " " * (piece.text[0] not in ".,;:)]") + piece.text
+            line.text += (" " if piece.text[0] not in ".,;:)]" else "") + piece.text
             if piece.right - piece.left > line.right - line.left:
                 line.y, line.size, line.font = piece.y, piece.size, piece.font
         line.right = max(line.right, piece.right)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, read_lines
+from nexa_ds.ingest.streams import MAX_RECORD_CHARS, read_lines
 
 REFERENCES = re.compile(
     r"(?i)((\d+|[ivx]+)\.? +)?"

@@ -49,7 +49,7 @@ class _Html(Markup):
                 return ""
             self._references_level = 0
             title = self.line(element)
-            self._references_level = level * bool(REFERENCES.fullmatch(title))
+            self._references_level = level if REFERENCES.fullmatch(title) else 0
             return "" if self._references_level else heading_line(level, title)
         if self._references_level:
             return self.inside(element)

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.readers.streams import Unusable, open_bytes
+from nexa_ds.ingest.streams import Unusable, open_bytes
 
 _FREE_BYTES = 2**28  # what any file may unpack to
 _RATIO = 200
@@ -107,7 +107,7 @@ def _members(
             for member in files:
                 reason = "it is encrypted" if member.flag_bits & 1 else ""
                 is_link = member.external_attr >> 28 == 0o12
-                yield member.filename, reason or "it is a link" * is_link or partial(packed.open, member)
+                yield member.filename, reason or ("it is a link" if is_link else "") or partial(packed.open, member)
     elif head[257:262] == b"ustar" or re.search(r"\.(tar|t[gbx]z2?)(\.\w+)?$", archive.name.lower()):
         with tarfile.open(fileobj=stream, mode="r|") as tar:
             for entry in tar:
@@ -119,7 +119,7 @@ def _members(
                 raise EOFError("it is cut off")
         while block := stream.read(2**20):  # to the checksum at the end
             allowance.spend(len(block))
-    elif suffix := ".pdf" if head.startswith(b"%PDF") else ".tex" * bool(re.search(rb"\\(document|begin)", head)):
+    elif suffix := ".pdf" if head.startswith(b"%PDF") else (".tex" if re.search(rb"\\(document|begin)", head) else ""):
         yield archive_stem(archive) + suffix, partial(nullcontext, stream)  # arXiv serves one file without a tar
     else:
         raise Unusable("it is neither an archive nor LaTeX, and its name does not tell its format")

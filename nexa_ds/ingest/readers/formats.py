@@ -9,11 +9,11 @@ from typing import Any
 
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.fields import RESIDUES
-from nexa_ds.ingest.inputs.source import COMPRESSIONS, Reader, Source
 from nexa_ds.ingest.readers.archives import Allowance
 from nexa_ds.ingest.readers.json_files import read_json, unwrapped
-from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, Broken, Record, Unclear, read_lines, too_large
 from nexa_ds.ingest.readers.tables import read_table, read_workbook
+from nexa_ds.ingest.source import COMPRESSIONS, Reader, Source
+from nexa_ds.ingest.streams import MAX_RECORD_CHARS, Broken, Record, Unclear, read_lines, too_large
 from nexa_ds.storage.scratch import scratch_folder
 
 _SMILES = re.compile(r"(?:\[[\w@+:*-]+\]|Cl|Br|[BCNOPSFIbcnops*\d%()=#$:/\\.+>~-])++")

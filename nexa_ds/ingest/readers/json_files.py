@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.inputs.source import SPLIT_NAMES
-from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, Broken, Record, too_large
 from nexa_ds.ingest.records import field_key
+from nexa_ds.ingest.source import SPLIT_NAMES
+from nexa_ds.ingest.streams import MAX_RECORD_CHARS, Broken, Record, too_large
 
 MAX_NESTING = 100
 _TOO_DEEP = f"nested deeper than the limit of {MAX_NESTING} levels"

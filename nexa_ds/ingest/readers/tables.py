@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 from xml.parsers import expat
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.inputs.source import SPLIT_NAMES
 from nexa_ds.ingest.readers.archives import Allowance
-from nexa_ds.ingest.readers.streams import MAX_RECORD_CHARS, Broken, Record, too_large
 from nexa_ds.ingest.records import field_key
+from nexa_ds.ingest.source import SPLIT_NAMES
+from nexa_ds.ingest.streams import MAX_RECORD_CHARS, Broken, Record, too_large
 
 _DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 30

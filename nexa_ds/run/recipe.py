@@ -1,26 +1,69 @@
-"""What `--init-from` decides of a config: the model's shape, and the recipe if none is named."""
+"""A request's config: the run's saved settings, its parent's, or a named recipe that takes the parent's shape."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nexa_ds.checkpoint.choice import choose
-from nexa_ds.checkpoint.store import is_export, newest_manifest
-from nexa_ds.config import RunConfig, load_config
-from nexa_ds.config.loading import own_keys, written_settings
+from nexa_ds.checkpoint.lineage import Stage
+from nexa_ds.checkpoint.manifest import Manifest
+from nexa_ds.checkpoint.store import accepted_record, candidates, is_export, newest_manifest
+from nexa_ds.config import RunConfig, load_config, parse_config
+from nexa_ds.config.loading import check_same_version, own_keys, recipe_version_in, written_settings
 from nexa_ds.config.nexa_section import Model
-from nexa_ds.errors import InputError
-from nexa_ds.hf.hub import hub_settings, is_hub_name
+from nexa_ds.errors import InputError, require
+from nexa_ds.hf.hub import hub_settings, is_hub_name, no_model
 from nexa_ds.hf.settings import is_dense, model_in, read_settings
-from nexa_ds.hf.stored import stored_architecture
 from nexa_ds.planning.length import CONTEXT, FITTED_KEYS, RATE, SEQ_LEN, TOKENS
+from nexa_ds.run.branch import branch_points
+from nexa_ds.run.request import Request
 
 _OPEN_RECIPE = "upcycle"
 _EXPERTS, _EXPERTS_USED = 4, 2  # made of a dense model, unless the user says otherwise
 _UNSET = 2**31 - 1
 # Adam moves every weight by about the rate, so what a layer's output moves by grows with the width.
 _RATE_TIMES_WIDTH, _HIGHEST_OPEN_RATE = 0.06, 1e-4
+_SET_WHOLE = ("nexa.data.mixture", "nexa.data.repeat", "nexa.routing.experts")  # such a table replaces the saved one
+
+
+def config_of(request: Request, ranks: int = 1) -> RunConfig:
+    """Load the config for a job of `ranks`. A run that has begun keeps its model, and its version of the recipe."""
+    own = candidates(request.out)
+    points = own or (branch_points(request.branch_from) if request.branch_from else [])
+    manifest = next(filter(None, map(newest_manifest, points)), None)
+    saved = accepted_record(request.out) if own or request.is_repeat else manifest
+    if request.config is None and saved:
+        config = _inherited(saved.config, request.overrides, ranks, is_new_branch=saved is manifest and not own)
+    else:
+        if manifest and (request.init_from or manifest.init_from):  # its source may be gone, or have changed
+            source: InitSource | None = InitSource.continuing(manifest)
+        else:
+            source = InitSource.at(request.init_from) if request.init_from else None
+        begun = manifest.config.nexa.recipe_version if manifest else recipe_version_in(request.out / "config.json")
+        config = new_config(request.config, request.overrides, source, begun, manifest.fitted if manifest else None)
+    for name in ("tensorboard", "wandb"):
+        if getattr(config, name).enabled:
+            require(name, name)
+    return config
+
+
+def _inherited(saved: RunConfig, overrides: Sequence[str], ranks: int, is_new_branch: bool) -> RunConfig:
+    """Apply overrides to saved settings. A time limit belongs to one job, and parallelism shrinks to fit `ranks`."""
+    keys = [override.partition("=")[0].strip() for override in overrides]
+    for_this_job = {
+        "expert_parallel.autoep_size": math.gcd(saved.expert_parallel.autoep_size, ranks),
+        "nexa.sequence_parallel": math.gcd(saved.nexa.sequence_parallel, ranks),
+        "nexa.time_limit_minutes": 0,
+    }
+    settings = saved.updated(for_this_job | {key: {} for key in _SET_WHOLE if key in keys}).model_dump(mode="json")
+    config = parse_config(settings, overrides, "The saved settings")
+    check_same_version(settings, {"nexa": {"recipe_version": config.nexa.recipe_version}})
+    sets_mixture = any(key.startswith("nexa.data.mixture") for key in keys) and "nexa.data.phases" not in keys
+    if sets_mixture and (is_new_branch or config.nexa.data.mixture != saved.nexa.data.mixture):
+        return config.updated({"nexa.data.phases": []})  # or an inherited phase would override what was just asked for
+    return config
 
 
 class InitSource(NamedTuple):
@@ -34,20 +77,23 @@ class InitSource(NamedTuple):
     seq_len: int | None = None  # that Nexa trained it at
 
     @classmethod
-    def continuing(cls, run: Path) -> "InitSource":
+    def continuing(cls, manifest: Manifest) -> "InitSource":
         """The model of a run that goes on, or branches."""
-        source = cls.at(run)
-        saved = newest_manifest(run)["config"]["nexa"]["optimizer"]
-        return source._replace(router_rate=saved["rates"]["router"], is_continued=True) if source.is_open else source
+        source, rate = cls._in(manifest), manifest.config.nexa.optimizer.rates.router
+        return source._replace(router_rate=rate, is_continued=True) if source.is_open else source
+
+    @classmethod
+    def _in(cls, manifest: Manifest) -> "InitSource":
+        nexa = manifest.config.nexa
+        return cls(nexa.model, False, _began_open(manifest.lineage), seq_len=nexa.batch.seq_len)
 
     @classmethod
     def at(cls, source: Path) -> "InitSource":
         if not (is_hub_name(source) or is_export(source)):
             choice = choose(source)
-            folder = choice.directory if choice and newest_manifest(choice.directory) else source
-            model, manifest = stored_architecture(folder), newest_manifest(folder)
-            seq_len = manifest["config"]["nexa"]["batch"]["seq_len"]
-            return cls(model, False, _began_open(manifest.get("lineage")), seq_len=seq_len)
+            if not (manifest := (choice and newest_manifest(choice.directory)) or newest_manifest(source)):
+                raise no_model(source)
+            return cls._in(manifest)
         folder = hub_settings(str(source)) if is_hub_name(source) else source
         settings = read_settings(folder)
         is_open = "nexa_seq_len" not in settings or _began_open(settings.get("nexa_lineage"))
@@ -114,5 +160,5 @@ def _recipe_name(name: str | None, source: InitSource | None) -> str:
     return name or (_OPEN_RECIPE if source and source.is_open else "tiny")
 
 
-def _began_open(lineage: list[dict[str, Any]] | None) -> bool:
+def _began_open(lineage: list[Stage] | None) -> bool:
     return bool(lineage and lineage[0]["kind"] == "open")
