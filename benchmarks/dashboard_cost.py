@@ -18,7 +18,7 @@ if __name__ == "__main__":
     flags.add_argument("--steps", type=int, default=100_000)
     flags.add_argument("--ranks", type=int, default=16)
     options = flags.parse_args()
-    sys.path.append(str(HERE.parent / "tests"))
+    sys.path.append(str(HERE.parent / "tests/support"))
     tools = import_module("browser")
     with TemporaryDirectory(prefix="nexa-benchmark-") as scratch, tools.chromium() as browser:
         steps, page = options.steps, browser.new_page(viewport={"width": 1400, "height": 900})

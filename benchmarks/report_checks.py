@@ -27,9 +27,11 @@ _AGREEMENT_LAYERS = {"mini": 2, "cot": 1}  # in fp32 on a CPU, Muon would take m
 
 def tests(folder: Path, corpus: Path) -> None:
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
-    names = ["tests/test_cuda_route.py::test_the_route_matches_stock_transformers"]
+    names = ["tests/engine/test_cuda_route.py::test_the_route_matches_stock_transformers"]
     if ON_GPU:
-        listed = subprocess.check_output([*pytest, "--collect-only", "tests/test_gpu.py"], text=True, cwd=HERE.parent)
+        listed = subprocess.check_output(
+            [*pytest, "--collect-only", "tests/engine/test_gpu.py"], text=True, cwd=HERE.parent
+        )
         names = [line for line in listed.splitlines() if "::" in line]
 
     def outcome(index: int) -> tuple[str, str]:

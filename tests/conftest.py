@@ -19,8 +19,10 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
-    os.environ["NEXA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def _private_cache(tmp_path_factory, worker_id):
+    """The workers of one test run share it, so that each kernel is compiled once."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["NEXA_CACHE"] = str((own if worker_id == "master" else own.parent) / "cache")
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 """Record what a release stores: `python tests/releases/record.py COMMIT` writes COMMIT.tar.xz beside this file.
 
 The release's own code, taken from git, makes a small project. Each run in it is stopped midway, and expected.json holds
-its command and the losses of the same run unbroken. tests/test_release.py opens and resumes them with today's code.
+its command and the losses of the same run unbroken. tests/checkpoint/test_release.py opens and resumes them with today's code.
 """
 
 import gzip

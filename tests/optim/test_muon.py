@@ -154,7 +154,7 @@ def test_layouts_agree_and_resumes_are_exact(recipe, corpus, home, tmp_path, ran
         cases["v2-2"]["zero_optimization.offload_optimizer.device"] = "cpu"
     if ranks == 3:
         cases["muon-3"]["zero_optimization"] = {"sub_group_size": 3000, "offload_optimizer": {"device": "cpu"}}
-    command = [sys.executable, ROOT / "tests/muon_runs.py", recipe, corpus, tmp_path, json.dumps(cases)]
+    command = [sys.executable, ROOT / "tests/support/muon_runs.py", recipe, corpus, tmp_path, json.dumps(cases)]
     statuses, outputs = finish(start_ranks(ranks, *command), timeout=800)
     assert statuses == [0] * ranks, "\n".join(output[-3000:] for output in outputs)
     for name, own in OPTIMIZERS.items():

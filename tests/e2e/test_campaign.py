@@ -108,6 +108,6 @@ def test_a_really_full_disk(reference, job, tmp_path):
 
 def test_faults_of_every_kind_in_every_command(tmp_path):
     count = os.environ.get("NEXA_CAMPAIGN_FAULTS", 16)
-    report = run(sys.executable, ROOT / "tests/campaign.py", tmp_path, count, timeout=60 * int(count)).stdout
+    report = run(sys.executable, ROOT / "tests/support/campaign.py", tmp_path, count, timeout=60 * int(count)).stdout
     print(report)
     assert "('AdamW', 'bit for bit')" in report and "('Azure Sky V2', 'within the promise')" in report

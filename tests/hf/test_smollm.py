@@ -2,9 +2,8 @@
 
 import pytest
 from helpers import events, log, nexa, sets
-from llama_cpp import documents, needs_llama_cpp, perplexities
+from llama_cpp import assert_same_ids, documents, needs_llama_cpp, perplexities
 from open_models import stock_logits
-from test_gguf import assert_same_ids
 
 from nexa_ds import Generator
 

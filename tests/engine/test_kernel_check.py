@@ -32,7 +32,7 @@ FAULTS = {
 def flash_attn(tmp_path, monkeypatch):
     """Installs a flash-attn whose kernel returns the given expression."""
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", ":".join([str(tmp_path), str(ROOT / "tests"), *sys.path]))
+    monkeypatch.setenv("PYTHONPATH", ":".join([str(tmp_path), str(ROOT / "tests/support"), *sys.path]))
     monkeypatch.setenv("NEXA_CACHE", str(tmp_path / "cache"))
     yield lambda result: (tmp_path / "flash_attn.py").write_text(FLASH.format(result))
     sys.modules.pop("flash_attn", None)
@@ -79,7 +79,7 @@ def test_the_cuda_route_compiled_by_blocks_gives_the_same_run(reference, job, tm
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nif any('nexa_ds' in word for word in sys.orig_argv):\n    import flash_on_cpu\n"
     )
-    monkeypatch.setenv("PYTHONPATH", ":".join([str(tmp_path), str(ROOT / "tests"), *sys.path]))
+    monkeypatch.setenv("PYTHONPATH", ":".join([str(tmp_path), str(ROOT / "tests/support"), *sys.path]))
     route = {"kernels__attention": "varlen", "kernels__experts": "grouped_mm", "kernels__fusion": "blocks"}
     nexa("pretrain", *job, tmp_path / "run", "--stop-after", 8, *layout(activation_checkpointing="selective", **route))
     spread = layout(2, 2, sequence_parallel=2, activation_checkpointing=True, **route)

@@ -16,11 +16,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from forked import can_fork, run_forked
 from safetensors.numpy import load_file
 
 from nexa_ds.cli import main
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 NEXA = [sys.executable, "-m", "nexa_ds"]
 WORDS = {
     "biology": "cell gene protein enzyme membrane divides folds binds the a living",
@@ -85,14 +86,20 @@ def run(*command, status=0, timeout=400, env=None, **options):
         env=os.environ | (env or {}),
         **options,
     )
+    return _checked(done, status)
+
+
+def _checked(done, status):
     done.text = done.stdout + done.stderr
     assert done.returncode == status, done.text[-4000:]
     assert status != 2 or "Traceback" not in done.text
     return done
 
 
-def nexa(*arguments, **options):
-    return run(*NEXA, *arguments, **options)
+def nexa(*arguments, status=0, timeout=400, cwd=None, **options):
+    if not options and can_fork(arguments):
+        return _checked(run_forked(list(map(str, arguments)), cwd, timeout), status)
+    return run(*NEXA, *arguments, status=status, timeout=timeout, cwd=cwd, **options)
 
 
 def printed_by(capsys, *arguments):
@@ -125,7 +132,9 @@ needs_testbed = pytest.mark.skipif(
 
 def in_testbed(kind, script, *arguments, cwd):
     env = {"NEXA_ROOT": str(ROOT), "NEXA_PYTHON": sys.executable}
-    return run(ROOT / "tests/testbed.sh", kind, "bash", "-ec", script, "-", *arguments, cwd=cwd, env=env, timeout=600)
+    return run(
+        ROOT / "tests/support/testbed.sh", kind, "bash", "-ec", script, "-", *arguments, cwd=cwd, env=env, timeout=600
+    )
 
 
 def start(*command, env=None):
@@ -242,3 +251,13 @@ def distinct_records(names, count, seed):
         for name in names
         for _ in range(count)
     ]
+
+
+OFFLOAD = "zero_optimization.offload_optimizer.device=cpu"
+
+
+def case(stage, experts, *more, **options):
+    return {
+        "settings": [f"zero_optimization.stage={stage}", f"expert_parallel.autoep_size={experts}", *more],
+        **options,
+    }

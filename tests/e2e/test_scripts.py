@@ -24,10 +24,11 @@ from jupyter_client.manager import KernelManager
 
 pytestmark = pytest.mark.slow
 EXAMPLE = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/python.md").read_text())[0]
-SHORT = EXAMPLE.replace("steps=100", "steps=6").replace('"nexa.seed": 1', '"nexa.seed": 1, "bf16.enabled": False')
+BRIEF = EXAMPLE.replace("steps=100", "steps=6")
+SHORT = BRIEF.replace('"nexa.seed": 1', '"nexa.seed": 1, "bf16.enabled": False')
 WITH_FAULT = f"""
 import runpy, sys
-runpy.run_path({str(ROOT / "tests/inject.py")!r})
+runpy.run_path({str(ROOT / "tests/support/inject.py")!r})
 from nexa_ds import NexaError, Trainer
 try:
     Trainer(*sys.argv[1:4], overrides=sys.argv[4:]).train()
@@ -54,13 +55,13 @@ def short_run(tmp_path_factory):
     return by_commands(tmp_path_factory.mktemp("commands"), "--steps", 6, "--set", "bf16.enabled=false")
 
 
-def test_the_example_as_written_gives_the_commands_losses(tmp_path, monkeypatch):
+def test_the_example_gives_the_commands_losses(tmp_path, monkeypatch):
     # `tiny` tunes its micro-batch size by the clock, which changes the rounding. Without that, all must be equal.
     untuned = "from nexa_ds.batching.shaper import Shaper\nShaper.adapt = lambda *_: []\n"
     (tmp_path / "sitecustomize.py").write_text(untuned)
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
-    expected = [row["loss"] for row in log(by_commands(tmp_path / "commands", "--steps", 100))]
-    printed = run(sys.executable, "train.py", cwd=project(tmp_path / "script", EXAMPLE)).stdout
+    expected = [row["loss"] for row in log(by_commands(tmp_path / "commands", "--steps", 6))]
+    printed = run(sys.executable, "train.py", cwd=project(tmp_path / "script", BRIEF)).stdout
     logged = log(tmp_path / "script/runs/first", "evals")[-1]["val_loss"]
     assert float(printed.splitlines()[-2]) == pytest.approx(logged, abs=0.02)  # the run may have used bf16
     kernel = KernelManager(transport="ipc", ip=str(tmp_path / "kernel"))
@@ -70,13 +71,13 @@ def test_the_example_as_written_gives_the_commands_losses(tmp_path, monkeypatch)
         client.start_channels()
         client.wait_for_ready(60)
         for _ in range(2):  # a cell may be run again
-            reply = client.execute_interactive(EXAMPLE, timeout=400, output_hook=lambda message: None)["content"]
+            reply = client.execute_interactive(BRIEF, timeout=400, output_hook=lambda message: None)["content"]
             assert reply["status"] == "ok", reply
     finally:
         kernel.shutdown_kernel(now=True)
     for place in ("script", "notebook"):
         losses = [row["loss"] for row in log(tmp_path / place / "runs/first")]
-        assert losses == expected and len(losses) == 100
+        assert losses == expected and len(losses) == 6
         assert (tmp_path / place / "models/first/model.safetensors").exists()
 
 

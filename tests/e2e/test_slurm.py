@@ -41,7 +41,7 @@ def test_slurm_signals_requeues_and_finishes(reference, job, tmp_path):
     slow_python = tmp_path / "python"  # steps of 2.5 s until the first save, as SLURM looks at its clock twice a minute
     slow_python.write_text(
         f'#!/bin/bash\nFAULT="slow $([[ -d run/checkpoints ]] && echo 0 || echo 2500)" exec {sys.executable} '
-        f'{ROOT}/tests/inject.py "${{@:4}}"\n'
+        f'{ROOT}/tests/support/inject.py "${{@:4}}"\n'
     )
     slow_python.chmod(0o755)
     done = in_testbed(

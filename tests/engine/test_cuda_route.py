@@ -124,7 +124,7 @@ def test_triton_experts_under_the_interpreter():
         test_cuda_route.check_grouped("triton", 70, 5, 0)
         test_cuda_route.check_grouped("triton", 3, 4, 1, torch.float16, 3e-3)
     """
-    path = ":".join([str(ROOT / "tests"), *sys.path])
+    path = ":".join([str(ROOT / "tests/support"), *sys.path])
     run(sys.executable, "-c", script, env={"TRITON_INTERPRET": "1", "PYTHONPATH": path, "DS_ACCELERATOR": "cpu"})
 
 

@@ -59,7 +59,7 @@ def test_two_ranks_train_with_the_oldest_versions(oldest, reference, job, tmp_pa
 
 @pytest.mark.slow
 def test_the_cuda_route_with_the_oldest_versions_and_triton(oldest):
-    summary = run(*oldest[:3], "-m", "pytest", "-q", "tests/test_cuda_route.py", cwd=ROOT, timeout=1200).stdout
+    summary = run(*oldest[:3], "-m", "pytest", "-q", "tests/engine/test_cuda_route.py", cwd=ROOT, timeout=1200).stdout
     assert " passed" in summary and "skipped" not in summary
 
 

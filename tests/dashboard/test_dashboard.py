@@ -101,7 +101,7 @@ def test_each_state_of_a_real_run(page, config, corpus, job, tmp_path):
         with Trainer(config, corpus, out) as trainer:
             trainer.train_step()
         shows(page, "stopped", "closed, and saved at step 11")
-        job = start(sys.executable, ROOT / "tests/inject.py", *job, out, env={"FAULT": "hang 13"})
+        job = start(sys.executable, ROOT / "tests/support/inject.py", *job, out, env={"FAULT": "hang 13"})
         wait_until(lambda: len(log(out)) > 11 or job.poll() is not None)
         job.kill()
         job.wait()

@@ -99,7 +99,9 @@ def test_adaptation_unloads_a_slow_rank_and_changes_no_loss(reference, job, tmp_
 
     flags = layout(2, 2, batch__adaptive=True)
     statuses, outputs = finish(
-        start_ranks(2, sys.executable, ROOT / "tests/inject.py", *job, tmp_path, *flags, env={"FAULT": "straggler"})
+        start_ranks(
+            2, sys.executable, ROOT / "tests/support/inject.py", *job, tmp_path, *flags, env={"FAULT": "straggler"}
+        )
     )
     assert statuses == [0, 0], outputs
     assert_same_run(reference, tmp_path)

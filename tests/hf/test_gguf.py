@@ -4,10 +4,9 @@ import shutil
 import gguf
 import pytest
 from helpers import nexa, write_jsonl
-from llama_cpp import documents, needs_llama_cpp, perplexities, served
-from open_models import TOKENIZERS, TURNS, edit_config
+from llama_cpp import assert_same_ids, documents, needs_llama_cpp, perplexities
+from open_models import TOKENIZERS, edit_config
 from safetensors.numpy import load_file
-from transformers import AutoTokenizer
 
 from nexa_ds import Generator, Trainer, export, prepare
 from nexa_ds.errors import InputError
@@ -51,16 +50,6 @@ def test_runs_of_capitals_stay_a_token_a_letter():
     tokenizer = train_tokenizer(["DNA and RNase in DNA, Dna"] * 50, 300, residues=True)
     pieces = [tokenizer.decode([token]) for token in tokenizer.encode("MDNADNARN DNA RNase")]
     assert pieces == [*"MDNADNARN", " D", "N", "A", " R", "Nase"]
-
-
-def assert_same_ids(file, folder, with_turns=True):
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    with served(file) as post:
-        for text in documents():
-            assert post("tokenize", content=text, add_special=True)["tokens"] == tokenizer(text).input_ids
-        expected = tokenizer.apply_chat_template(TURNS[:3], add_generation_prompt=True).input_ids
-        asked = post("apply-template", messages=TURNS[:3])["prompt"]
-        assert not with_turns or post("tokenize", content=asked, add_special=True)["tokens"] == expected
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ from helpers import (
 from nexa_ds.corpus.store import Corpus
 
 BLOCKS = re.findall(r"(?s)```bash\n(.*?)```", (ROOT / "docs/project.md").read_text())
-TRACED = [sys.executable, ROOT / "tests/traced.py"]
+TRACED = [sys.executable, ROOT / "tests/support/traced.py"]
 
 
 def chunks_by_domain(paths):

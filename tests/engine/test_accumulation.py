@@ -7,8 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, finish, start_ranks
-from test_step import OFFLOAD, case
+from helpers import OFFLOAD, ROOT, case, finish, start_ranks
 
 from nexa_ds.cluster.environment import set_library_defaults
 from nexa_ds.cluster.process import torch_defaults
@@ -34,7 +33,7 @@ TWO_RANKS = {
 
 
 def errors(ranks, config, cases, out):
-    command = [sys.executable, ROOT / "tests/accumulation_checks.py", config, json.dumps(cases), out]
+    command = [sys.executable, ROOT / "tests/support/accumulation_checks.py", config, json.dumps(cases), out]
     statuses, outputs = finish(start_ranks(ranks, *command), timeout=800)
     assert statuses == [0] * ranks, "\n".join(output[-3000:] for output in outputs)
     return json.loads(out.read_text())

@@ -11,6 +11,8 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 import torch
 from helpers import ROOT, free_port, printed, run, sample_records, start, wait_until
+from open_models import TURNS
+from transformers import AutoTokenizer
 
 _FOUND = shutil.which("llama-server", path=f"{ROOT}/.venv/llama.cpp/bin:{os.environ['PATH']}")
 needs_llama_cpp = pytest.mark.skipif(not _FOUND and not os.environ.get("CI"), reason="needs `make .venv/llama.cpp`")
@@ -84,3 +86,13 @@ def perplexities(file, generator, text, context=64, chunks=12):
     logits = model(ids).logits[:, context // 2 : -1]
     loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, context // 2 + 1 :].flatten())
     return float(found[1]), float(loss.exp())
+
+
+def assert_same_ids(file, folder, with_turns=True):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    with served(file) as post:
+        for text in documents():
+            assert post("tokenize", content=text, add_special=True)["tokens"] == tokenizer(text).input_ids
+        expected = tokenizer.apply_chat_template(TURNS[:3], add_generation_prompt=True).input_ids
+        asked = post("apply-template", messages=TURNS[:3])["prompt"]
+        assert not with_turns or post("tokenize", content=asked, add_special=True)["tokens"] == expected

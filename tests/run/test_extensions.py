@@ -186,7 +186,15 @@ def test_all_extensions_on_any_layout_and_scores_against_stock_transformers(conf
         logs = model(torch.tensor([context + rest])).logits[0, len(context) - 1 :].log_softmax(-1)
         expected.append(sum(logs[index, token].item() for index, token in enumerate(rest)))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    run(*torchrun, "--nproc-per-node=2", __file__, config, corpus, tmp_path)
+    run(
+        *torchrun,
+        "--nproc-per-node=2",
+        __file__,
+        config,
+        corpus,
+        tmp_path,
+        env={"PYTHONPATH": f"{ROOT}:{ROOT}/tests/support"},
+    )
     for name in ("one", "sharded", "sequences"):
         assert_same_run(tmp_path / "one", tmp_path / name)
         assert list(log(tmp_path / name, "evals")[-1]["custom"].values()) == pytest.approx(expected, abs=0.01)

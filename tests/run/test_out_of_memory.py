@@ -17,7 +17,7 @@ from helpers import (
     state,
 )
 
-INJECT = [sys.executable, ROOT / "tests/inject.py"]
+INJECT = [sys.executable, ROOT / "tests/support/inject.py"]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -58,7 +58,7 @@ def test_a_run_that_cannot_fit_saves_and_says_what_to_change(job, tmp_path):
 @pytest.mark.slow
 def test_a_rescue_save_that_blocks_is_given_up_and_the_run_goes_on(reference, job, tmp_path):
     flags = layout(2, 2, batch__adaptive=True, batch__micro_tokens=512, guard__hang_seconds=30)
-    command = [sys.executable, ROOT / "tests/stuck_rescue.py", *job, tmp_path, *flags]
+    command = [sys.executable, ROOT / "tests/support/stuck_rescue.py", *job, tmp_path, *flags]
     statuses, outputs = finish(start_ranks(2, *command, env={"FAULT": "memory 7 200"}))
     assert statuses == [0, 0] and "since the last checkpoint are lost" in outputs[0], outputs
     assert events(tmp_path, "resume")[0] == "Resuming from step 5."

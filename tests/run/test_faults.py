@@ -27,7 +27,7 @@ from nexa_ds.cluster.watchdog import culprits
 from nexa_ds.config.nexa_section import Guard
 from nexa_ds.optim.guard import History, reason_to_skip, remember
 
-INJECT = [sys.executable, ROOT / "tests/inject.py"]
+INJECT = [sys.executable, ROOT / "tests/support/inject.py"]
 LONG = ["--steps", 100_000, *sets(nexa__compile=False)]  # so many steps would turn the compiler on
 
 

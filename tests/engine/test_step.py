@@ -5,18 +5,10 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, finish, start_ranks
+from helpers import OFFLOAD, ROOT, case, finish, start_ranks
 from transformers import AutoModelForCausalLM
 
-OFFLOAD = "zero_optimization.offload_optimizer.device=cpu"
 MUON = "nexa.optimizer={name: muon, momentum: 0.9, rates: {embedding: 8}}"
-
-
-def case(stage, experts, *more, **options):
-    return {
-        "settings": [f"zero_optimization.stage={stage}", f"expert_parallel.autoep_size={experts}", *more],
-        **options,
-    }
 
 
 EXACT = {
@@ -51,7 +43,7 @@ HALF = {
 
 
 def measure(ranks, config, corpus, cases, out, env=None):
-    command = [sys.executable, ROOT / "tests/engine_checks.py", config, corpus, json.dumps(cases), out]
+    command = [sys.executable, ROOT / "tests/support/engine_checks.py", config, corpus, json.dumps(cases), out]
     statuses, outputs = finish(start_ranks(ranks, *command, env=env), timeout=800)
     assert statuses == [0] * ranks, "\n".join(output[-3000:] for output in outputs)
     return json.loads(out.read_text())
