@@ -14,7 +14,7 @@ RUN_CHUNKS = 32  # a document longer than this many chunks is halved before it i
 class Chunk(NamedTuple):
     """One training sequence: a document, or part of a long one. Attention never crosses chunks.
 
-    `labels[i]` is the token after `tokens[i]` in its document, or IGNORED. `boundaries.py` describes `marks`.
+    `labels[i]` is the token after `tokens[i]` in its document, or IGNORED. `tokenizer/encoding.py` describes `marks`.
     """
 
     domain: int

@@ -30,7 +30,7 @@ from nexa_ds.tokenizer.tokenizer import Tokenizer, load_tokenizer
 
 _SAMPLE_BYTES = 2**15
 _ENDS_AT_ONCE = 2**16
-_PROBES = 16  # documents of a released shard, whose manifest does not say if it holds conversations
+_PROBES = 16  # documents of a shard whose manifest does not say if it holds conversations
 _ROW_TOKENS = 64  # many ranges are copied as whole rows, which is faster than picking elements
 SPLITS = ("train", "validation")
 
@@ -72,7 +72,7 @@ class Shard:
 
     def __init__(self, directory: Path, entry: ShardEntry, dtype: str, part: ChecksumPart | None = None) -> None:
         self.length: int = entry.tokens
-        self.keeps_prompts: bool = entry.conversations  # a released corpus is cut as it always was
+        self.keeps_prompts: bool = entry.conversations  # without the flag, they are cut like any text
         self.stem, self.is_sketched = directory / entry.shard, bool(part and part.is_sketched)
         self.passages: int = entry.passages
         self.skipped: frozenset[int] = frozenset()  # documents that evaluations pass over, as they were trained on

@@ -46,7 +46,7 @@ def deepspeed_settings(config: RunConfig, precision: str, device_type: str, rank
         "fp16": config.fp16.model_dump() | {"enabled": precision == "fp16"},
         "timers": {"throughput": {"enabled": False}},  # it synchronises the device
     }
-    if zero["stage"] > 1:  # for stage 1, see accumulation.py
+    if zero["stage"] > 1:  # for stage 1, see gradients.py
         settings["data_types"] = {"grad_accum_dtype": "fp32"}
     if reduces_in_fp32(zero["stage"], ranks):
         settings["communication_data_type"] = "fp32"

@@ -160,7 +160,7 @@ def _job_names(inputs: Sequence[str], options: Options) -> list[str]:
 
 
 def _released_job(inputs: Sequence[str], options: Options) -> str:
-    """`describe_job` as release abcf490 computed it, over the files that it read."""
+    """`describe_job` as it named the corpora that have no sources.json, over the files that were read then."""
     files = (
         file.resolve()
         for given in inputs

@@ -95,7 +95,7 @@ class AzureSky(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.__dict__.setdefault("spans", {})
-        self.__dict__.setdefault("_matrices", {})
+        self.__dict__.setdefault("matrices", {})
         for group in (self.defaults, *self.param_groups):  # a saved state may be older than these settings
             group.setdefault("base", "adamw")
             group.setdefault("noise", "weights")

@@ -37,7 +37,7 @@ class _Pace(NamedTuple):
 
 
 class _Measured(NamedTuple):
-    """A run's settings and speed. Logs of release abcf490 do not say what it ran on or whether it compiled."""
+    """A run's settings and speed. Older logs do not say what it ran on or whether it compiled."""
 
     config: RunConfig
     pace: _Pace

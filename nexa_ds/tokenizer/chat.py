@@ -32,7 +32,7 @@ CHAT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
-# That of release abcf490, which its corpora and models keep. Only the last reply ends.
+# Corpora and models that were made with this one keep it. Only the last reply ends.
 FIRST_TEMPLATE = CHAT_TEMPLATE.replace(_EACH_ENDS, _LAST_ENDS)
 _PLACEHOLDER = "\ue000text\ue001"  # private-use characters, which no text has
 EXCHANGE = [{"role": role, "content": "a"} for role in ("user", "assistant")]
@@ -114,7 +114,7 @@ class ChatTemplate:
 
     @property
     def is_nexas(self) -> bool:
-        """Whether `tokenizer/chat.py` gives the same text, which spares the import of `transformers`."""
+        """Whether this module's `render` gives the same text, which spares the import of `transformers`."""
         return self.text in (CHAT_TEMPLATE, FIRST_TEMPLATE)
 
     @property

@@ -134,7 +134,7 @@ class Encoder:
 
     def _go_on(self, piece: str, has_text_before: bool) -> np.ndarray:
         """Some tokenizers put a space before a text, so a later piece is encoded after a letter."""
-        before = ("a" if piece[0] == " " else "a\n") * has_text_before
+        before = "" if not has_text_before else "a" if piece[0] == " " else "a\n"
         skipped, ids = self._tokenizer.encode(before), self._tokenizer.encode(before + piece)
         is_apart = ids[: len(skipped)] == skipped
         return self._without_end(ids[len(skipped) :] if is_apart else self._tokenizer.encode(piece))

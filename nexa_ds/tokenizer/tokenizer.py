@@ -188,7 +188,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, residues: bool = Fals
     """Train a byte-level BPE with one token per digit. With `residues`, runs of capitals get one token per letter."""
     splits = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
     # Needed in training alone, so that no merge joins two capitals. llama.cpp knows `splits`, but not this.
-    capitals = [pre_tokenizers.Split(Regex("(?<=[A-Z])[A-Z]"), "merged_with_next")] * residues
+    capitals = [pre_tokenizers.Split(Regex("(?<=[A-Z])[A-Z]"), "merged_with_next")] if residues else []
     backend = Backend(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.Sequence([*capitals, *splits])
     backend.decoder = decoders.ByteLevel()
@@ -227,4 +227,4 @@ def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
     templates = {key: settings[key] for key in TEMPLATES if key in settings}
     named = [key for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)]
     roles = {key: settings[key] for key in (*named, STOPS) if key in settings and key != "eos_token"}
-    return Tokenizer(backend.to_str(), end, (json.dumps(templates) if templates else ""), json.dumps(roles))
+    return Tokenizer(backend.to_str(), end, json.dumps(templates) if templates else "", json.dumps(roles))

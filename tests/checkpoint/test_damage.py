@@ -135,9 +135,10 @@ def test_the_dashboard_does_not_believe_a_changed_record(reference, tmp_path):
     fingerprint = accepted_record(out).corpus.fingerprint
     sound = corpus_shown()
     assert fingerprint[:8] in sound
-    for file, shown in ((out / "run.json", sound), (out / "checkpoints/step-00000020/manifest.json", None)):
+    for file in (out / "run.json", *sorted(out.glob("checkpoints/*/manifest.json"), reverse=True)):
+        assert corpus_shown() == sound
         file.write_text(file.read_text().replace(fingerprint, fingerprint[::-1]))
-        assert corpus_shown() == shown
+    assert corpus_shown() is None
 
 
 @pytest.mark.parametrize("harm", ["zeroed", "truncated", "replaced", "replaced without checksums", "unreadable"])

@@ -205,7 +205,7 @@ def test_a_poll_reads_only_new_lines_and_follows_a_resume(tmp_path, monkeypatch)
     out, parsed = made_up(tmp_path / "run", 5000, ranks=16, spike=777), []
     follower = Dashboard([out])
     follower.content()
-    monkeypatch.setattr(tail, "_parsed", lambda *line, parse=tail._parsed: parsed.append(line) or parse(*line))
+    monkeypatch.setattr(tail, "parsed_line", lambda *line, parse=tail.parsed_line: parsed.append(line) or parse(*line))
     for last in range(5003, 5030, 3):
         add_steps(out, range(last - 2, last + 1), 16)
         line = follower.content()["charts"][0]["data"][0]

@@ -1,8 +1,8 @@
 """The CUDA path. Skipped without a GPU; `make test-gpu` runs it."""
 
+import layouts
+import plain
 import pytest
-import test_model
-import test_step
 import torch
 from helpers import assert_same_run, log, nexa, sets
 
@@ -15,13 +15,13 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_attention(dtype):
     device = torch.device("cuda", 0)
-    test_model.check_attention(choose_attention(device, dtype).bind, device, dtype, [130, 1, 700, 33], 0.02)
+    plain.check_attention(choose_attention(device, dtype).bind, device, dtype, [130, 1, 700, 33], 0.02)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_every_layout_matches_one_cpu_process(config, corpus, tmp_path):
-    cases = {name: case for name, case in test_step.EXACT.items() if "idle" not in name}  # ties break otherwise on CUDA
-    for name, result in test_step.measure(2, config, corpus, cases, tmp_path / "measured.json").items():
+    cases = {name: case for name, case in layouts.EXACT.items() if "idle" not in name}  # ties break otherwise on CUDA
+    for name, result in layouts.measure(2, config, corpus, cases, tmp_path / "measured.json").items():
         assert result["loss"] < 1e-4 and result["gradient"] < 0.01 and result["owned_once"] and result["untouched"], (
             name
         )

@@ -247,7 +247,7 @@ def test_a_long_document_is_encoded_in_pieces_as_it_is_whole(corpus, parts):
     (whole,) = encoder.encode([document])
     with pytest.MonkeyPatch.context() as patch:
         for module in (encoding, tokenizer):
-            patch.setattr(module, "_PIECE_CHARS", 64)
+            patch.setattr(module, "PIECE_CHARS", 64)
         (cut,) = encoder.encode([document])
     assert all(np.array_equal(*both) for both in zip(whole, cut, strict=True))
 

@@ -17,9 +17,9 @@ from nexa_ds.storage.scratch import scratch_folder
 
 KILLED_WHILE_READING = """
 import os, signal, sys
-from nexa_ds.corpus.documents import Reading
-from nexa_ds.corpus.entries import EntryReader
-from nexa_ds.corpus.sources import find_sources
+from nexa_ds.ingest.documents import Reading
+from nexa_ds.ingest.entries import EntryReader
+from nexa_ds.ingest.inputs.listing import find_sources
 
 readers = {".own": lambda path: os.kill(os.getpid(), signal.SIGKILL)}
 for entries in EntryReader(Reading(), readers).each(find_sources(sys.argv[1:], print, readers), 1):

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 import torch
-from flash_on_cpu import masked_attention
 from hypothesis import given
 from hypothesis import strategies as st
+from plain import check_attention
 from torch.nn.functional import cross_entropy
 
 from nexa_ds.config.nexa_section import Routing
@@ -16,19 +16,6 @@ from nexa_ds.model.routing import assign_experts, expert_use
 from nexa_ds.model.spec import BLOCK_LOGITS
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
-
-
-def check_attention(bind, device, dtype, lengths, tolerance):
-    torch.manual_seed(0)
-    inputs = [torch.randn(sum(lengths), heads, 16, device=device).to(dtype).requires_grad_() for heads in (4, 2, 2)]
-    ours, plain = bind(lengths, device)(*inputs), masked_attention(*(x.float() for x in inputs), lengths)
-    grad = torch.randn_like(plain)
-    for a, b in zip(
-        (ours, *torch.autograd.grad(ours, inputs, grad)),
-        (plain, *torch.autograd.grad(plain, inputs, grad)),
-        strict=True,
-    ):
-        assert (a.float() - b.float()).norm() <= tolerance * b.float().norm() + 1e-4
 
 
 @pytest.mark.parametrize("lengths", [[3], [5, 1, 31, 32, 33, 7], [130, 257, 129], [700, 40], [20] * 70])

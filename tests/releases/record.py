@@ -1,7 +1,8 @@
 """Record what a release stores: `python tests/releases/record.py COMMIT` writes COMMIT.tar.xz beside this file.
 
 The release's own code, taken from git, makes a small project. Each run in it is stopped midway, and expected.json holds
-its command and the losses of the same run unbroken. tests/checkpoint/test_release.py opens and resumes them with today's code.
+its command and the losses of the same run unbroken.
+tests/checkpoint/test_release.py opens and resumes them with today's code.
 """
 
 import gzip
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import zstandard
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 from helpers import ROOT, log, run, sample_records, sets, write_jsonl
 
 CONFIG = """\

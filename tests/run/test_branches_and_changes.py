@@ -322,7 +322,7 @@ def test_raw_files_keep_their_corpus_and_template(config, read, tmp_path, monkey
     monkeypatch.setattr(tokenizer, "CHAT_TEMPLATE", "a later release's")
     os.utime(first, (1, 1))
     with monkeypatch.context() as later:
-        later.setattr(preparing, "_EntryReader", None)
+        later.setattr(preparing, "EntryReader", None)
         Trainer(config, raw.rename(tmp_path / "moved"), out, stop_after=4).train()
     write_jsonl(tmp_path / "moved/second.jsonl", distinct_records(["astronomy", "physics"], 50, 1))
     with pytest.raises(InputError, match="corpus: was"):

@@ -34,7 +34,7 @@ def absolute(settings):
 def test_each_role_starts_at_its_own_size(tied):
     scales = "{embedding: 2, head: 3, hidden: 5, output: 0, router: 7, gain: 0.5}"
     changes = ["nexa.model.initializer_range=0.1", "nexa.model.hidden_size=512", f"nexa.init={scales}"]
-    weights = InitialWeights._of(load_config("tiny", [*changes, f"nexa.model.tie_word_embeddings={tied}"]).nexa)
+    weights = InitialWeights.of(load_config("tiny", [*changes, f"nexa.model.tie_word_embeddings={tied}"]).nexa)
     expected = {
         "embed_tokens.weight": 0.2,
         "lm_head.weight": 0.3 / 4,
