@@ -40,7 +40,13 @@ def wide_corpus(out: Path, like: Path, parts: int, domains: int, tokens: int, he
             f"domain {index}": {split: shard(folder, f"{index:04d}-{split}", size) for split, size in sizes.items()}
             for index in range(domains)
         }
-        own = {"part": part, "parts": parts, "domains": entries, "tokens": domains * (tokens + held_out)}
+        own = {
+            "sketches": False,
+            "part": part,
+            "parts": parts,
+            "domains": entries,
+            "tokens": domains * (tokens + held_out),
+        }
         own["fingerprint"] = hashlib.sha256(json.dumps(entries).encode()).hexdigest()
         (folder / "manifest.json").write_text(json.dumps(base | own))
         write_checksums(folder)

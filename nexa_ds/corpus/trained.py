@@ -93,6 +93,8 @@ def record_of(part: Path) -> Path | None:
     """The record of a corpus's training split. One without sketches has none if it is too large to decode."""
     manifest = read_corpus_manifest(part)
     if manifest.sketches:
+        if not (part / TRAINED).is_file():
+            raise DamagedCorpus.at(part / TRAINED, "is missing")
         return part / TRAINED
     return part if manifest.tokens <= MOST_DECODED_TOKENS else None
 

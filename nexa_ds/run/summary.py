@@ -1,7 +1,7 @@
 """What a run prints: a few lines before its first step, and a verdict on its model after the last."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -10,11 +10,13 @@ from nexa_ds.checkpoint.manifest import read_manifest
 from nexa_ds.cluster.datasheets import datasheet_flops
 from nexa_ds.cluster.ranks import World
 from nexa_ds.config.nexa_section import Nexa
-from nexa_ds.engine.engine import Engine
 from nexa_ds.model.spec import model_sizes
 from nexa_ds.planning.length import Epochs, count_epochs
 from nexa_ds.run.position import Start
 from nexa_ds.telemetry.logs import read_log
+
+if TYPE_CHECKING:  # DeepSpeed must not be imported before the device is chosen
+    from nexa_ds.engine.engine import Engine
 
 _EXPERT_KERNELS = {
     "grouped_mm": "PyTorch's grouped_mm",
@@ -23,7 +25,7 @@ _EXPERT_KERNELS = {
 }
 
 
-def run_summary(start: Start, world: World, engine: Engine, precision: str, unvalidated: list[str]) -> str:
+def run_summary(start: Start, world: World, engine: "Engine", precision: str, unvalidated: list[str]) -> str:
     """Describe the model, corpus, recipe, layout and kernels. `unvalidated` lists domains without validation text."""
     config, nexa, corpus = start.config, start.config.nexa, start.corpus
     sizes = model_sizes(nexa.model, nexa.model.vocab_size or 0)

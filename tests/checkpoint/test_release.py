@@ -1,9 +1,11 @@
 """What each release stored opens and resumes today, and what it documented still works. See releases/record.py."""
 
 import json
+import math
 import shutil
 import sys
 import tarfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -24,6 +26,7 @@ from releases.record import RUNS, SINCE_BRANCHES
 from safetensors.numpy import load_file
 
 from nexa_ds import Trainer, evaluate, export
+from nexa_ds.storage.locks import exclusive
 
 RELEASES = {"abcf490": RUNS, "0484f07": RUNS | SINCE_BRANCHES}
 STOPPED = [(commit, name) for commit, runs in RELEASES.items() for name, (_, stop, last) in runs.items() if stop < last]
@@ -37,9 +40,21 @@ def unpacked(commit, folder, monkeypatch):
     return json.loads((folder / "expected.json").read_bytes())
 
 
+@contextmanager
+def in_place(commit, monkeypatch):
+    """Enter the project where it was recorded. The first release knows a corpus and its raw files by their paths."""
+    home = Path(f"/tmp/nexa-release-{commit}")
+    with exclusive(home.parent, math.inf, f".{home.name}.lock"):
+        shutil.rmtree(home, ignore_errors=True)
+        yield unpacked(commit, home, monkeypatch)
+        monkeypatch.chdir(ROOT)
+        shutil.rmtree(home)
+
+
 @pytest.fixture(params=RELEASES)
-def release(request, tmp_path, monkeypatch):
-    return unpacked(request.param, tmp_path, monkeypatch)
+def release(request, monkeypatch):
+    with in_place(request.param, monkeypatch) as expected:
+        yield expected
 
 
 def assert_as_recorded(out, recorded):
@@ -57,10 +72,10 @@ def assert_same_validation(now, recorded):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("commit", "name"), STOPPED)
-def test_a_stopped_run_resumes_to_its_recorded_losses_with_the_same_command(commit, name, tmp_path, monkeypatch):
-    recorded = unpacked(commit, tmp_path, monkeypatch)["runs"][name]
-    nexa("pretrain", *recorded["flags"], "--out", f"runs/{name}", "--stop-after", 8)
-    assert_as_recorded(Path("runs", name), recorded)
+def test_a_stopped_run_resumes_to_its_recorded_losses_with_the_same_command(commit, name, monkeypatch):
+    with in_place(commit, monkeypatch) as expected:
+        nexa("pretrain", *expected["runs"][name]["flags"], "--out", f"runs/{name}", "--stop-after", 8)
+        assert_as_recorded(Path("runs", name), expected["runs"][name])
 
 
 @pytest.mark.parametrize(("commit", "name"), [("abcf490", "raw"), *(("0484f07", name) for name in SINCE_BRANCHES)])

@@ -1,9 +1,9 @@
 """The CUDA path. Skipped without a GPU; `make test-gpu` runs it."""
 
 import layouts
-import plain
 import pytest
 import torch
+from attention_checks import check_attention
 from helpers import assert_same_run, log, nexa, sets
 
 from nexa_ds import Generator, Sampling
@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_attention(dtype):
     device = torch.device("cuda", 0)
-    plain.check_attention(choose_attention(device, dtype).bind, device, dtype, [130, 1, 700, 33], 0.02)
+    check_attention(choose_attention(device, dtype).bind, device, dtype, [130, 1, 700, 33], 0.02)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

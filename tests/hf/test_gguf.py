@@ -76,7 +76,7 @@ def test_llama_cpp_runs_tiny(tmp_path):
 @pytest.mark.parametrize("family", TOKENIZERS)
 def test_llama_cpp_runs_each_family(upcycled, tmp_path, family):
     for folder, name in ((upcycled(family, True), "run"), (upcycled(family, False, True), "source")):
-        file = export(folder / name, tmp_path / "model.gguf", inexact_tokenizer=family == "mistral")
+        file = export(folder / name, tmp_path / f"{name}.gguf", inexact_tokenizer=family == "mistral")
         theirs, ours = perplexities(file, Generator(folder / name), "\n".join(documents()))
         assert theirs == pytest.approx(ours, rel=0.002)
     assert_same_ids(file, folder / "source", with_turns=family != "mistral")

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 import torch
+from attention_checks import check_attention
 from hypothesis import given
 from hypothesis import strategies as st
-from plain import check_attention
 from torch.nn.functional import cross_entropy
 
 from nexa_ds.config.nexa_section import Routing

@@ -84,7 +84,7 @@ def write_inputs(folder):
 
 
 def record(commit, code):
-    home = Path(tempfile.gettempdir(), f"nexa-release-{commit}")
+    home = Path(f"/tmp/nexa-release-{commit}")
     shutil.rmtree(home, ignore_errors=True)
     write_inputs(home)
 

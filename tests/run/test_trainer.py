@@ -13,7 +13,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import assert_identical, events, log, nexa, sample_records, state, wait_until, write_jsonl
+from helpers import assert_identical, events, log, nexa, run, sample_records, state, wait_until, write_jsonl
 
 from nexa_ds import InputError, Interrupted, NexaError, Trainer, __version__, evaluate, export, prepare
 from nexa_ds.cluster.out_of_memory import Rescue
@@ -261,3 +261,9 @@ def test_evaluate_and_export_give_what_the_commands_do(expert_parallel, exported
 
 def test_the_version():
     assert nexa("--version").stdout == f"nexa {__version__}\n"
+
+
+@pytest.mark.parametrize(("module", "library"), [("trainer", "deepspeed"), ("run.pending", "torch")])
+def test_a_library_is_not_imported_too_early(module, library):
+    """DeepSpeed reads its device as it loads, and a request is recorded before the seconds that PyTorch takes."""
+    run(sys.executable, "-c", f"import sys, nexa_ds.{module}; assert {library!r} not in sys.modules")
