@@ -1,4 +1,4 @@
-"""`nexa prepare` on 50 and 500 MB of JSON Lines, beside bare `tokenizers`."""
+"""`nexa prepare` on 20 and 200 MB of JSON Lines, beside bare `tokenizers`."""
 
 import json
 import os
@@ -74,7 +74,7 @@ if __name__ == "__main__":
             part for _, tokens in sample.documents("train") for part in sample.tokenizer.decode(tokens).split("\n\n")
         ]
         results = {}
-        for size in (50, 500):
+        for size in (20, 200):
             write_input(folder / f"{size}.jsonl", pool, size)
             results[size] = seconds, cores, peak = run_prepare(folder / f"{size}.jsonl", small, folder / str(size))
             print(
@@ -82,11 +82,11 @@ if __name__ == "__main__":
                 f"peak {peak / 1e6:.0f} MB"
             )
         print(
-            f"500 over 50 MB: time {results[500][0] / results[50][0]:.2f}, "
-            f"memory {results[500][2] / results[50][2]:.2f}"
+            f"200 over 20 MB: time {results[200][0] / results[20][0]:.2f}, "
+            f"memory {results[200][2] / results[20][2]:.2f}"
         )
-        seeks = [[seek_seconds(folder / str(size)) for size in (50, 500)] for _ in range(50)]
+        seeks = [[seek_seconds(folder / str(size)) for size in (20, 200)] for _ in range(50)]
         print("open and seek: {:.2f} ms and {:.2f} ms".format(*(1e3 * median(own) for own in zip(*seeks, strict=True))))
         print(
-            f"rate over bare encode_batch on 500 MB: {bare_seconds(folder / '500.jsonl', small) / results[500][0]:.2f}"
+            f"rate over bare encode_batch on 200 MB: {bare_seconds(folder / '200.jsonl', small) / results[200][0]:.2f}"
         )

@@ -19,10 +19,10 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory, worker_id):
+def _private_cache(tmp_path_factory):
     """The workers of one test run share it, so that each kernel is compiled once."""
     own = tmp_path_factory.getbasetemp()
-    os.environ["NEXA_CACHE"] = str((own if worker_id == "master" else own.parent) / "cache")
+    os.environ["NEXA_CACHE"] = str((own.parent if own.name.startswith("popen-gw") else own) / "cache")
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """What a checkpoint's manifest.json and a run's run.json hold, and how those of earlier formats are read.
 
-`upgrade` is the only place that knows an earlier format. All other code sees today's fields.
+`upgrade` is the only place that knows an earlier format. All other code sees today's fields. Only a missing
+data order is left to `run/position.py`, since it follows from the corpus.
 """
 
 import math
@@ -109,8 +110,9 @@ class BranchOrigin(_Stored):
 
 
 class Sources(_Stored):
-    """Where a request's text and weights come from, as they are named from any working directory."""
+    """Where a request's settings, text and weights come from, as they are named from any working directory."""
 
+    config_name: str | None = None
     data: tuple[str, ...] = ()
     init_from: str | None = None
     branch_from: str | None = None
@@ -204,7 +206,7 @@ def read_run_record(run: Path) -> RunRecord | None:
 def upgrade(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Bring a manifest or a run.json from `folder` to today's format.
 
-    Version 1 may lack any field that has a default above, and two whose values follow from the others.
+    Version 1 may lack any field that has a default above, and `lineage` and `progress.health`, which are derived.
     """
     version = stored.get("format_version", 1)
     if version > FORMAT_VERSION:

@@ -29,7 +29,7 @@ class _Group(NamedTuple):
     shards: dict[str, int]  # tokens by `Shard.identity`
 
 
-class _Stage(NamedTuple):
+class _Period(NamedTuple):
     """From the domain's slot `start` on, these groups are read."""
 
     start: int
@@ -41,11 +41,11 @@ class DomainHistory:
     """Which text a domain has had, and from when. Checkpoints hold it as JSON."""
 
     groups: list[_Group]
-    stages: list[_Stage]
+    stages: list[_Period]
 
     @classmethod
     def start(cls, key: int | str, shards: Mapping[str, int]) -> "DomainHistory":
-        return cls([_Group(key, dict(shards))], [_Stage(0, [0])])
+        return cls([_Group(key, dict(shards))], [_Period(0, [0])])
 
     def with_shards(self, shards: Mapping[str, int], from_slot: int) -> "DomainHistory":
         """The history of a domain that has `shards` from `from_slot` on."""
@@ -56,7 +56,7 @@ class DomainHistory:
         if not present or present == self.stages[-1].groups:
             return self
         earlier = [stage for stage in self.stages if stage.start < from_slot]
-        return DomainHistory(groups, [*earlier, _Stage(from_slot, present)])
+        return DomainHistory(groups, [*earlier, _Period(from_slot, present)])
 
     def rescaled(self, old_seq_len: int, seq_len: int) -> "DomainHistory":
         stages = [stage._replace(start=stage.start * old_seq_len // seq_len) for stage in self.stages]

@@ -15,11 +15,11 @@ from pydantic import BaseModel
 
 from nexa_ds.checkpoint.manifest import RUN_RECORD, Sources, read_run_record
 from nexa_ds.checkpoint.store import checkpoints_of
-from nexa_ds.config import parse_config
+from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.errors import InputError, NexaError
 from nexa_ds.ingest.inputs.listing import split_domain_name
 from nexa_ds.ingest.source import format_of
-from nexa_ds.run.request import Request
+from nexa_ds.run.request import Request, check_anneal
 from nexa_ds.storage.files import read_checked, write_checked
 from nexa_ds.storage.locks import exclusive
 from nexa_ds.telemetry.logs import START_ERROR
@@ -31,7 +31,6 @@ class _Pending(BaseModel):
     """The content of request.json."""
 
     sources: Sources
-    config: str | None
     overrides: list[str]
     is_repeat: bool
     names_a_run: bool
@@ -43,37 +42,42 @@ def completed(request: Request) -> Request:
     """Complete the short form of the command, which names no config, data or parent, from what the run has recorded."""
     pending, accepted = _pending_in(request.out), None if checkpoints_of(request.out) else read_run_record(request.out)
     if pending and not pending.has_begun:
-        _check_drops_nothing(request, pending.sources, pending.config, pending.overrides)
+        _check_drops_nothing(request, pending.sources, pending.overrides, pending.was_refused)
     elif accepted and accepted.request:
-        _check_drops_nothing(request, accepted.request, None, ())
+        _check_drops_nothing(request, accepted.request, (), False)
     if request.names_a_run:
         return request
     if pending and (pending.names_a_run or not pending.was_refused):
-        earlier = [] if pending.was_refused and _lasting(request.overrides) else pending.overrides
+        check_anneal(pending.sources.anneal, request.overrides)
+        is_corrected = pending.was_refused and _lasting(request.overrides)
+        earlier = list(filter(_names_a_setting, pending.overrides)) if is_corrected else pending.overrides
         return replace(
             request.with_sources(pending.sources),
-            config=pending.config,
+            config=pending.sources.config_name,
             overrides=(*(one for one in earlier if one not in request.overrides), *request.overrides),
             allow_changes=request.allow_changes or pending.has_begun,
             is_repeat=pending.is_repeat,
         )
     if accepted and accepted.request:
+        check_anneal(accepted.request.anneal, request.overrides)
         return replace(request.with_sources(accepted.request), is_repeat=True)
     return request
 
 
-def _check_drops_nothing(request: Request, asked: Sources, config: str | None, overrides: Sequence[str]) -> None:
-    """A command with only other data may be meant to correct a path, or to start another model."""
-    if request.config or request.init_from or request.branch_from or request.sources().data in ((), asked.data):
+def _check_drops_nothing(request: Request, asked: Sources, overrides: Sequence[str], was_refused: bool) -> None:
+    """A command that names only data may be meant to go on, to correct a path, or to start another model."""
+    if request.config or request.init_from or request.branch_from or not request.data:
         return
-    flags = {"--config": config, "--init-from": asked.init_from, "--branch-from": asked.branch_from}
+    if was_refused and request.sources().data == asked.data:  # what it leaves out was the mistake
+        return
+    flags = {"--config": asked.config_name, "--init-from": asked.init_from, "--branch-from": asked.branch_from}
     lacking = [f"{flag} {value}" for flag, value in flags.items() if value]
     if not request.overrides:
         lacking += [f"--set {one}" for one in overrides]
     if lacking:
         raise InputError(
             f"{request.out} was asked for with {' '.join(lacking)}, which this command leaves out. Give the whole "
-            "command again or, for another model, choose another --out."
+            "command again or, for another model, name its --config or choose another --out."
         )
 
 
@@ -106,11 +110,8 @@ def record(request: Request) -> None:
     """The caller holds the run's lock. A run that has begun can be changed only with --allow-changes."""
     has_begun = bool(checkpoints_of(request.out))
     if request.allow_changes or not has_begun:
-        is_file = request.config and os.path.isfile(os.path.expanduser(request.config)) and Path(request.config).suffix
-        config = os.path.abspath(os.path.expanduser(request.config or "")) if is_file else request.config
         pending = _Pending(
             sources=request.sources(),
-            config=config,
             overrides=_lasting(request.overrides),
             is_repeat=request.is_repeat,
             names_a_run=request.names_a_run and not request.is_repeat,
@@ -179,3 +180,15 @@ def _lasting(overrides: tuple[str, ...]) -> list[str]:
         if key != "nexa.time_limit_minutes":
             lasting.append(override)
     return lasting
+
+
+def _names_a_setting(override: str) -> bool:
+    """False for a mistyped key. A wrong value needs no such test, since the corrected one comes later and wins."""
+    key, settings = override.partition("=")[0].strip(), RunConfig().model_dump()
+    for part in key.split("."):
+        if not isinstance(settings, dict) or not settings:  # it goes on within a table or a list
+            break
+        if part not in settings:
+            return False
+        settings = settings[part]
+    return "=" in override

@@ -79,8 +79,7 @@ class InitSource(NamedTuple):
     @classmethod
     def continuing(cls, manifest: Manifest) -> "InitSource":
         """The model of a run that goes on, or branches."""
-        source, rate = cls._in(manifest), manifest.config.nexa.optimizer.rates.router
-        return source._replace(router_rate=rate, is_continued=True) if source.is_open else source
+        return cls._in(manifest)._replace(router_rate=manifest.config.nexa.optimizer.rates.router, is_continued=True)
 
     @classmethod
     def _in(cls, manifest: Manifest) -> "InitSource":

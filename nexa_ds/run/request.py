@@ -35,8 +35,11 @@ class Request:
         return bool(self.config or self.data or self.init_from or self.branch_from)
 
     def sources(self) -> Sources:
-        source = self.init_from
+        source, config = self.init_from, self.config
+        if config and Path(config).suffix and os.path.isfile(os.path.expanduser(config)):
+            config = os.path.abspath(os.path.expanduser(config))
         return Sources(
+            config_name=config,
             data=tuple(map(_absolute_input, self.data)),
             init_from=None if not source else str(source) if is_hub_name(source) else os.path.abspath(source),
             branch_from=self.branch_from and os.path.abspath(self.branch_from),
@@ -98,6 +101,10 @@ def _check_branch(branch_from: object, anneal: int | None, init_from: object, ou
     parent, run = split_step(as_path("branch_from", branch_from))[0].resolve(), as_path("out", out).resolve()
     if parent == run:
         raise InputError(f"--branch-from and --out both name {out}. A branch needs its own --out.")
+    check_anneal(anneal, settings)
+
+
+def check_anneal(anneal: int | None, settings: Sequence[str]) -> None:
     if anneal and (clash := [one for one in settings if one.startswith(("nexa.steps", "nexa.schedule"))]):
         raise InputError(f"--anneal sets the run's length and schedule, so {clash[0]} cannot hold. Leave one out.")
 

@@ -89,6 +89,6 @@ def test_a_study_survives_interruption_is_shared_and_writes_a_config(job, corpus
         json.loads(path.read_text())["nexa"]["optimizer"]["lr"]
         for path in (study / "best.json", winner / "config.json")
     ]
-    assert rates[0] == rates[1] and "another --steps" in nexa(*command, "--steps", 9, status=2).stderr
+    assert rates[0] == rates[1] and "another --steps" in nexa(*command[:-1], 9, status=2).stderr
     nexa("pretrain", "--config", study / "best.json", "--data", corpus, "--out", tmp_path / "run")
     assert events(tmp_path / "run", "done")

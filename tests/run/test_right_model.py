@@ -203,3 +203,18 @@ def test_a_folder_of_papers_is_not_made_a_run(config, corpus, tmp_path):
     with pytest.raises(InputError, match="is a folder of data"):
         Trainer(config, corpus, tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.txt", "b.md"]
+
+
+def test_correcting_a_key_keeps_the_other_overrides(config, corpus, tmp_path):
+    command = ["pretrain", "--config", config, "--data", corpus, "--out", tmp_path, "--steps", 3]
+    assert "not a setting" in nexa(*command, "--set", "nexa.optimizer.lrr=0.002", status=2).stderr
+    with Trainer(out=tmp_path, overrides={"nexa.optimizer.lr": 0.002}) as trainer:
+        assert (trainer.config.nexa.steps, trainer.config.nexa.optimizer.lr) == (3, 0.002)
+
+
+def test_a_run_without_a_checkpoint_keeps_its_config(config, corpus, tmp_path):
+    Trainer(config, corpus, tmp_path).close()
+    with pytest.raises(InputError, match="--config .*small.yaml, which this command leaves out"):
+        Trainer(data=corpus, out=tmp_path)
+    with Trainer(out=tmp_path) as trainer:
+        assert trainer.config.nexa.model.hidden_size == 32

@@ -11,10 +11,10 @@ from nexa_ds.cluster import ranks
 save = Saver.save
 
 
-def stuck(self, step, *arguments):
-    if step == 6 and os.environ["RANK"] == "0" and ranks.ATTEMPT not in os.environ:
+def stuck(self, manifest, *arguments):
+    if manifest.step == 6 and os.environ["RANK"] == "0" and ranks.ATTEMPT not in os.environ:
         threading.Event().wait()
-    save(self, step, *arguments)
+    save(self, manifest, *arguments)
 
 
 Saver.save = stuck
