@@ -3,6 +3,7 @@ import shutil
 import sys
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -58,14 +59,16 @@ def job(config, corpus):
 @pytest.fixture(scope="session")
 def reference(home, job):
     """An unbroken run on one rank."""
-    nexa("pretrain", *job, home / "reference", env={"CUDA_VISIBLE_DEVICES": ""})
+    with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        nexa("pretrain", *job, home / "reference")
     return home / "reference"
 
 
 @pytest.fixture(scope="session")
 def expert_parallel(home, job):
     """The same on two ranks, with ZeRO-2 and 2-way experts."""
-    nexa("pretrain", *job, home / "parallel", "--ranks", 2, *layout(2, 2), env={"CUDA_VISIBLE_DEVICES": ""})
+    with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        nexa("pretrain", *job, home / "parallel", "--ranks", 2, *layout(2, 2))
     return home / "parallel"
 
 

@@ -6,19 +6,32 @@ from helpers import case
 from layouts import EXACT, HALF, measure
 from transformers import AutoModelForCausalLM
 
+UNCOMPILED = {name: one for name, one in EXACT.items() if name != "compiled"}
+
 
 @pytest.fixture(scope="module")
 def measured(config, corpus, home, expert_parallel):
-    cases = {"logits": case(2, 2, run=str(expert_parallel))} | HALF | EXACT
+    cases = {"logits": case(2, 2, run=str(expert_parallel))} | HALF | UNCOMPILED
     return measure(2, config, corpus, cases, home / "measured.json", {"CUDA_VISIBLE_DEVICES": ""})
 
 
-@pytest.mark.parametrize("name", EXACT)
-def test_fp32_matches_one_process(measured, name):
-    result = measured[name]
+def assert_matches(result):
     assert result["loss"] < 1e-5 and result["norm"] < 1e-4 and result["gradient"] < 1e-3, result
     assert result["counts"] == 0 and result["owned_once"]
-    assert "idle" not in name or result["idle_experts"] == 12
+
+
+@pytest.mark.parametrize("name", UNCOMPILED)
+def test_fp32_matches_one_process(measured, name):
+    assert_matches(measured[name])
+    assert "idle" not in name or measured[name]["idle_experts"] == 12
+
+
+@pytest.mark.slow
+def test_a_compiled_step_matches_one_process(config, corpus, tmp_path):
+    cases = {"compiled": EXACT["compiled"]}
+    result = measure(2, config, corpus, cases, tmp_path / "measured.json", {"CUDA_VISIBLE_DEVICES": ""})["compiled"]
+    assert_matches(result)
+    assert result["untouched"]
 
 
 @pytest.mark.parametrize("name", HALF)
@@ -29,7 +42,7 @@ def test_16_bits_stay_close(measured, name):
     )
 
 
-@pytest.mark.parametrize("name", EXACT | HALF)
+@pytest.mark.parametrize("name", UNCOMPILED | HALF)
 def test_vetoed_and_non_finite_steps_touch_no_state(measured, name):
     assert measured[name]["untouched"]
 

@@ -28,8 +28,9 @@ _USUAL = list(map(os.environ.get, _READ_ON_IMPORT))
 
 
 def can_fork(arguments):
-    is_usual = list(map(os.environ.get, _READ_ON_IMPORT)) == _USUAL and os.environ.get("CUDA_VISIBLE_DEVICES") == ""
-    return is_usual and bool(arguments) and arguments[0] in _SLOW_TO_START
+    is_on_cpu = os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not Path("/proc/driver/nvidia").exists()
+    is_usual = list(map(os.environ.get, _READ_ON_IMPORT)) == _USUAL
+    return is_on_cpu and is_usual and bool(arguments) and arguments[0] in _SLOW_TO_START
 
 
 def run_forked(arguments, cwd, timeout):
