@@ -102,7 +102,7 @@ class DraftShard:
 
 
 class Kept(NamedTuple):
-    """A document to store. `row` has the fields of `shard_files.ROW`."""
+    """A document to store. `row` has the fields of `ROW`."""
 
     domain: str
     split: str
