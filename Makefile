@@ -14,7 +14,7 @@ install: .venv/.installed
 .venv/.installed: setup.py requirements.lock
 	$(PYTHON) -m venv .venv
 	$(INSTALL) setuptools wheel torch
-	$(INSTALL) --editable ".[test,int8,tensorboard,wandb]"
+	$(INSTALL) --editable ".[test,int8,s3,tensorboard,wandb]"
 	touch $@
 
 .venv/.clients: .venv/.installed
@@ -37,7 +37,7 @@ demo: install
 
 # It downloads 270 MB, and needs 10 GB of memory.
 demo-upcycle: install
-	$(BIN)/nexa pretrain --init-from HuggingFaceTB/SmolLM2-135M-Instruct --steps 24 --out runs/demo-upcycle \
+	$(BIN)/nexa pretrain --config upcycle --init-from HuggingFaceTB/SmolLM2-135M-Instruct --steps 24 --out runs/demo-upcycle \
 		--set nexa.batch.tokens=1024 --set nexa.batch.seq_len=256 --set nexa.eval.tokens_per_domain=1024 \
 		--set nexa.compile=false --set nexa.schedule.name=linear
 	$(BIN)/nexa experts runs/demo-upcycle --layer -1 --prompt "$(LEARNING)" --prompt "$(GRAPHS)"

@@ -1,4 +1,4 @@
-"""Prepare a corpus from a format that Nexa does not know: RIS citation files. Usage: own_reader.py FOLDER CORPUS"""
+"""Read RIS files your own way, with a keyword as each abstract's domain. Usage: own_reader.py FOLDER CORPUS"""
 
 import sys
 

@@ -20,15 +20,30 @@ def as_path(name: str, given: object) -> Path:
 
 
 def as_paths(name: str, given: object) -> tuple[str, ...]:
-    """Accept one path, several or None. A set has no order, and is sorted."""
+    """Accept one path or URL, several or None. A set has no order, and is sorted."""
     if given is None:
         return ()
     if not isinstance(given, Iterable) or isinstance(given, str | bytes | Mapping):
-        return (str(as_path(name, given)),)
-    paths = [str(as_path(f"An item of {name}", one)) for one in given]
+        return (_path_or_url(name, given),)
+    paths = [_path_or_url(f"An item of {name}", one) for one in given]
     if not paths:  # such as a glob that matched nothing
         raise InputError(f"{name} is empty. Name at least one path.")
     return tuple(sorted(paths) if isinstance(given, set | frozenset) else paths)
+
+
+def _path_or_url(name: str, given: object) -> str:
+    return given if isinstance(given, str) and split_url(given)[1] else str(as_path(name, given))
+
+
+def split_url(given: str) -> tuple[str, str]:
+    """An input's "NAME=" if it has one, and its URL. Both are empty for a path."""
+    found = re.fullmatch(r"([^/=]+=)?([A-Za-z][A-Za-z0-9+]*://.*)", given, re.DOTALL)
+    return (found[1] or "", found[2]) if found else ("", "")
+
+
+def as_names(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Accept one name, several or None."""
+    return (given,) if isinstance(given, str) else tuple(given or ())
 
 
 def check_number(name: str, given: object, least: float, most: float = math.inf) -> None:

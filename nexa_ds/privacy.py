@@ -1,4 +1,4 @@
-"""Take paths and account names out of what is made to be sent: saved pages, model cards and exports."""
+"""Take credentials out of URLs, and paths and account names out of what is made to be sent, such as a model card."""
 
 import os
 import pwd
@@ -13,6 +13,13 @@ _PATH = re.compile(rf"(?<![^\s'\"`=(\[{{,:])(?:file://|~\w*|\.\.)?(?:/{_PART})+/
 _HOME_FOLDERS = ("home", "Users", "users")
 _STAND_IN = "user"
 _IMPERSONAL = ("root", "admin", "nobody", "ubuntu")  # these accounts name nobody, and are ordinary words too
+WITHHELD = "…"
+
+
+def without_credentials(text: str) -> str:
+    """Mark the place of each URL's user and password, and of a web address's query, which may be a signature."""
+    text = re.sub(r"(?<=://)([^/\s]*|[^/\s:]+:(?!\d+/)\S*)@", f"{WITHHELD}@", text)  # a secret key may hold a slash
+    return re.sub(r"(?i)(https?://[^?'\"]*\?)[^\s'\"]+", rf"\1{WITHHELD}", text)
 
 
 class Redactor:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from nexa_ds.cli.options import Dtype, Json
+from nexa_ds.cli.options import AnswerField, AnswersFrom, ChoicesField, DistractorField, Dtype, Json, QuestionField
 from nexa_ds.errors import InputError
 
 
@@ -32,6 +32,11 @@ def command(
     benchmark: Annotated[
         list[str] | None, Option(metavar="FILE", help="Multiple-choice questions to score. Repeatable.")
     ] = None,
+    question_field: QuestionField = None,
+    choices_field: ChoicesField = None,
+    answer_field: AnswerField = None,
+    distractor_field: DistractorField = None,
+    answers_from: AnswersFrom = None,
 ) -> None:
     """Compare models by bits per byte, overall and by domain, and on multiple-choice questions.
 
@@ -45,10 +50,12 @@ def command(
         raise InputError(f"{file} is a file, not a model's folder. Give --data and --benchmark once for each file.")
     quiet_libraries()
     from nexa_ds.inference.evaluation import evaluate_models
+    from nexa_ds.ingest.choices import question_fields
 
+    fields = question_fields(question_field, choices_field, answer_field, distractor_field, answers_from)
     texts, files = ([str(Path(one).expanduser()) for one in given or ()] for given in (data, benchmark))
     results = []
-    for result in evaluate_models(models, texts, dtype, seq_len, tokens_per_domain, split, files):
+    for result in evaluate_models(models, texts, dtype, seq_len, tokens_per_domain, split, files, fields):
         results.append(result)
         if as_json:
             print(json.dumps(finite_only(result)), flush=True)
@@ -62,7 +69,7 @@ def _print_one(result: dict[str, Any]) -> None:
     from nexa_ds.terminal import print_table
 
     if "val_loss" in result:
-        has_experts = np.shape(next(iter(result["expert_tokens"].values())))[-1] > 1
+        has_experts = np.shape(next(iter(result["expert_tokens"].values()), []))[-1] > 1
         rows = []
         for name, loss in result["val_loss_by_domain"].items():
             rows.append([name, f"{loss:.4f}", _bits(result, name)])

@@ -35,6 +35,15 @@ Model = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Dtype = Annotated[Literal["auto", "float32", "bfloat16", "int8"], Option(help="The weights' format in memory.")]
+QuestionField = Annotated[str | None, Option(help="The field with a multiple-choice question.")]
+ChoicesField = Annotated[list[str] | None, Option(help="The field with its choices. Repeat it if each has its own.")]
+AnswerField = Annotated[str | None, Option(help="The field with the right choice's index, letter or text.")]
+DistractorField = Annotated[
+    list[str] | None, Option(help="A field with wrong answers, to shuffle with the right one. Repeatable.")
+]
+AnswersFrom = Annotated[
+    int | None, Option(min=0, max=1, help="The index of the first choice.  [default: what fits the whole file]")
+]
 
 
 class Command(TyperCommand):

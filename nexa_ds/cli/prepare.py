@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from nexa_ds.cli.options import AnswerField, AnswersFrom, ChoicesField, DistractorField, QuestionField
 from nexa_ds.errors import Interrupted
 
 
@@ -40,6 +41,11 @@ def command(
     decontaminate: Annotated[
         list[str] | None, Option(metavar="FILE", help="Drop documents that hold a question of this benchmark.")
     ] = None,
+    question_field: QuestionField = None,
+    choices_field: ChoicesField = None,
+    answer_field: AnswerField = None,
+    distractor_field: DistractorField = None,
+    answers_from: AnswersFrom = None,
 ) -> None:
     """Turn papers and data sets into a tokenized corpus.
 
@@ -72,6 +78,11 @@ def command(
             domain_from=domain_from,
             drop_near_duplicates=drop_near_duplicates,
             decontaminate=decontaminate,
+            question_field=question_field,
+            choices_field=choices_field,
+            answer_field=answer_field,
+            distractor_field=distractor_field,
+            answers_from=answers_from,
         )
     except KeyboardInterrupt:
         raise Interrupted("Interrupted. The same command goes on from here.") from None

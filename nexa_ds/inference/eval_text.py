@@ -15,6 +15,8 @@ from nexa_ds.ingest.inputs.listing import list_inputs
 from nexa_ds.ingest.inputs.splits import is_called_test
 from nexa_ds.ingest.locate import locate_corpus, passing_notice
 from nexa_ds.ingest.prepare import Options
+from nexa_ds.ingest.remote.mirror import mirrored
+from nexa_ds.privacy import without_credentials
 from nexa_ds.terminal import say
 
 SPLITS = {"validation": ("validation",), "test": ("test",), "all": ("train", "validation", "test")}
@@ -38,8 +40,8 @@ class EvalText:
         self.shards = shards_by_domain(self.corpus, SPLITS["all" if self._is_only_a_test_split() else split])
         if split == "test" and not self.shards:
             raise InputError(
-                f"{', '.join(data)} has no test split, such as a test.jsonl beside a train.jsonl. Give --data those "
-                "raw files, or pass --split validation."
+                f"{without_credentials(', '.join(data))} has no test split, such as a test.jsonl beside a train.jsonl. "
+                "Give --data those raw files, or pass --split validation."
             )
         self.trained_documents = self._find_trained(models)
         if self.is_raw and split == "validation":
@@ -53,7 +55,10 @@ class EvalText:
         return Corpus(locate_corpus(self._data, self._scratch, options, passing_notice))
 
     def _is_only_a_test_split(self) -> bool:
-        return self.is_raw and self._split == "test" and all(map(is_called_test, list_inputs(self._data).sources))
+        if not (self.is_raw and self._split == "test"):
+            return False
+        with mirrored(self._data) as inputs:
+            return all(map(is_called_test, list_inputs(inputs).sources))
 
     def _find_trained(self, models: Sequence[EvaluatedModel]) -> int:
         """Returns how many trained documents are scored. That is none, unless all were asked for."""

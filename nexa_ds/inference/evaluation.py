@@ -14,6 +14,7 @@ from nexa_ds.inference.models import EvaluatedModel, evaluated_model
 from nexa_ds.inference.multiple_choice import Benchmark
 from nexa_ds.inference.passages import Passages
 from nexa_ds.inference.scores import Scores
+from nexa_ds.ingest.choices import USUAL_FIELDS, QuestionFields
 from nexa_ds.ingest.questions import check_unseen, read_benchmarks
 from nexa_ds.storage.scratch import scratch_folder
 from nexa_ds.terminal import say
@@ -29,17 +30,20 @@ def evaluate_models(
     tokens_per_domain: int | None,
     split: str = "validation",
     benchmarks: Sequence[str] = (),
+    fields: QuestionFields = USUAL_FIELDS,
 ) -> Iterator[dict[str, Any]]:
     """Evaluate models one at a time, all on the same text. Without `data`, that is the first run's corpus."""
     check_dtype(dtype)
     if split not in SPLITS:
         raise InputError(f"--split is {split}. {did_you_mean(str(split), SPLITS)}")
-    questions, models = read_benchmarks(benchmarks, say), list(map(evaluated_model, sources))
+    if fields != USUAL_FIELDS and not benchmarks:
+        raise InputError("The flags that name a question's fields are for a benchmark. Pass --benchmark FILE.")
+    questions, models = read_benchmarks(benchmarks, say, fields), list(map(evaluated_model, sources))
     data = data or own_corpus(models)
     if not data and not questions:
         raise InputError(f"{sources[0]} does not record its corpus. Pass --data CORPUS, or --benchmark FILE.")
     for model in models:
-        check_unseen(benchmarks, records_of(model.path, model.manifest), model.name)
+        check_unseen(benchmarks, records_of(model.path, model.manifest), model.name, fields)
     shortest, length = min(models, key=lambda model: model.context), seq_len or min(one.seq_len for one in models)
     if length > shortest.context:
         raise InputError(

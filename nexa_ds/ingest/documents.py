@@ -2,17 +2,22 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.fields import Fields, from_messages
+from nexa_ds.ingest.answers import Answer, AnswerKey
+from nexa_ds.ingest.conversations import from_messages
+from nexa_ds.ingest.fields import Fields
 from nexa_ds.ingest.inputs.splits import is_called_test
+from nexa_ds.ingest.preferences import Preferences
 from nexa_ds.ingest.readers.formats import read_records
 from nexa_ds.ingest.records import UnclearFields, unclear_field
 from nexa_ds.ingest.source import PAPERS, Source
-from nexa_ds.ingest.streams import MAX_RECORD_CHARS, Broken, Record, Unclear, open_bytes, too_large
+from nexa_ds.ingest.streams import MAX_RECORD_CHARS, Broken, Doubt, Record, Unclear, open_bytes, too_large
 from nexa_ds.tokenizer.chat import ChatTemplate, Span
 from nexa_ds.tokenizer.encoding import Document
 
@@ -33,12 +38,16 @@ class Reading:
 
 
 class _Read(NamedTuple):
-    """A document or a broken record, its line, the bytes read so far, and the fields that are first left out here."""
+    """A document or a broken record, its line, the bytes read so far, and the fields that are first left out here.
+
+    A record's `doubts` come once, with the first of its documents.
+    """
 
     outcome: Document | Broken
     line: int
     position: int
     unused: tuple[str, ...] = ()
+    doubts: tuple[Doubt, ...] = ()
 
 
 def read_file(
@@ -51,7 +60,12 @@ def read_file(
         position = 0
         records = read_records(source, stream, fields.wanted(), reading.encoding, notify)
         first = list(islice(records, _RECORDS_JUDGED))
-        _check_for_pointers(first, fields, source, notify)
+        values = [record.value for record in first if isinstance(record, Record) and isinstance(record.value, dict)]
+        fields = replace(fields, questions=fields.questions.for_file(source.path, values, notify))
+        _check_for_pointers(values, fields, source, notify)
+        preferences = Preferences(values, fields)
+        answers = partial(_answers, source, fields, reading.encoding)
+        key = AnswerKey(source, fields.questions.answers_from, answers, notify)
         for record in chain(first, records):
             position = position if raw.closed else raw.tell()
             outcomes: list[Document | Broken] = []
@@ -60,7 +74,9 @@ def read_file(
                 outcomes.append(record)
             else:
                 try:
-                    document, unused = fields.read(record.value, source.domain, source.format == "fasta")
+                    value = preferences.with_chosen(record.value)
+                    document, unused = fields.read(value, source.domain, source.format == "fasta", key)
+                    document, unused = preferences.judged(value, document, unused)
                     _check(document, source, record.line)
                     understood = True
                     split = source.split or document.split * has_split_column
@@ -73,18 +89,32 @@ def read_file(
                         unclear = unclear or Unclear(f"{source.path}:{record.line}: {error}.")
                         if not reading.skip_broken:
                             raise unclear from None
+            doubts = tuple(record.doubts) if isinstance(record, Record) else ()
             for outcome in outcomes:
                 if isinstance(outcome, Broken) and not reading.skip_broken:
                     raise InputError(f"{source.path}:{outcome.line}: {outcome.reason}. Repair the record.")
-                yield _Read(outcome, record.line, position, tuple(name for name in unused if name not in named))
+                yield _Read(outcome, record.line, position, tuple(name for name in unused if name not in named), doubts)
                 named.update(unused)
+                doubts = ()
     if unclear and not understood:
         raise unclear
+    for notice in preferences.notices():
+        notify(f"{source.path}: {notice}")
+
+
+def _answers(source: Source, fields: Fields, encoding: str | None) -> Iterator[tuple[int, Answer]]:
+    """Read a file once more, for its answers alone. Its faults are reported by the pass that makes the documents."""
+    with suppress(InputError), open_bytes(source.path) as (stream, _):
+        for record in read_records(source, stream, fields.wanted(), encoding, lambda notice: None):
+            if isinstance(record, Record) and isinstance(record.value, dict):
+                with suppress(ValueError):
+                    if answer := fields.answer(record.value):
+                        yield record.line, answer
 
 
 def _formatted(document: Document, template: ChatTemplate | None) -> list[Document]:
     """Apply the model's chat template. If that ends only the last reply, each reply gets a document of its own."""
-    if not document.messages or not template:
+    if not document.messages or not template or not any(span.trained for span in document.spans):
         return [document]
     documents = [document]
     if template.ends_only_the_last:
@@ -103,9 +133,8 @@ def _masked_alike(spans: list[Span], own: tuple[Span, ...]) -> tuple[Span, ...]:
     return tuple(span._replace(trained=model.trained) for span, model in zip(spans, own, strict=True))
 
 
-def _check_for_pointers(records: list[Record | Broken], fields: Fields, source: Source, notify: Any) -> None:
+def _check_for_pointers(values: list[dict[str, Any]], fields: Fields, source: Source, notify: Any) -> None:
     """Refuse a file whose first records all give a path or a link as their text, unless the user chose the field."""
-    values = [record.value for record in records if isinstance(record, Record) and isinstance(record.value, dict)]
     example = ""
     for value in values:
         try:

@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.documents import Reading, read_file
+from nexa_ds.ingest.doubts import describe_doubts
 from nexa_ds.ingest.inputs.folders import benchmark_notices
 from nexa_ds.ingest.inputs.listing import list_inputs
 from nexa_ds.ingest.readers.archives import MAX_NESTING, Allowance, archive_stem, unpack, verify_checksum
+from nexa_ds.ingest.remote.mirror import with_urls
 from nexa_ds.ingest.source import PAPERS, Reader, Source, domain_label
 from nexa_ds.ingest.streams import Broken, Unclear, Unusable
 from nexa_ds.ingest.workers import BYTES_A_FILE, SECONDS_A_FILE, GuardedWorkers
@@ -29,7 +31,8 @@ class Entry(NamedTuple):
     """One thing that a file yields. `text` is the reason, the message or the name that goes with its `kind`.
 
     A record is a `document` or `broken`. A file is `left out` by its name, `unusable` by its content, `damaged`, or
-    `part` of a LaTeX document. The rest are a `field` that is not used, a `notice`, and a `refusal` that ends the job.
+    `part` of a LaTeX document. The rest are a `field` that is not used, a `doubt` about the next document, a `notice`,
+    and a `refusal` that ends the job.
     """
 
     file: str
@@ -53,7 +56,7 @@ class EntryReader:
         remove_abandoned_scratch()
         with closing(GuardedWorkers(self._parsed, workers)) as pool:
             for entries in self._each(sources, pool, None, 0):
-                yield map(_raised, entries)
+                yield map(_for_the_user, entries)
 
     def _each(
         self, sources: Sequence[Source], pool: GuardedWorkers | None, allowance: Allowance | None, depth: int
@@ -100,6 +103,8 @@ class EntryReader:
                 while notices:
                     yield Entry(name, "notice", notices.pop(0))
                 yield from (Entry(name, "field", field) for field in one.unused)
+                if one.doubts and isinstance(one.outcome, Document):
+                    yield Entry(name, "doubt", describe_doubts(one.doubts, one.outcome.text), line=one.line)
                 is_empty = False
                 if isinstance(one.outcome, Broken):
                     yield Entry(name, "broken", one.outcome.reason, source.domain, one.line, None, one.position)
@@ -176,7 +181,8 @@ def _notices(about: Sequence[tuple[Path, str]]) -> list[Entry]:
     return [Entry(str(path), "notice", text) for path, text in about]
 
 
-def _raised(entry: Entry) -> Entry:
+def _for_the_user(entry: Entry) -> Entry:
     if entry.kind == "refusal":
         raise InputError(entry.text)
-    return entry
+    file = with_urls(entry.file)
+    return entry if file == entry.file else entry._replace(file=file, text=with_urls(entry.text))

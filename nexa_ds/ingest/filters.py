@@ -9,17 +9,12 @@ import numpy as np
 
 from nexa_ds.corpus.sketches import gram_hashes, word_hashes
 from nexa_ds.errors import InputError
-from nexa_ds.ingest.fields import (
-    MESSAGE_FIELDS,
-    OTHER_TEXT_FIELDS,
-    PROMPT_FIELDS,
-    SEQUENCE_FIELDS,
-    TEXT_FIELDS,
-    is_messages,
-)
+from nexa_ds.ingest.choices import QUESTION_FIELDS, USUAL_FIELDS, QuestionFields
+from nexa_ds.ingest.conversations import MESSAGE_FIELDS, is_messages
+from nexa_ds.ingest.fields import OTHER_TEXT_FIELDS, PROMPT_FIELDS, SEQUENCE_FIELDS, TEXT_FIELDS
 from nexa_ds.ingest.inputs.listing import find_sources
 from nexa_ds.ingest.readers.formats import read_records
-from nexa_ds.ingest.records import FieldRecord
+from nexa_ds.ingest.records import FieldRecord, UnclearFields, field_key, unclear_field
 from nexa_ds.ingest.streams import Broken, open_bytes
 from nexa_ds.keys import key64
 from nexa_ds.tokenizer.chat import checked_message
@@ -30,7 +25,7 @@ _HASHES, _BANDS = 128, 16  # a band is 4 of the hashes, which as 16-bit numbers 
 _ALIKE = 0.65  # the share of shingles in common. With 2% of words changed it is 0.82; sharing half, at most 0.5
 _FEWEST_WORDS = 16  # in shorter documents, a word's difference may be the point
 _GRAM_WORDS, _FEWEST_GRAM_WORDS = 13, 4
-_QUESTION = (*PROMPT_FIELDS, "question_stem", "query", "goal", "ctx", "input", "sentence")
+_QUESTION = ("question.stem", *PROMPT_FIELDS, *QUESTION_FIELDS, "goal", "ctx", "input", "sentence")
 _MULTIPLIERS = np.array([key64("minhash", index) % 2**32 | 1 for index in range(_HASHES)], np.uint32)[:, None]
 
 
@@ -44,12 +39,18 @@ class Screening(NamedTuple):
 class Screen:
     """What the filters compute for each document, apart from the others and so in any process."""
 
-    def __init__(self, near_duplicates: bool, benchmarks: Sequence[str], notify: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        near_duplicates: bool,
+        benchmarks: Sequence[str],
+        notify: Callable[[str], None],
+        named: QuestionFields = USUAL_FIELDS,
+    ) -> None:
         self._signs = near_duplicates
         self._places: dict[int, str] = {}
         self._lengths: set[int] = set()
         for benchmark in benchmarks:
-            self._add(benchmark, notify)
+            self._add(benchmark, named, notify)
         self._may_hold = np.zeros(2**24 if benchmarks else 0, bool)  # by a hash's top bits, to spare most lookups
         self._may_hold[np.fromiter(self._places, np.uint64) >> np.uint64(40)] = True
 
@@ -67,9 +68,9 @@ class Screen:
                     return self._places[gram]
         return ""
 
-    def _add(self, benchmark: str, notify: Callable[[str], None]) -> None:
+    def _add(self, benchmark: str, named: QuestionFields, notify: Callable[[str], None]) -> None:
         count = too_short = 0
-        for place, question in _questions(benchmark):
+        for place, question in _questions(benchmark, named):
             count += 1
             words = word_hashes(question)
             too_short += len(words) < _FEWEST_GRAM_WORDS
@@ -136,13 +137,14 @@ def _signature(words: np.ndarray, length: int) -> bytes:
     return ((least * np.uint32(0x9E3779B1)) >> np.uint32(16)).astype("<u2").tobytes()
 
 
-def _questions(benchmark: str) -> Iterator[tuple[str, str]]:
+def _questions(benchmark: str, named: QuestionFields) -> Iterator[tuple[str, str]]:
     """Yield each question of a benchmark with its file and line. In a text file, each line is one."""
+    chosen = [field_key(named.question)] if named.question else []
     for source in find_sources([benchmark], lambda message: None, every_split=True):
         if source.format == "archive":
             raise InputError(f"--decontaminate cannot read the archive {source.path}. Unpack it.")
         with open_bytes(source.path) as (stream, _):
-            for record in read_records(source, stream, {*_QUESTION, *TEXT_FIELDS}, None, lambda message: None):
+            for record in read_records(source, stream, {*chosen, *_QUESTION, *TEXT_FIELDS}, None, lambda text: None):
                 try:
                     if isinstance(record, Broken):
                         raise ValueError(record.reason)
@@ -150,23 +152,24 @@ def _questions(benchmark: str) -> Iterator[tuple[str, str]]:
                         lines = enumerate(record.value.splitlines(), 1)
                         yield from ((f"{source.path}:{line}", text) for line, text in lines if text.strip())
                     else:
-                        yield from ((f"{source.path}:{record.line}", text) for text in _asked_in(record.value))
+                        asked = _asked_in(record.value, chosen)
+                        yield from ((f"{source.path}:{record.line}", text) for text in asked)
+                except UnclearFields as error:
+                    raise InputError(f"{source.path}:{record.line}: {error}.") from None
                 except ValueError as error:
                     raise InputError(f"{source.path}:{record.line}: {error}. Repair the benchmark's file.") from None
 
 
-def _asked_in(value: Any) -> list[str]:
+def _asked_in(value: Any, chosen: list[str]) -> list[str]:
     if not isinstance(value, dict):
         return [str(value)]
     record = FieldRecord(value)
-    if not (
-        names := record.present(_QUESTION)
-        or record.present((*MESSAGE_FIELDS, *TEXT_FIELDS, *SEQUENCE_FIELDS, *OTHER_TEXT_FIELDS))
-    ):
-        raise ValueError(f"no field is called question, prompt or text. The fields are: {', '.join(value)[:200]}")
+    others = (*MESSAGE_FIELDS, *TEXT_FIELDS, *SEQUENCE_FIELDS, *OTHER_TEXT_FIELDS)
+    if not (names := record.present(chosen) or record.present(_QUESTION) or record.present(others)):
+        raise unclear_field(value, "no field is called question, prompt or text", "--question-field")
     if len(names) > 1 and "input" in names and (extra := record.text("input")):  # the instruction may be any record's
         return [f"{record.text(names[0])} {extra}", *([extra] if len(extra.split()) >= _FEWEST_GRAM_WORDS else [])]
     asked = record.take(names[0])
     if is_messages(asked):
         return [message["content"] for message in map(checked_message, asked) if message["role"] == "user"]
-    return [asked["stem"] if isinstance(asked, dict) and "stem" in asked else record.text(names[0])]
+    return [record.text(names[0])]

@@ -9,6 +9,7 @@ import numpy as np
 
 from nexa_ds.corpus.manifest import read_corpus_manifest
 from nexa_ds.corpus.store import SPLITS, Corpus, Shard
+from nexa_ds.ingest.doubts import print_worst_papers
 from nexa_ds.ingest.report import print_inputs, print_withheld, read_inputs, read_withheld
 from nexa_ds.terminal import print_table, printable
 from nexa_ds.tokenizer.encoding import UNTRAINED
@@ -16,7 +17,7 @@ from nexa_ds.tokenizer.encoding import UNTRAINED
 _MEASURED_DOCUMENTS, _MEASURED_TOKENS = 200, 2000  # of each domain and document, for bytes a token
 _LENGTHS_KEPT = 100_000  # of each shard
 _SPAN_TOKENS = 120
-_WITHHELD_SHOWN = 40
+_WITHHELD_SHOWN, _PAPERS_SHOWN = 40, 10
 
 
 def inspect_corpus(path: Path, samples: int) -> dict[str, Any]:
@@ -97,6 +98,7 @@ def print_inspection(report: dict[str, Any], path: Path) -> None:
         print_inputs(report["inputs"], report["unused_fields"], path / "part-*" if report["parts"] > 1 else path)
     else:
         print("The corpus has no report on its input files. Prepare it again to get one.")
+    print_worst_papers(report["inputs"], _PAPERS_SHOWN, with_places=True)
     header = ["domain", "documents", "tokens", "validation", "median length", "95%", "longest", "bytes a token"]
     rows = [
         [printable(name), one["documents"], one["tokens"], one["validation_documents"], *one["length"].values()]

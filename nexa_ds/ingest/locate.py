@@ -6,19 +6,21 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from nexa_ds.corpus.manifest import encoding_difference, read_corpus_manifest
 from nexa_ds.corpus.store import SPLITS, Corpus, corpus_parts, is_corpus
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.builtin import builtin_file
+from nexa_ds.ingest.fields import as_settings
 from nexa_ds.ingest.inputs.listing import all_files, find_sources, input_files, list_inputs
 from nexa_ds.ingest.prepare import Options, describe_job, prepare
+from nexa_ds.ingest.remote.mirror import content_id, mirrored, with_urls
 from nexa_ds.ingest.report import read_inputs
 from nexa_ds.ingest.source import Source, uncompressed_name
 from nexa_ds.keys import key64
-from nexa_ds.storage.files import file_digest, write_json
+from nexa_ds.storage.files import write_json
 from nexa_ds.storage.locks import exclusive
 from nexa_ds.storage.scratch import scratch_folder
 from nexa_ds.terminal import printable, say
@@ -46,9 +48,9 @@ def locate_corpus(
         return [Path(given) for given in data]
     if any(prepared):
         raise InputError("--data mixes prepared corpora with raw files. Run `nexa prepare` on the raw files first.")
-    inputs = list(data) or [str(builtin_file())]
-    sources, name = find_sources(inputs, lambda message: None), "" if data else "the built-in corpus"
-    return [_prepared_in(home, inputs, sources, options, notify, progress, name)]
+    with mirrored(data or [str(builtin_file())]) as inputs:
+        sources, name = find_sources(inputs, lambda message: None), "" if data else "the built-in corpus"
+        return [_prepared_in(home, inputs, sources, options, notify, progress, name)]
 
 
 def passing_notice(message: str) -> None:
@@ -80,7 +82,7 @@ def _prepared_in(
     out = home / describe_job(sources, options)[:16]
     with exclusive(home, patience_seconds=math.inf):
         if not is_corpus(out):
-            notify(f"Preparing {name or ', '.join(inputs)} into {out}")
+            notify(f"Preparing {name or with_urls(', '.join(inputs))} into {out}")
             only = {one.path for one in sources}
             manifest = prepare(inputs, out, options, notify=notify, progress=progress, only=only)
             if omitted := [row for row in read_inputs([out]) if row["status"] not in ("read", "part")]:
@@ -95,7 +97,8 @@ def _prepared_in(
 def note_sources(corpus: Path, files: Iterable[Path]) -> None:
     """Record which files a run's own corpus was made from, unless that is known."""
     if not (corpus / SOURCES).exists():
-        write_json(corpus / SOURCES, [[str(file), *_size_and_time(file), file_digest(file)] for file in sorted(files)])
+        rows = [[with_urls(str(file)), *_size_and_time(file), content_id(file)] for file in sorted(files)]
+        write_json(corpus / SOURCES, rows)
 
 
 def extended_corpus(
@@ -169,7 +172,7 @@ def _released_job(inputs: Sequence[str], options: Options) -> str:
         and (file == Path(given) or not _RELEASED_NOT_DATA.fullmatch(file.name))
     )
     stamps = [(str(file), *_size_and_time(file)) for file in dict.fromkeys(files)]
-    settings = {key: value for key, value in asdict(options).items() if key in _RELEASED_OPTIONS}
+    settings = {key: value for key, value in as_settings(options).items() if key in _RELEASED_OPTIONS}
     return hashlib.sha256(json.dumps([stamps, settings]).encode()).hexdigest()
 
 
@@ -186,7 +189,7 @@ def _unchanged_files(corpus: Path, files: set[Path]) -> set[Path]:
         by_content: dict[str, list[Path]] = {}
         for file in sorted(files - found):
             if file.stat().st_size in sizes:
-                by_content.setdefault(file_digest(file), []).append(file)
+                by_content.setdefault(content_id(file), []).append(file)
         for _, digest in wanted:
             if not by_content.get(digest):
                 return set()

@@ -7,7 +7,7 @@ import shutil
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -22,10 +22,12 @@ from nexa_ds.ingest.batches import PartRules, Processed, gather_batches, write_b
 from nexa_ds.ingest.documents import Reading
 from nexa_ds.ingest.draft import ShardWriter, is_intact
 from nexa_ds.ingest.entries import EntryReader
+from nexa_ds.ingest.fields import as_settings
 from nexa_ds.ingest.filters import Screen
 from nexa_ds.ingest.inputs.listing import all_files, list_inputs
 from nexa_ds.ingest.job import check_is_free, database_errors, describe_code
 from nexa_ds.ingest.questions import question_ids
+from nexa_ds.ingest.remote.mirror import check_unchanged, with_urls
 from nexa_ds.ingest.settling import reconcile, settle
 from nexa_ds.ingest.source import Reader, Source
 from nexa_ds.ingest.workers import in_order
@@ -64,7 +66,7 @@ def describe_job(sources: Sequence[Source], options: Options) -> str:
     files = list(map(_stamp, [*(path for one in sources for path in (one.path, *one.parts)), *benchmarks]))
     labels = [(one.domain, one.is_labelled, one.split) for one in sources]
     # Allowing skips changes nothing before the record that stopped the job.
-    settings = asdict(replace(options, reading=replace(options.reading, skip_broken=False)))
+    settings = as_settings(replace(options, reading=replace(options.reading, skip_broken=False)))
     if not options.benchmarks:  # a run finds the corpus that it has prepared by this hash
         del settings["benchmarks"]
     readers = [describe_code(reader) for reader in dict.fromkeys(one.reader for one in sources if one.reader)]
@@ -72,7 +74,11 @@ def describe_job(sources: Sequence[Source], options: Options) -> str:
 
 
 def _stamp(path: Path) -> tuple[str, int, int]:
-    return str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns
+    return with_urls(str(path.resolve())), path.stat().st_size, path.stat().st_mtime_ns
+
+
+def _notify_with_urls(notify: Notify, message: str) -> None:
+    notify(with_urls(message))
 
 
 def prepare(
@@ -88,6 +94,7 @@ def prepare(
     only: Collection[Path] | None = None,
 ) -> dict[str, Any]:
     """Write a corpus to `out` and return its manifest. Work goes on in `out.partial` until it is whole."""
+    notify = partial(_notify_with_urls, notify)
     out, workers = out.resolve(), workers or len(os.sched_getaffinity(0))
     check_is_free(out, overwrite)
     if options.drop_near_duplicates and options.parts > 1:
@@ -96,10 +103,11 @@ def prepare(
         )
     listing = list_inputs(inputs, readers, options.domain_from)
     sources = [one for one in listing.sources if only is None or one.path in only]
+    named = options.reading.fields.questions
     questions = {
-        one for file in all_files(options.benchmarks + options.decontaminate) for one in question_ids(Path(file))
+        one for file in all_files(options.benchmarks + options.decontaminate) for one in question_ids(Path(file), named)
     }
-    benchmarks = [one for one in sources if questions and (own := question_ids(one.path)) and own <= questions]
+    benchmarks = [one for one in sources if questions and (own := question_ids(one.path, named)) and own <= questions]
     if benchmarks and benchmarks == sources and only is None:
         raise InputError(f"{sources[0].path} is named both as data and as a benchmark. Train on other text.")
     for source in benchmarks:
@@ -107,7 +115,7 @@ def prepare(
         listing.left_out.append((source.path, "it is a benchmark, which is never trained on"))
         sources.remove(source)
     tests = [replace(one, is_optional=True) for one in listing.tests]
-    screen = Screen(options.drop_near_duplicates, options.decontaminate, notify)
+    screen = Screen(options.drop_near_duplicates, options.decontaminate, notify, named)
     reader = EntryReader(options.reading, readers or {})
     draft = out.with_name(out.name + ".partial")
     with exclusive(draft, patience_seconds=1), database_errors(draft):
@@ -129,7 +137,9 @@ def prepare(
             if writer.place != (0, 0):
                 notify(f"Resuming after record {writer.place[1]:,} of file {writer.place[0] + 1}.")
             else:
-                writer.ledger.add((str(path), "left out", reason, "", 0) for path, reason in listing.left_out)
+                writer.ledger.add(
+                    (with_urls(str(path)), "left out", reason, "", 0) for path, reason in listing.left_out
+                )
             part, parts = (0, 1) if by_file else (options.part, options.parts)
             entries = replace(reader, template=tokenizer.chat_template).each(sources[writer.place[0] :], workers)
             batches = gather_batches(sources, entries, writer.place, PartRules(part, parts), notify)
@@ -141,8 +151,9 @@ def prepare(
                         writer.commit(batch.place)
                         committed = time.monotonic()
                     progress(batch.bytes_read, total_bytes)
+            check_unchanged()
             settled.mkdir()
-            shards = settle(writer, settled, tokenizer, options.validation_fraction, options.parts)
+            shards = settle(writer, settled, tokenizer, options.validation_fraction, options.parts, named)
             manifest = _manifest(writer, shards, tokenizer, options)
             manifest.update(job)
             if not manifest["documents"] and options.parts == 1:
@@ -183,7 +194,7 @@ def _shared_job(sources: Sequence[Source], options: Options) -> str:
     """What the parts of one corpus have in common, wherever each was prepared."""
     files = [(one.path.name, one.path.stat().st_size, one.domain) for one in sources]
     return hashlib.sha256(
-        json.dumps([files, options.validation_fraction, asdict(options.reading.fields)]).encode()
+        json.dumps([files, options.validation_fraction, as_settings(options.reading.fields)]).encode()
     ).hexdigest()[:16]
 
 

@@ -8,6 +8,8 @@ from typing import Any
 PASSAGE_FIELDS = ("context", "contexts", "passage", "passages")
 NOTHING: tuple[Any, ...] = (None, "", [], {})
 _MISSING = object()
+_TRUE = ("true", "1", "1.0", "yes", "good", "correct", "desirable")
+_FALSE = ("false", "0", "0.0", "no", "bad", "incorrect", "wrong", "undesirable")
 
 
 class UnclearFields(ValueError):
@@ -27,9 +29,13 @@ class FieldRecord:
         self.fields, self._keys, self.used = fields, set(map(field_key, fields)), set[str]()
 
     def present(self, names: Sequence[str]) -> list[str]:
-        return [
-            name for name in names if name in self._keys or ("." in name and lookup(self.fields, name) is not _MISSING)
-        ]
+        return [name for name in names if name in self._keys or ("." in name and self._has_path(name))]
+
+    def _has_path(self, path: str) -> bool:
+        return path.partition(".")[0] in self._keys and lookup(self.fields, path) is not _MISSING
+
+    def filled(self, names: Sequence[str]) -> list[str]:
+        return [name for name in self.present(names) if lookup(self.fields, name) not in NOTHING]
 
     def unread(self, names: Sequence[str]) -> list[str]:
         return [name for name in self.present(names) if name not in self.used]
@@ -93,6 +99,12 @@ def as_text(name: str, value: Any) -> str:
 
 def as_words(name: str, value: Any) -> str:
     return str(value) if isinstance(value, int | float) else as_text(name, value)
+
+
+def as_truth(value: Any) -> bool | None:
+    """True or false, however a file spells it, or None for any other value."""
+    word = str(value).strip().lower()
+    return word in _TRUE if word in (*_TRUE, *_FALSE) else None
 
 
 def _paths(record: dict[str, Any]) -> list[str]:

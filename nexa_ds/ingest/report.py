@@ -4,11 +4,13 @@ import json
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from heapq import nlargest
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from nexa_ds.errors import InputError
+from nexa_ds.ingest.doubts import PAPERS_KEPT, doubt_rate
 from nexa_ds.storage.files import sync, write_text
 from nexa_ds.terminal import print_table, printable
 
@@ -55,19 +57,23 @@ class Ledger:
 
     def files(self) -> Iterator[dict[str, Any]]:
         rows = self._database.execute(
-            "SELECT file, kind, text, count FROM ledger "
+            "SELECT file, kind, text, line, count FROM ledger "
             "JOIN (SELECT file, MIN(rowid) AS first FROM ledger GROUP BY file) USING (file) "
             "ORDER BY first, ledger.rowid"
         )
         for file, own in groupby(rows, lambda row: row[0]):
-            counts, entry = Counter[str](), {"file": json.loads(file), "status": "read"}
-            for _, kind, text, count in own:
+            counts, doubts, entry = Counter[str](), [], {"file": json.loads(file), "status": "read"}
+            for _, kind, text, line, count in own:
                 if kind in ("kept", *DROP_REASONS):
                     counts[kind] += count
                 elif kind == "notice":
                     entry.setdefault("notices", []).append(json.loads(text))
+                elif kind == "doubt":
+                    doubts.append({"line": line, **json.loads(json.loads(text))})
                 elif kind != "field":
                     entry |= {"status": kind, "reason": json.loads(text)}
+            if doubts:
+                entry["doubts"] = nlargest(PAPERS_KEPT, doubts, key=doubt_rate)
             yield entry | {"documents": counts.pop("kept", 0), "dropped": dict(counts)}
 
     def _drops(self) -> Iterator[dict[str, Any]]:

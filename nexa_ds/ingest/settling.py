@@ -19,6 +19,7 @@ from nexa_ds.corpus.manifest import ShardEntry, read_corpus_manifest
 from nexa_ds.corpus.sketches import Hashes, Overlap, Sketches, limit_for
 from nexa_ds.corpus.store import Shard, is_corpus
 from nexa_ds.corpus.trained import TRAINED, read_sketches, read_trained, write_numbers, write_sketches, write_trained
+from nexa_ds.ingest.choices import QuestionFields
 from nexa_ds.ingest.draft import ROW, Documents, DraftShard, ShardWriter
 from nexa_ds.ingest.holdout import Fate, decide_fates, remainder_of
 from nexa_ds.ingest.questions import question_ids
@@ -69,7 +70,9 @@ class NewShard:
         return self.entry
 
 
-def settle(writer: ShardWriter, out: Path, tokenizer: Tokenizer, fraction: float, parts: int) -> dict[str, Any]:
+def settle(
+    writer: ShardWriter, out: Path, tokenizer: Tokenizer, fraction: float, parts: int, named: QuestionFields
+) -> dict[str, Any]:
     """Write the shards into `out`, and return the manifest's `domains`, `test` and `fingerprint`.
 
     The draft stays as it was committed, so that an interrupted job does only this again.
@@ -98,7 +101,7 @@ def settle(writer: ShardWriter, out: Path, tokenizer: Tokenizer, fraction: float
         file.writelines(json.dumps(row) + "\n" for rows in withheld for row in rows)
     sync(out / WITHHELD)
     count = sum(int(fate.shard.rows["grams"].sum()) for fate in fates)
-    write_trained(out / TRAINED, _trained(fates, writer), limit_for(count, _MOST_HASHES))
+    write_trained(out / TRAINED, _trained(fates, writer, named), limit_for(count, _MOST_HASHES))
     domains = {name: entry for name, entry in domains.items() if entry["documents"]}
     return {"domains": domains, "test": tests, "fingerprint": fingerprint.hexdigest()}
 
@@ -131,7 +134,7 @@ def with_totals(domain: dict[str, Any]) -> dict[str, Any]:
     return domain | {"documents": documents, "tokens": train["tokens"] + validation["tokens"]}
 
 
-def _trained(fates: Sequence[Fate], writer: ShardWriter) -> Iterator[Hashes]:
+def _trained(fates: Sequence[Fate], writer: ShardWriter, named: QuestionFields) -> Iterator[Hashes]:
     files = set()
     for fate in fates:
         if fate.split != "test":
@@ -140,7 +143,7 @@ def _trained(fates: Sequence[Fate], writer: ShardWriter) -> Iterator[Hashes]:
             yield from (remainder_of(cut).hashes() for cut in fate.cuts.values())
             files |= set(np.unique(fate.shard.rows["file"][~fate.is_held]).tolist())
     for name in sorted(set(map(writer.file_name, files))):
-        yield Hashes(np.array(sorted(question_ids(Path(name))), np.uint64))
+        yield Hashes(np.array(sorted(question_ids(Path(name), named)), np.uint64))
 
 
 def _withheld(fate: Fate, writer: ShardWriter, tokenizer: Tokenizer) -> Iterable[dict[str, Any]]:

@@ -16,6 +16,8 @@ _SUFFIXES = {
     "latex": ".tex .latex .ltx",
     "html": ".html .htm .xhtml",
     "notebook": ".ipynb",
+    "word": ".docx .docm",
+    "citations": ".ris .bib .bibtex .nbib .ciw",
     "text": ".txt .text .md .markdown .rst",
     "json": ".jsonl .ndjson .json",
     "parquet": ".parquet .pq",
@@ -27,7 +29,7 @@ _SUFFIXES = {
     "archive": ".zip .tar .tgz .tbz2 .txz",
 }
 FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
-PAPERS = ("pdf", "xml", "latex", "html", "notebook")
+PAPERS = ("pdf", "xml", "latex", "html", "notebook", "word")
 _ARXIV_ID = re.compile(r"(arxiv-)?(\d{4}\.\d{4,5}|[a-z-]*\d{7})(v\d+)?")
 Reader = Callable[[Path], Iterable[Any]]
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -42,8 +44,8 @@ def uncompressed_name(path: Path) -> Path:
 
 
 def is_prose(kind: str) -> bool:
-    """Whether a file of this format is one text or paper, whose name is a title."""
-    return kind == "text" or kind in PAPERS
+    """Whether a file of this format is a text, a paper or a list of abstracts, whose name is a title."""
+    return kind in ("text", "citations") or kind in PAPERS
 
 
 def format_of(path: Path, own: Mapping[str, Reader]) -> tuple[str, Reader | None]:
@@ -51,6 +53,8 @@ def format_of(path: Path, own: Mapping[str, Reader]) -> tuple[str, Reader | None
     plain = uncompressed_name(path)
     if plain.suffix in own:
         return "text", own[plain.suffix]
+    if plain.suffix == ".doc":  # not in FORMATS, since its reader only gives the remedy
+        return "word", None
     is_from_arxiv = _ARXIV_ID.fullmatch(plain.name) or (path.suffix == ".gz" and not plain.suffix)
     return FORMATS.get(plain.suffix, "archive" if is_from_arxiv else ""), None
 

@@ -8,14 +8,16 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from nexa_ds.errors import InputError, NexaError
+from nexa_ds.ingest.remote.mirror import open_input
 
 MAX_RECORD_CHARS = 64 * 2**20  # about twenty times War and Peace
+UNKNOWN = "\ufffd"  # stands for a sign that cannot be told
 # These say nothing about the file, so --skip-broken must not pass it over.
 _OF_THE_MACHINE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENOMEM)
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
@@ -23,11 +25,19 @@ _STRAY_WORD = re.compile("[\udc80-\udcff]{4}")
 _BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
 
 
+class Doubt(NamedTuple):
+    """Something in a paper that its reader did not know, and has kept as written or marked with `UNKNOWN`."""
+
+    cause: str  # such as "unknown command \\foo", the same wherever that occurs
+    written: str  # what stands for it in the text, by which its place is found
+
+
 class Record(NamedTuple):
     """A JSON value, a table's row or a whole text, with the line or row where it starts."""
 
     line: int
     value: Any
+    doubts: Sequence[Doubt] = ()  # one for each occurrence
 
 
 class Broken(NamedTuple):
@@ -58,7 +68,7 @@ def open_bytes(path: Path) -> Iterator[tuple[Any, IO[bytes]]]:
     damage: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, lzma.LZMAError)
     # xopen trusts the name over the content, takes text that begins "BZh" for bzip2, and misses pzstd's header.
     try:
-        with open(path, "rb") as raw:
+        with open_input(path) as raw:
             head = raw.peek(10)
             stream: Any = raw
             if head.startswith(b"\x1f\x8b"):

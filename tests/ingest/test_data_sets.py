@@ -96,7 +96,7 @@ def test_layouts(make, record, options, expected):
         ({"text": "https://example.org/a", "words": "t"}, "only paths or links.*The fields are: text, words"),
         ({"body": "/data/papers/one", "words": "t"}, "only paths or links"),
         ({"messages": [*turns("q"), {"role": "assistant", "tool_calls": [{}]}]}, "tool_calls"),
-        ({"question": "q", "choices": ["x", "y"], "answer": 2}, "no index from 0"),
+        ({"question": "q", "choices": ["x", "y"], "answer": 3}, "the answer '3' is none of the choices"),
     ],
 )
 def test_refusals(make, record, message):

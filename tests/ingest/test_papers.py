@@ -18,6 +18,7 @@ from nexa_ds import InputError
 from nexa_ds.ingest import streams, workers
 from nexa_ds.ingest.papers import pdf as pdf_reader
 from nexa_ds.ingest.readers import archives
+from nexa_ds.ingest.streams import Record
 from nexa_ds.tokenizer.encoding import SECTION, STRENGTH
 
 PROSE = ["The cell divides when it has grown", "large enough to share its contents", "between two daughters."]
@@ -126,7 +127,7 @@ def test_a_parser_that_crashes_or_hangs_costs_one_file(read, monkeypatch):
     def parse(path, shown, notify):
         while path.stem == "hangs":
             pass
-        return os.kill(os.getpid(), signal.SIGKILL) if path.stem == "crashes" else path.stem
+        return os.kill(os.getpid(), signal.SIGKILL) if path.stem == "crashes" else Record(1, path.stem)
 
     monkeypatch.setattr(pdf_reader, "read_pdf", parse)
     monkeypatch.setattr(workers, "SECONDS_A_FILE", 0.3)
@@ -159,7 +160,7 @@ def test_jats(read, tmp_path):
         }
     )
     assert made.texts == [
-        "# Gas\n\n## Abstract\n\nIn short.\n\n## Results\n\nCO_{2} rose 10^{3}–fold, as mine did.\n\n"
+        "# Gas\n\n## Abstract\n\nIn short.\n\n## Results\n\nCO_{2} rose 10^{3}–fold,&out; as mine did.\n\n"
         "Figure 1: A plot.\n\n### Theory\n\nSo $\\frac{a}{b^{2}}$ is\n$$E=mc^2$$",
         *(f"# T{number}\n\n## Abstract\n\nAim: A." for number in (1, 2)),
     ]
@@ -194,7 +195,7 @@ $\R^{\half{n}}$---see Figure~\ref{f}.\iffalse hidden\fi\input{../../secret}\inpu
     made = read({})
     assert made.texts == [
         "# Waves\n\n## Abstract\n\nIn short.\n\n## Schrödinger\n\n"
-        "We gain 5% at $\\SI{3}{\\kelvin}$ with Nexa [1, 2] in $\\mathbb{R}^{\\frac{n}{2}}$—see Figure 1.\n\nBelow.\n\n"
+        "We gain 5% at 3 K with Nexa [1, 2] in $\\mathbb{R}^{\\frac{n}{2}}$—see Figure 1.\n\nBelow.\n\n"
         "$$E = \\emph{m}$$\nso (1) holds.\n\nFigure 1: A plot.\n\n```\n  x = 5 % 2\n```"
     ]
     assert len(made.account["main.tex"]["notices"]) == 2

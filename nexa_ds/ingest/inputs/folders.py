@@ -13,7 +13,7 @@ from nexa_ds.errors import InputError
 from nexa_ds.ingest.inputs.splits import given_splits, split_name
 from nexa_ds.ingest.papers.latex_files import LatexProject, figure_stems, is_main
 from nexa_ds.ingest.questions import is_benchmark
-from nexa_ds.ingest.source import Source
+from nexa_ds.ingest.source import Source, uncompressed_name
 
 _ABOUT_THE_DATA = re.compile(
     r"(?i:(00)?(readme|licen[sc]e|dataset_infos?|dataset_dict|state)\.\w+|.*\.licen[sc]e(\.\w+)?)"
@@ -73,7 +73,7 @@ def not_data(files: Sequence[Path]) -> Iterator[str]:
 
 
 def attach_latex_parts(sources: list[Source]) -> tuple[list[Source], list[tuple[Path, str]]]:
-    """Give each LaTeX document the files that it inputs, and leave out its figures, drafts and compiled copy."""
+    """Give each LaTeX document the files that it inputs, and leave out its figures, drafts, .bib and PDF."""
     projects, figures = {}, {}
     for source in sources:
         if source.format == "latex":
@@ -98,6 +98,8 @@ def attach_latex_parts(sources: list[Source]) -> tuple[list[Source], list[tuple[
         reason = ""
         if near and source.format == "pdf":
             reason = _pdf_attachment(path, [(main, figures[main]) for main in near])
+        elif near and source.format == "citations" and uncompressed_name(path).suffix == ".bib":
+            reason = f"it is a bibliography beside {near[0].name}. To train on its abstracts, name it as an input"
         elif len(near) == 1 and source.format == "latex" and path not in figures and _is_in_parts(projects[near[0]]):
             reason = f"{near[0].name} does not input it"
         if reason:

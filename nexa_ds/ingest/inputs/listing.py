@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 
+from nexa_ds.arguments import split_url
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.inputs.domains import Input, with_domains
 from nexa_ds.ingest.inputs.folders import (
@@ -20,6 +21,7 @@ from nexa_ds.ingest.inputs.folders import (
 )
 from nexa_ds.ingest.inputs.splits import GivenSplit, given_splits, unmatched_test_notices
 from nexa_ds.ingest.source import COMPRESSIONS, FORMATS, Reader, Source, domain_label, format_of
+from nexa_ds.privacy import without_credentials
 
 
 @dataclass
@@ -101,7 +103,7 @@ def _by_suffix(readers: Mapping[str, Reader]) -> dict[str, Reader]:
         re.fullmatch(r"\.?[^.*/]+", str(suffix)) and callable(read) for suffix, read in readers.items()
     ):
         raise InputError(
-            f'readers is {readers!r:.80}. Pass functions by a file\'s last suffix, as {{".bib": read_bib}}.'
+            f'readers is {readers!r:.80}. Pass functions by a file\'s last suffix, as {{".sdf": read_sdf}}.'
         )
     return {"." + suffix.lower().lstrip("."): read for suffix, read in readers.items()}
 
@@ -119,6 +121,8 @@ def _known(own: Mapping[str, Reader]) -> str:
 
 def _expand(given: str, own: Mapping[str, Reader]) -> tuple[list[Source], list[tuple[Path, str]]]:
     """One input's sources, as yet without domains, and its other files with the reason for each."""
+    if split_url(given)[1]:
+        raise InputError(f"{without_credentials(given)} is a URL, which only `prepare` and --data take. Download it.")
     path = Path(given).expanduser()
     if path.is_file():
         kind, reader = format_of(path, own)

@@ -1,303 +1,168 @@
-"""A LaTeX document's prose, headings, captions and formulas."""
+"""A LaTeX document's prose, headings, captions, tables and formulas."""
 
 import re
-import unicodedata
-from collections import Counter
-from functools import cache
 
-from pylatexenc import latex2text, latexencode
-
-from nexa_ds.ingest.papers.latex_files import VERB, VERBATIM
-from nexa_ds.ingest.papers.latex_macros import Tokens
+from nexa_ds.ingest.papers.latex_commands import FIXED
+from nexa_ds.ingest.papers.latex_files import has_preamble
+from nexa_ds.ingest.papers.latex_macros import LENGTH
+from nexa_ds.ingest.papers.latex_prose import DOCUMENT_END, Prose
+from nexa_ds.ingest.papers.latex_references import CITATION, CROSS_REFERENCES, without_reference_lists
+from nexa_ds.ingest.papers.latex_tables import CELL_ENDS, TABULARS, column_joints, span, table_rows
+from nexa_ds.ingest.papers.latex_tokens import tokenized
 from nexa_ds.ingest.papers.markup import heading_line
-from nexa_ds.ingest.papers.text import REFERENCES, fenced, kept_as_is, tidied
-
-
-def _commands(names: str) -> frozenset[str]:
-    return frozenset("\\" + name for name in names.split())
-
+from nexa_ds.ingest.papers.table import Cell, table_text
+from nexa_ds.ingest.streams import Record
 
 _LEVELS = {"\\part": 2, "\\chapter": 2, "\\section": 2, "\\subsection": 3, "\\subsubsection": 4}
-_WITHOUT_TEXT = {  # by how many arguments they have
-    1: _commands(
-        "documentclass documentstyle usepackage RequirePackage author address affiliation affil institute email thanks "
-        "date bibliography bibliographystyle addbibresource includegraphics includepdf vspace hspace index pagestyle "
-        "thispagestyle nocite rowcolor cellcolor textcolor colorbox href cline cmidrule phantom hphantom vphantom "
-        "hypersetup captionsetup lstset tikzset graphicspath titlerunning authorrunning orcidID pacs preprint todo "
-        "markright pagenumbering linespread scalebox rotatebox raisebox parbox epsfig epsfbox psfig newcounter "
-        "newlength stepcounter theoremstyle usetikzlibrary hyphenation shorttitle shortauthors correspondingauthor "
-        "color marginpar ead noalign icmlauthor fancyhead fancyfoot lhead chead rhead lfoot cfoot rfoot"
-    ),
-    2: _commands(
-        "setlength addtolength setcounter addtocounter markboth multicolumn multirow resizebox rule fontsize "
-        "numberwithin newcolumntype addtocontents"
-    ),
-    3: _commands("addcontentsline definecolor"),
-}
-_DROPPED = {name: count for count, names in _WITHOUT_TEXT.items() for name in names}
-_WITH_A_LENGTH = _commands("vskip hskip kern parindent parskip baselineskip itemsep tabcolsep epsfxsize epsfysize")
-_LENGTH = re.compile(r"[ =]|-?[\d.]+(pt|cm|mm|in|em|ex|true\w\w)?|pt|cm|mm|in|em|ex")
-_CITATION = re.compile(r"\\(?:[cC]ite|(?:paren|text|auto|foot|new|short|online)cite)[A-Za-z]*")
-_CROSS_REFERENCES = _commands("ref eqref autoref cref Cref pageref vref")
-_DISPLAYS = "equation align alignat eqnarray gather multline flalign displaymath dmath IEEEeqnarray".split()
-_UNREAD = "thebibliography references tikzpicture picture pspicture filecontents CCSXML".split()
-_LAYOUT_ARGUMENTS = {"tabular": 1, "longtable": 1, "tabularx": 2, "minipage": 1, "subfigure": 1, "multicols": 1}
-_LAYOUT_ARGUMENTS |= {"wrapfigure": 2, "wraptable": 2, "subtable": 1, "adjustbox": 1, "spacing": 1, "list": 2, "CJK": 2}
+_DISPLAYS = "equation align alignat eqnarray gather multline flalign displaymath dmath IEEEeqnarray math".split()
+_UNREAD = "thebibliography references tikzpicture picture pspicture filecontents CCSXML acronym".split()
+_FLOAT = re.compile("(wrap|sideways|deluxe|plano|SC)?(figure|table|algorithm)")
 _THEOREMS = "theorem lemma proposition corollary definition remark example conjecture proof".split()
-_ACCENTS = dict(
-    zip("'`^\"~=.uvHcrk", "\u0301\u0300\u0302\u0308\u0303\u0304\u0307\u0306\u030c\u030b\u0327\u030a\u0328", strict=True)
-)
-_SIGNS = {"~": " ", "&": " | ", "{": "", "}": "", "\\par": "\n\n", "\\newline": "\n", "\\-": "", "\\/": "", "\\,": " "}
-_SIGNS |= {
-    "\\LaTeX": "LaTeX",
-    "\\TeX": "TeX",
-    "\\\n": " ",
-    "\\today": "",
-    "\\maketitle": "",
-    "\\i": "ı",
-    "\\@": "",
-    "\\and": ", ",
+_LINE_BREAK = rf"\*?(?:\s?\[ ?(?:{LENGTH}) ?\])?"
+_PROTECTED = FIXED | {*_LEVELS, *CROSS_REFERENCES}
+_PROTECTED |= set(tokenized(r"\title\caption\footnote\label\item\cite\paragraph\url\maketitle\abstract\begin\end\par"))
+_PROTECTED |= set(tokenized(r"\href\textcolor\multicolumn\multirow\keywords\\"))
+_PROTECTED |= {
+    f"\\{edge}{{{name}}}"
+    for edge in ("begin", "end")
+    for name in ("abstract", "thebibliography", "figure", "table", "proof", "document", *_DISPLAYS, *TABULARS)
 }
-_SIGNS |= {"\\" + sign: sign for sign in "%&_#${}"}
-_SIGNS |= {"\\textless": "<", "\\textgreater": ">", "\\textbar": "|", "\\textunderscore": "_"}
-_FORMULAS = {
-    "\\ang": 1,
-    "\\SI": 2,
-    "\\qty": 2,
-    "\\SIrange": 3,
-    "\\si": 1,
-    "\\unit": 1,
-    "\\num": 1,
-    "\\ce": 1,
-}  # siunitx, mhchem
-_BY_COMMAND = {name: chr(code) for code, name in latexencode.get_builtin_uni2latex_dict().items()}
-_DASHES_AND_QUOTES = {"---": "—", "--": "–", "``": "“", "''": "”", "`": "‘"}
-_SCRIPTS = {"\\textsuperscript": "^", "\\textsubscript": "_"}
-_PROTECTED = frozenset(_LEVELS) | frozenset(_DROPPED) | _CROSS_REFERENCES
-_PROTECTED |= _commands("title caption footnote label item cite paragraph url maketitle abstract begin end par ( ) [ ]")
 
 
-def read_latex(source: str) -> str:
+def read_latex(source: str) -> Record:
     """Convert a flattened document, or a fragment of one. Raises ValueError if it cannot be expanded."""
-    return _Converter(source).document() if "\\" in source else source.strip("\n")
+    source = re.sub("[\1-\3]", " ", source)  # the reader's own marks
+    return _Document(source).read() if "\\" in source else Record(1, source.strip("\n"))
 
 
-class _Converter:
-    """Commands that it does not know vanish, and leave their arguments as text."""
-
+class _Document(Prose):
     def __init__(self, source: str) -> None:
-        self._tokens, self._title = Tokens(source, _PROTECTED), ""
-        self._verbatim: list[str] = []
-        self._notes: list[str] = []  # footnotes and floats, which wait for the end of the paragraph
-        self._abstract = ""
-        self._counts: Counter[str] = Counter()
-        self._current, self._float = ("Section", "1"), "Figure"  # what a \label names, and what a \caption is of
-        self._labels: dict[str, tuple[str, str]] = {}
-        self._cited: dict[str, int] = {}
+        super().__init__(source, _PROTECTED)
+        self._has_preamble = has_preamble(source)
         self._theorems = {name: name.capitalize() for name in _THEOREMS}
-        self._has_preamble = "\\begin{document}" in source
+        self._title = self._abstract = ""
+        self._float = "Figure"  # what a \caption is of
+        self._cells: list[Cell] = []  # those being read: more than one if a table stands in a table
+        self._captions: list[str] = []  # those within a table's rows
+        self._items: list[int] = []  # how many each open list has had
+        self._deluxe_columns: list[str] = []
+        self._deluxe_head: list[str] = []
 
-    def document(self) -> str:
+    def read(self) -> Record:
         if self._has_preamble:
-            self._text("\\begin{document}")
-        body = self._text("\\end{document}") + self._flushed()
-        text = tidied(heading_line(1, self._title) + self._abstract + body, self._verbatim)
-        return unicodedata.normalize("NFC", re.sub("\1(.?)\1([^\1]*)\1", self._reference, text))
+            self.text("\\begin{document}")
+            self.notes.clear()
+        body = without_reference_lists(self.text(DOCUMENT_END) + self.flushed())
+        return self.record(heading_line(1, self._title) + self._abstract + body)
 
-    def _text(self, end: str) -> str:
-        parts = []
-        while (token := self._tokens.next()) and token != end:
-            if token.isspace():
-                parts.append(" " if token.count("\n") < 2 else self._flushed() if "document" in end else "\n\n")
-            elif token in _SIGNS:
-                parts.append(_SIGNS[token])
-            elif token in ("$", "$$", "\\(", "\\["):
-                parts.append(self._math({"\\(": "\\)", "\\[": "\\]"}.get(token, token)))
-            elif token[0] == "\\":
-                parts.append(self._command(token))
-            else:
-                parts.append(re.sub("---?|``?|''", lambda found: _DASHES_AND_QUOTES[found[0]], token))
-            if token == "\\end{document}":
-                self._tokens.push([token])
-                break
-        return "".join(parts)
-
-    def _flushed(self) -> str:
-        notes, self._notes = self._notes, []
-        return "\n\n".join(["", *notes, ""]) if notes else "\n\n"
-
-    def _line(self, tokens: list[str] | None) -> str:
-        self._tokens.push([*(tokens or ()), "\2"])
-        return " ".join(self._text("\2").split())
-
-    def _argument(self) -> list[str]:
-        """A command's next argument, after any star and options."""
-        self._tokens.take("*")
-        while self._tokens.option() is not None:
-            pass
-        return self._tokens.argument()
-
-    def _command(self, name: str) -> str:
-        tokens = self._tokens
-        if code := re.fullmatch(f"(?s){VERBATIM}|{VERB}", name):
-            block = re.sub(r"^(\[.*\])?(\{.*\})?\n", "", code["code"] or "")
-            kept = kept_as_is(fenced(block) if code["name"] else f"`{code['inline']}`", self._verbatim)
-            return f"\n\n{kept}\n\n" if code["name"] else kept
-        if environment := re.fullmatch(r"\\(begin|end) ?\{(.*)\}", name):
-            return self._environment(environment[2]) if environment[1] == "begin" else self._end(environment[2])
-        if name in _DROPPED:
-            if name == "\\cmidrule" and tokens.option() is None:
-                tokens.skip(re.compile(r"\(\w+\)"))
-            for _ in range(_DROPPED[name]):
-                self._argument()
-        elif name in _LEVELS:
-            return self._section(_LEVELS[name])
-        elif name in ("\\title", "\\icmltitle"):
-            self._title = self._line(self._argument())
-        elif name == "\\abstract":
-            self._abstract = heading_line(2, "Abstract") + self._line(self._argument()) + "\n\n"
-        elif name in ("\\paragraph", "\\subparagraph"):
-            return f"{self._flushed()}{self._line(self._argument()).rstrip('.:')}. "
-        elif name in ("\\footnote", "\\footnotetext"):
-            self._notes.append(self._line(self._argument()))
-        elif name in ("\\caption", "\\tablecaption", "\\captionof"):
-            self._float = self._line(tokens.argument()).capitalize() if name == "\\captionof" else self._float
-            return f"\n\n{' '.join(self._count(self._float))}: {self._line(self._argument())}\n\n"
-        elif name == "\\label":
-            self._labels["".join(self._argument())] = self._current
-        elif name in _CROSS_REFERENCES:
-            return self._mark(name)
-        elif _CITATION.fullmatch(name):
-            keys = "".join(self._argument()).split(",")
-            return str([self._cited.setdefault(key.strip(), len(self._cited) + 1) for key in keys])
-        elif name == "\\newtheorem":
-            kind, title = "".join(self._argument()), self._line(self._argument())
-            self._theorems[kind], _ = title, tokens.option()
-        elif name == "\\item":
-            return f"\n- {self._line(tokens.option())} "
-        elif name == "\\keywords":
-            return "\n\nKeywords: "
-        elif name == "\\\\":
-            tokens.take("*"), tokens.option()
+    def structure(self, name: str) -> str | None:
+        tokens = self.tokens
+        if edge := re.fullmatch(r"\\(begin|end)\{(enumerate|itemize|description|compactenum|compactitem)\*?\}", name):
+            self._items = [*self._items, 0] if edge[1] == "begin" else self._items[:-1]
+        if environment := re.fullmatch(r"\\begin\{(.*)\}", name):
+            return self._environment(environment[1])
+        if (environment := re.fullmatch(r"\\end\{(.*?)\*?\}", name)) and environment[1] in self._theorems:
+            return "\n\n"
+        if name in _LEVELS:
+            if not tokens.take("*"):
+                self.numbering.count_section(_LEVELS[name])
+            title = self.argument()
+            return self.flushed() + heading_line(_LEVELS[name], title)
+        if name in ("\\paragraph", "\\subparagraph"):
+            return f"{self.flushed()}{self.argument().rstrip('.:')}. "
+        if CITATION.fullmatch(name):
+            return self.numbering.cite(self.key())
+        if name == "\\item":
+            if self._items:
+                self._items[-1] += 1
+                self.numbering.count_item(self._items[-1])
+            return f"\n- {self.line(tokens.option())} "
+        if name == "\\\\":
+            tokens.take_match(_LINE_BREAK)
             return "\n"
-        elif name == "\\url":
-            return "".join(self._argument())
-        elif name == "\\ensuremath":
-            tokens.push(["$", *tokens.argument(), "$"])
-        elif name in _FORMULAS:
-            groups = [token for _ in range(_FORMULAS[name]) for token in ("{", *self._argument(), "}")]
-            tokens.push(["$", name, *groups, "$"])
-        elif name == "\\texorpdfstring":
-            first, _ = tokens.argument(), tokens.argument()
-            tokens.push(first)
-        elif name in _SCRIPTS:
-            return f"{_SCRIPTS[name]}{{{self._line(tokens.argument())}}}"
-        elif name[1:] in _ACCENTS:
-            letters = self._line(tokens.argument()).replace("ı", "i")
-            return letters[:1] + _ACCENTS[name[1:]] + letters[1:] if letters else name[1:]
-        elif name in _WITH_A_LENGTH:
-            tokens.skip(_LENGTH)
+        if name in ("\\url", "\\path"):
+            return self.key()
+        if name == "\\startdata":
+            tokens.push([*self._deluxe_head, "\\\\", " "])
+            return self._table(self._deluxe_columns, "\\enddata")
+        if name in ("\\caption", "\\tablecaption", "\\captionof"):
+            if name == "\\captionof":
+                self._float = self.argument().capitalize()
+            title = "" if tokens.take("*") else f"{self.numbering.count(self._float)}: "
+            caption = f"\n\n{title}{self.argument()}\n\n"
+            if not self._cells:
+                return caption
+            self._captions.append(caption)
+        elif name in ("\\title", "\\icmltitle"):
+            self._title = self.argument()
+        elif name == "\\abstract":
+            parts = [self.argument()]
+            while tokens.take("{"):  # Astronomy & Astrophysics has five
+                parts.append(self.line(tokens.until("}")))
+            self._abstract = heading_line(2, "Abstract") + " ".join(parts) + "\n\n"
+        elif name in ("\\footnote", "\\footnotetext"):
+            self.notes.append(self.argument())
+        elif name == "\\newtheorem":
+            kind = self.key()
+            self._theorems[kind], _ = self.argument(), tokens.option()
+        elif name == "\\tablehead":
+            self._deluxe_head = tokens.argument()
+        elif name in ("\\multicolumn", "\\multirow") and self._cells:
+            count, _ = span(self.argument()), tokens.option()
+            tokens.argument(), tokens.option()
+            cell = self._cells[-1]
+            self._cells[-1] = (
+                cell._replace(rows=count) if name == "\\multirow" else cell._replace(columns=max(1, count))
+            )
         else:
-            if not (symbol := _symbol(name)) and tokens.take("="):  # a register is set
-                tokens.skip(_LENGTH)
-            elif symbol.isalpha():
-                tokens.skip_space()
-            return symbol
+            return None
         return ""
 
-    def _section(self, level: int) -> str:
-        is_numbered, title = not self._tokens.take("*"), self._line(self._argument())
-        if is_numbered:
-            self._counts[str(level)] += 1
-            for deeper in range(level + 1, 5):
-                self._counts[str(deeper)] = 0
-            self._current = "Section", ".".join(str(self._counts[str(outer)]) for outer in range(2, level + 1))
-        if REFERENCES.fullmatch(title):
-            while (token := self._tokens.next()) and token not in (
-                *_LEVELS,
-                "\\end{document}",
-                "\\begin{figure}",
-                "\\begin{table}",
-            ):
-                pass
-            self._tokens.push([token] if token else [])
-            return ""
-        return self._flushed() + heading_line(level, title)
-
-    def _environment(self, full_name: str) -> str:
-        name, end = full_name.rstrip("*"), f"\\end{{{full_name}}}"
-        if name in _DISPLAYS or name == "math":
-            if name == full_name:
-                self._count("Equation")
-            return self._math(end, "" if name in ("equation", "displaymath", "math") else full_name)
+    def _environment(self, full_name: str) -> str | None:
+        tokens, name, end = self.tokens, full_name.rstrip("*"), f"\\end{{{full_name}}}"
+        if name in _DISPLAYS:
+            if name == full_name and name not in ("displaymath", "math"):
+                self.numbering.count("Equation")
+            return self.math(end, "" if name in ("equation", "displaymath", "math") else full_name)
+        if full_name in TABULARS:
+            *_, columns = [tokens.main_argument() for _ in range(TABULARS[full_name] + 1)]
+            if "long" in name or name == "xltabular":
+                self._float = "Table"
+            return self._table(columns, end)
+        if name in self._theorems:
+            title = self._theorems[name] if name == "proof" else self.numbering.count(self._theorems[name])
+            return f"\n\n{title}{f' ({self.line(option)})' if (option := tokens.option()) else ''}. "
         if name in _UNREAD:
-            self._tokens.until(end)
-            return ""
-        option = self._tokens.option()
-        for _ in range(_LAYOUT_ARGUMENTS.get(name, 0) + (full_name == "tabular*")):
-            self._argument()
-        if name == "abstract":
-            self._abstract += heading_line(2, "Abstract") + self._text(end) + "\n\n"
-        elif re.fullmatch("(wrap|sideways|deluxe)?(figure|table)|algorithm", name):
-            self._float = re.sub("^(wrap|sideways|deluxe)", "", name).capitalize()
-            self._notes.append(self._text(end))
-        elif name in self._theorems:
-            title = self._theorems[name] if name == "proof" else " ".join(self._count(self._theorems[name]))
-            return f"\n\n{title}{f' ({self._line(option)})' if option else ''}. "
-        return "\n" if name in ("itemize", "enumerate", "tabular") else ""
+            tokens.until(end)
+        elif name == "abstract":
+            self._abstract += heading_line(2, "Abstract") + self.text(end) + "\n\n"
+        elif kind := _FLOAT.fullmatch(name):
+            self._float = kind[2].capitalize()
+            tokens.skip_options()
+            if kind[1] == "wrap":
+                tokens.main_argument(), tokens.main_argument()
+            elif kind[1] in ("deluxe", "plano"):
+                self._deluxe_columns, self._deluxe_head = tokens.argument(), []
+                tokens.skip_options()
+            self.notes.append(self.text(end))
+        else:
+            return None
+        return ""
 
-    def _end(self, name: str) -> str:
-        return (
-            "\n\n"
-            if name in self._theorems or name in ("itemize", "enumerate", "description", "tabular", "quote")
-            else ""
-        )
-
-    def _math(self, end: str, environment: str = "") -> str:
-        """A formula, with the document's own macros expanded. One that is never closed ends with its paragraph."""
-        parts: list[str] = []
-        depth = 0
-        while (token := self._tokens.next()) and not (token == end and depth <= 0):
-            if token == "$$" and end == "$" and depth <= 0:  # two formulas that touch
-                self._tokens.push(["$"])
-                break
-            if token in ("\2", "\\end{document}") or (token.isspace() and token.count("\n") > 1 and end == "$"):
-                self._tokens.push([token])
-                break
-            depth += (token == "{") - (token == "}")
-            if token == "\\label":
-                self._labels["".join(self._tokens.argument())] = self._current
-            elif token in _CROSS_REFERENCES:
-                parts.append(self._mark(token))
-            elif token not in ("\\nonumber", "\\notag", "\\ensuremath", "\\xspace", "\\protect"):
-                is_glued = parts and token[0].isalpha() and re.fullmatch(r"\\[A-Za-z]+", parts[-1])
-                parts.append(" " + token if is_glued else token)
-        latex = " ".join("".join(parts).split())
-        if environment:
-            return f"\n\\begin{{{environment}}} {latex} \\end{{{environment}}}\n"
-        return latex and (f"${latex}$" if end in ("$", "\\)", "\\end{math}") else f"\n$${latex}$$\n")
-
-    def _count(self, kind: str) -> tuple[str, str]:
-        self._counts[kind] += 1
-        self._current = kind, str(self._counts[kind])
-        return self._current
-
-    def _mark(self, name: str) -> str:
-        """Hold a reference's place, since its label may come later."""
-        style = "(" if name == "\\eqref" else ("n" if name.lower() in ("\\autoref", "\\cref") else "")
-        return f"\1{style}\1{' '.join(''.join(self._argument()).split())}\1"
-
-    def _reference(self, mark: re.Match[str]) -> str:
-        kind, number = self._labels.get(mark[2].partition(",")[0], ("", "?"))
-        return {"(": f"({number})", "n": f"{kind} {number}".strip()}.get(mark[1], number)
-
-
-@cache
-def _symbol(name: str) -> str:
-    """The character that a command such as \\ss or \\% stands for, or ""."""
-    replacement = getattr(_symbols().get_macro_spec(name[1:]), "simplify_repl", "")
-    is_plain = isinstance(replacement, str) and len(replacement) < 4 and "%s" not in replacement
-    return replacement if is_plain and replacement else _BY_COMMAND.get(name, "")
-
-
-_symbols = cache(latex2text.get_default_latex_context_db)
+    def _table(self, columns: list[str], end: str) -> str:
+        joints = column_joints(self.tokens.expanded(columns), self.line)
+        cells: list[tuple[Cell, str]] = []
+        while not cells or cells[-1][1] in CELL_ENDS:
+            self._cells.append(Cell(""))
+            text, ended_by = self.text_until(end, CELL_ENDS)
+            cells.append((self._cells.pop()._replace(text=text.strip()), ended_by))
+            if ended_by in ("\\\\", "\\tabularnewline"):
+                self.tokens.take_match(_LINE_BREAK)
+        rows = table_rows(cells, joints)
+        if self._cells and len(joints) == 1:  # the lines of one cell
+            return " ".join(cell.text for row in rows for cell in row)
+        captions, self._captions = self._captions, []
+        text = table_text(rows)
+        if any(sum(cell.columns for cell in row) > len(joints) for row in rows):
+            self.doubt("a table with more cells than columns", text.strip())
+        return "".join(captions[:1]) + text  # the others head its later pages

@@ -14,9 +14,12 @@ _MAX_INPUTS = 10_000
 _MAX_DEPTH = 20
 VERBATIM = r"\\begin\{(?P<name>[vV]erbatim\*?|lstlisting|minted|alltt|comment)\}(?P<code>.*?)(?:\\end\{(?P=name)\}|\Z)"
 VERB = r"\\(?:verb\*?|lstinline(?!\{|\[))(?P<mark>[^\sA-Za-z])(?P<inline>[^\n]{0,999}?)(?P=mark)"
+PACKAGE_START, PACKAGE_END = "\\begin{nexa package}", "\\end{nexa package}"  # around a .sty, whose text is not read
+PACKAGE = f"{re.escape(PACKAGE_START)}.*?{re.escape(PACKAGE_END)}"
 _SCAN = re.compile(
     rf"(?s){VERBATIM}|{VERB}|\\(?:url|href)\{{[^{{}}\n]*\}}|(?P<comment>%[^\n]*(?:\n[ \t]*(?![ \t\n]))?)"
-    r"|\\(?:(?:input|include|subfile|InputIfFileExists)\s*|(?:sub)?import\*?\{(?P<folder>[^{}\n]*)\})\{(?P<file>[^{}\n#]+)\}"
+    r"|\\(?:(?:input|include|subfile|InputIfFileExists|loadglsentries)\s*|(?:sub)?import\*?\{(?P<folder>[^{}\n]*)\})"
+    r"\{(?P<file>[^{}\n#]+)\}|\\(?:usepackage|RequirePackage)\s*(?:\[[^\]%]{0,999}\])?\{(?P<packages>[^{}%]+)\}"
     r"|\\input[ \t]+(?P<bare>[\w./-]+)|(?P<end>\\endinput\b)|\\[%\\]"
 )
 _FIGURE = re.compile(r"\\include(?:graphics|pdf)\*?\s*(?:\[[^\]]{0,999}\])?\s*\{+([^{}]+)\}")
@@ -52,18 +55,37 @@ class LatexProject:
                 return "".join(parts)
             if name := found["file"] or found["bare"]:
                 parts.append(self._input(os.path.join(found["folder"] or "", name.strip(' "')), (*outer, path)))
+            elif found["packages"]:
+                parts += [
+                    found[0],
+                    *(self._package(one.strip(), (*outer, path)) for one in found["packages"].split(",")),
+                ]
             elif not found["comment"] and found["name"] != "comment":
                 parts.append(found[0])
         return "".join(parts) + text[done:]
 
-    def _input(self, name: str, outer: tuple[Path, ...]) -> str:
+    def _places(self, name: str, outer: tuple[Path, ...]) -> list[Path]:
+        """Where a file may be, within the input."""
         folders = (self.main.parent, outer[-1].parent)
         places = [Path(os.path.realpath(folder / (name + end))) for folder in folders for end in (".tex", "")]
-        inside = [place for place in places if place.is_relative_to(self.root.resolve())]
+        return [place for place in places if place.is_relative_to(self.root.resolve())]
+
+    def _package(self, name: str, outer: tuple[Path, ...]) -> str:
+        path = next(filter(os.path.isfile, self._places(name + ".sty", outer)), None)
+        if not path or path in self.inputs or len(outer) > _MAX_DEPTH:
+            return ""
+        self.inputs.append(path)
+        text = self._flattened(path, outer)
+        return PACKAGE_START + text.replace(PACKAGE_START, "").replace(PACKAGE_END, "") + PACKAGE_END
+
+    def _input(self, name: str, outer: tuple[Path, ...]) -> str:
+        if name.endswith(".sty"):
+            return self._package(name.removesuffix(".sty"), outer)
+        inside = self._places(name, outer)
         if not (path := next(filter(os.path.isfile, inside), None)):
-            self.notify(
-                f"{self.main} inputs {name}, which is {'missing' if inside else 'outside the input, so not read'}."
-            )
+            if not any(one.suffix == ".sty" for one in outer):  # a package inputs files of TeX's own
+                fault = "missing" if inside else "outside the input, so not read"
+                self.notify(f"{self.main} inputs {name}, which is {fault}.")
             return ""
         if path in map(Path.resolve, outer) or len(outer) > _MAX_DEPTH or len(self.inputs) > _MAX_INPUTS:
             raise InputError(
@@ -71,7 +93,7 @@ class LatexProject:
                 "Repair it."
             )
         self.inputs.append(path)
-        if path.suffix in (".bbl", ".sty", ".pgf", ".tikz", ".pdf_tex"):
+        if path.suffix in (".bbl", ".pgf", ".tikz", ".pdf_tex"):
             return ""
         text = self._flattened(path, outer)
         before, begun, body = text.partition("\\begin{document}")
@@ -82,8 +104,12 @@ class LatexProject:
         )
 
 
+def has_preamble(source: str) -> bool:
+    return "\\begin{document}" in re.sub(f"(?s){PACKAGE}", "", source)
+
+
 def is_main(source: str) -> bool:
-    return "\\begin{document}" in source and not _PART_CLASS.search(source)
+    return has_preamble(source) and not _PART_CLASS.search(source)
 
 
 def figure_stems(source: str) -> set[str]:

@@ -4,33 +4,44 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
-from nexa_ds.ingest.papers.pdf_lines import BREAK, Line
-from nexa_ds.ingest.papers.text import REFERENCES
+from nexa_ds.ingest.papers.pdf_characters import BREAK
+from nexa_ds.ingest.papers.pdf_lines import Line
+from nexa_ds.ingest.papers.pdf_margins import CAPTION, without_margins
+from nexa_ds.ingest.papers.text import REFERENCES, YEAR
 
-_CAPTION = re.compile(
-    r"(?i:(?:supplementary )?(?:fig(?:ure|\.)?|table|scheme)) ?S?[\dIVX]+(?:\.\d+)?(?: ?[.:|] ?| [A-Z]|$)"
-)
-_FINISHED = re.compile(r"(?<!\bal)(?<!\be\.g)(?<!\bi\.e)(?<!\bFig)[.!?:。][\"'”’)\]]*(?:\^\{[^{}]*\}|\d{1,2})?$")
-_PAGE_NUMBER = re.compile(r"(?i)[-–\[( ]*(page )?(\d{1,5}|[ivx]{1,5})( ?(of|/) ?\d+)?[-–\]) ]*")
+_FINISHED = re.compile(r"[.!?:。](?<!\bal.)(?<!\be\.g.)(?<!\bi\.e.)(?<!\bFig.)[\"'”’)\]]*(?:\^\{[^{}]*\}|\d{1,2})?$")
+_FULL_STOP = re.compile(r"[\d)}a-z]\.(?: [A-Z^]|$)")
+_INITIAL = re.compile(r"[ (][A-Z]\.$")  # as of a genus
 _NUMBERED = re.compile(r"(\d{1,2}(\.\d{1,2})*\.?|[IVX]{1,4}\.|[A-H](\.\d)*\.) +[A-Z][A-Za-z]")
-_YEAR = re.compile(r"\b(1[89]|20)\d\d[a-z]?\b")
+_APPENDIX = re.compile(r"(?i)appendi|annex|supplement|supporting")
 _BOLD = re.compile(rb"(?i)bold|medi|demi|black|heavy|bx|[.-]bd?i?$|sb$")
 _WORD = re.compile(r"[\u3040-\u9fff]{2}|[^\W\d_]{2,}")
+_SCRIPT = re.compile(r"[\^_]\{[^{}]*\}")
 _FEW_BLOCKS = 10  # too few to tell a body from the rest
 
 
-@dataclass(slots=True)
+@dataclass(eq=False)
 class _Block:
     """Consecutive lines of one size. `kind` is body, heading, caption or aside (such as a footnote)."""
 
     lines: list[Line]
     kind: str = "body"
+    is_overtaken: bool = False  # it is unfinished, and other prose has come since
 
     @property
     def text(self) -> str:
         return " ".join(line.text for line in self.lines)
+
+    @cached_property
+    def is_prose(self) -> bool:
+        """Whether it is mostly words, or else numbers in sentences, as a compound's spectra are."""
+        if _are_mostly_words(self.lines[:3]) or (len(self.lines) > 3 and _are_mostly_words(self.lines)):
+            return True
+        text = self.text
+        return len(re.findall("[,;:=] ", text)) > max(2, len(self.lines)) and bool(_FULL_STOP.search(text))
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,7 @@ class _Body:
 
 def paragraphs_of(pages: Sequence[list[Line]]) -> list[list[str]]:
     """Return each paragraph's lines. A paragraph that a figure, footnote, column or page interrupts is made whole."""
-    lines = [line for page in _without_margins(pages) for line in _without_line_numbers(page)]
+    lines = without_margins(pages)
     if not lines:
         return []
     body = _body_of(lines)
@@ -52,52 +63,12 @@ def paragraphs_of(pages: Sequence[list[Line]]) -> list[list[str]]:
     for block in blocks:
         block.kind = _kind(block, body)
     paragraphs = []
-    for block in _rejoined(_without_references(blocks, body), body):
+    for block in _rejoined(_without_references(blocks), body):
         if block.kind == "heading":
             paragraphs.append(["## " + block.lines[0].text, *(line.text for line in block.lines[1:])])
         elif len(blocks) < _FEW_BLOCKS or _is_text(block, body):
             paragraphs.append([line.text for line in block.lines])
     return paragraphs
-
-
-def _without_margins(pages: Sequence[list[Line]]) -> list[list[Line]]:
-    """Drop page numbers, and what stands apart at the top or bottom of several pages."""
-    margins = [_margin(page, 1) + _margin(page, -1) for page in pages]
-
-    def key(line: Line) -> tuple[str, bool]:
-        return re.sub(r"[\d\s]+", "", line.text), line.size > 13  # a title may come again as the running head
-
-    counts = Counter(one for margin in margins for one in set(map(key, margin)))
-    least = 2 if len(pages) < 12 else 3
-    dropped = {
-        id(line)
-        for margin in margins
-        for line in margin
-        if _PAGE_NUMBER.fullmatch(line.text) or (counts[key(line)] >= least and not _CAPTION.match(line.text))
-    }
-    return [[line for line in page if id(line) not in dropped] for page in pages]
-
-
-def _margin(page: list[Line], side: int) -> list[Line]:
-    """The outermost few lines, if a gap parts them from the rest."""
-    ordered = sorted(page, key=lambda line: -side * line.y)[:7]
-    found = 1 if len(page) == 1 or (ordered and _PAGE_NUMBER.fullmatch(ordered[0].text)) else 0
-    for count, (outer, inner) in enumerate(pairwise(ordered), 1):
-        if abs(ordered[0].y - outer.y) > 4 * outer.size:
-            break
-        found = count if abs(outer.y - inner.y) > 1.6 * outer.size else found
-    return ordered[:found]
-
-
-def _without_line_numbers(page: list[Line]) -> list[Line]:
-    """A manuscript numbers its lines."""
-    starts = [re.match(r"(?:[\^_]\{)?(\d{1,5})\}?(?: |$)", line.text) for line in page]
-    numbers = [int(start[1]) for start in starts if start]
-    if sum(after == before + 1 for before, after in pairwise(numbers)) < max(8, 0.4 * len(page)):
-        return page
-    for line, start in zip(page, starts, strict=True):
-        line.text = line.text[start.end() :] if start else line.text
-    return [line for line in page if line.text]
 
 
 def _body_of(lines: list[Line]) -> _Body:
@@ -128,11 +99,9 @@ def _blocks(lines: list[Line], body: _Body) -> Iterator[_Block]:
 
 def _starts_a_block(first: Line, before: Line, line: Line, right: float, body: _Body) -> bool:
     drop = (before.y - line.y) / line.size
-    if (
-        line.page != before.page
-        or not _is_alike(line.size, before.size)
-        or not 0.3 < drop < 1.35 * max(1.2, body.pitch)
-    ):
+    if line.page != before.page or not _is_alike(line.size, before.size) or drop < 0.3:
+        return True
+    if drop > 1.35 * max(1.2, body.pitch) and not (drop < 2.5 and before.text[-1] == BREAK):
         return True
     is_short = before.right < max(right, line.right) - 2.5 * line.size
     if line.text[0].islower() and len(before.text) > 30:
@@ -157,7 +126,7 @@ def _stands_out(line: Line, body: _Body) -> bool:
 
 def _kind(block: _Block, body: _Body) -> str:
     first, text = block.lines[0], block.text
-    if _CAPTION.match(text):
+    if CAPTION.match(text):
         return "caption"
     if len(block.lines) <= 3 and len(text) < 200 and _WORD.search(text) and not text[0].islower():
         is_larger = first.size > 1.08 * body.size and first.is_one_font
@@ -173,33 +142,45 @@ def _kind(block: _Block, body: _Body) -> str:
 def _is_text(block: _Block, body: _Body) -> bool:
     """Tell titles, footnotes, abstracts and boxes from the cells of a table and the labels in a figure."""
     if block.kind == "aside" and block.lines[0].size < body.size:
-        return _is_prose(block)
+        return block.is_prose
     text = block.text
     is_whole = text[0].islower() and block.lines[0].font == body.font  # such as "where" between two formulas
     return len(text) > 80 or len(_WORD.findall(text)) > 2 or is_whole or bool(re.search("[=.:?!。]( |$)", text))
 
 
-def _is_prose(block: _Block) -> bool:
-    text = block.text
+def _are_mostly_words(lines: list[Line]) -> bool:
+    text = _SCRIPT.sub("", " ".join(line.text for line in lines))
     words = _WORD.findall(text)
-    is_long = len(words) >= 6 * len(block.lines) or (len(words) > 3 and _FINISHED.search(text[-24:]))
+    is_long = len(words) >= 6 * len(lines) or (len(words) > 3 and _FINISHED.search(text[-24:]))
     return bool(is_long) and sum(map(len, words)) > len(text) / 2
 
 
-def _without_references(blocks: list[_Block], body: _Body) -> Iterator[_Block]:
+def _without_references(blocks: list[_Block]) -> Iterator[_Block]:
     """A reference list starts at its heading or at "[1]", if years follow, and ends at the next heading or prose."""
-    inside = False
+    start = None
     for index, block in enumerate(blocks):
         text = block.text
-        is_late = index > len(blocks) / 2
-        if REFERENCES.fullmatch(text) or (not inside and is_late and re.match(r"\[1\] [A-Z]", text)):
+        is_first_entry = not start and index > len(blocks) / 2 and re.match(r"\[1\] [A-Z]", text)
+        is_singular = REFERENCES.fullmatch(text + "s")
+        if REFERENCES.fullmatch(text) or is_first_entry or is_singular:
             following = " ".join(one.text for one in blocks[index : index + 40])[:1500]
-            inside = len(_YEAR.findall(following)) > len(following) // 800
-        elif inside and not _YEAR.search(text):
-            is_section = block.kind == "heading" and not re.search(r"[,;] .*[,;.] ", text)
-            inside = not (is_section or (len(text) > 500 and block.kind == "body" and text.count(",") < len(text) / 40))
-        if not inside or block.kind == "caption":
+            least = max(2, len(following) // 300) if is_singular else len(following) // 800
+            start = block if len(YEAR.findall(following)) > least else None
+        elif start and _ends_references(block, start):
+            start = None
+        if not start or block.kind == "caption":
             yield block
+
+
+def _ends_references(block: _Block, start: _Block) -> bool:
+    text, first, title = block.text, block.lines[0], start.lines[0]
+    if block.kind == "heading":
+        is_sibling = start.kind == "heading" and first.font == title.font and _is_alike(first.size, title.size)
+        if _APPENDIX.match(text) or (is_sibling and not re.search("[,;(]", text)):
+            return True
+        return not YEAR.search(text) and not re.search(r"[,;] .*[,;.] ", text)
+    is_prose = len(text) > 500 and block.kind == "body" and text.count(",") < len(text) / 40
+    return is_prose and not YEAR.search(text)
 
 
 def _rejoined(blocks: Iterator[_Block], body: _Body) -> list[_Block]:
@@ -209,14 +190,17 @@ def _rejoined(blocks: Iterator[_Block], body: _Body) -> list[_Block]:
     for block in blocks:
         first = block.lines[0]
         unfinished = [one for one in unfinished[-5:] if first.page - one.lines[-1].page <= 4]
-        begun = next((one for one in reversed(unfinished) if _goes_on(one, block, one is done[-1])), None)
+        candidates = [one for one in reversed(unfinished) if _goes_on(one, block, one is done[-1])]
+        begun = max(candidates, key=lambda one: one.lines[-1].size == first.size, default=None)
         if begun:
             begun.lines += block.lines
+            begun.is_overtaken = False
             unfinished.remove(begun)
         else:
             done.append(block)
-        if block.kind == "body" and len(block.lines) > 1 and _is_prose(block):
-            unfinished = [one for one in unfinished if one.kind != "body"]
+        if block.kind == "body" and len(block.lines) > 1 and block.is_prose:
+            for one in unfinished:  # a first page may draw its abstract, or a box, after its last paragraph
+                one.is_overtaken = one.kind == "body"
         whole = begun or block
         if whole.kind != "heading" and _is_cut_off(block, bool(begun)):
             unfinished.append(whole)
@@ -225,7 +209,8 @@ def _rejoined(blocks: Iterator[_Block], body: _Body) -> list[_Block]:
 
 def _is_cut_off(block: _Block, is_part: bool) -> bool:
     last = block.lines[-1]
-    if _FINISHED.search(last.text[-24:]) or not (is_part or _is_prose(block)):
+    is_finished = _FINISHED.search(last.text[-24:]) and not _INITIAL.search(last.text[-4:])
+    if is_finished or not (is_part or block.is_prose):
         return False
     return block.kind == "body" or (len(block.lines) > 1 and last.right > block.lines[-2].right - 3 * last.size)
 
@@ -234,14 +219,22 @@ def _goes_on(begun: _Block, block: _Block, is_next: bool) -> bool:
     last, first = begun.lines[-1], block.lines[0]
     if block.kind in ("heading", "caption") or not _is_alike(first.size, last.size):
         return False
+    if begun.is_overtaken:
+        return first.text[0].islower() and first.page == last.page + 1 and _ends_full(begun) and _is_sentence(block)
     if first.text[0].islower():
-        return is_next or (begun.kind != "caption" and (_is_prose(block) or bool(_FINISHED.search(block.text[-24:]))))
-    is_full = len(begun.lines) > 1 and last.right - last.left > 0.85 * (begun.lines[-2].right - begun.lines[-2].left)
+        return is_next or (begun.kind != "caption" and (block.is_prose or bool(_FINISHED.search(block.text[-24:]))))
+    if _INITIAL.search(last.text[-4:]):
+        return False
     is_indented = len(block.lines) > 1 and first.left > block.lines[1].left + 0.6 * first.size
     has_jumped = first.page != last.page or first.y > last.y or not is_next
-    is_full = is_full or (len(begun.lines) == 1 and len(last.text) > 35 and last.font == first.font)
+    is_full = _ends_full(begun) or (len(begun.lines) == 1 and len(last.text) > 35 and last.font == first.font)
     return is_full and has_jumped and not is_indented and begun.kind == "body" and _is_sentence(block)
 
 
+def _ends_full(block: _Block) -> bool:
+    widths = [line.right - line.left for line in block.lines[-2:]]
+    return len(widths) == 2 and widths[1] > 0.85 * widths[0]
+
+
 def _is_sentence(block: _Block) -> bool:
-    return _is_prose(block) or (len(block.lines) == 1 and bool(_FINISHED.search(block.text[-24:])))
+    return block.is_prose or (len(block.lines) == 1 and bool(_FINISHED.search(block.text[-24:])))

@@ -1,36 +1,27 @@
-"""A PDF page's lines of text with their places and fonts, from PDFium.
+"""A PDF page's lines of text, with their places, fonts and scripts.
 
-A call into PDFium for each character would double the time, so only lines that seem to hold scripts get that.
+A call into PDFium for each character would double the time, so only lines that seem to hold scripts or signs get that.
 """
 
-import ctypes
 import math
 import re
-from array import array
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby, repeat
+from itertools import pairwise
 from typing import Any
 
-import pypdfium2.raw as pdfium
+from nexa_ds.ingest.papers.pdf_characters import BREAK, END, Box, Characters
+from nexa_ds.ingest.papers.pdf_fonts import Fonts
+from nexa_ds.ingest.papers.pdf_glyphs import UNREADABLE
 
-BREAK = "\ufffe"  # PDFium's mark for a hyphen at the end of a line
-_LINE = re.compile(f"[^\\s{BREAK}](?:[^\r\n{BREAK}]*[^\\s{BREAK}])?{BREAK}?")
+_LINE = re.compile(f"[^\\s{BREAK}][^{END}{BREAK}]*(?<!\\s){BREAK}?")
+_WORD = re.compile("[A-Za-z\u0400-\u04ff\u3040-\u9fff]{4}")
+_Runs = dict[tuple[int, int, int], int]  # runs' numbers by their width, bottom and top, which tell the same glyphs
+_SHORT = 16  # characters, in a piece of a line that may be nearly all scripts
 _GUTTER = 0.9  # the least gap between columns, in font sizes
-_NAME_BYTES = ctypes.c_ulong(128)
-
-
-def _unchecked(name: str) -> Any:
-    """One of PDFium's text functions, without the conversion of arguments that takes most of a call's time."""
-    checked = getattr(pdfium, f"FPDFText_{name}")
-    function = ctypes.cast(checked, type(checked))
-    function.restype = checked.restype
-    return function
-
-
-_unicode, _char_origin, _char_matrix, _font_size, _font_info, _count_rects, _rect = map(
-    _unchecked, ("GetUnicode", "GetCharOrigin", "GetMatrix", "GetFontSize", "GetFontInfo", "CountRects", "GetRect")
-)
+_RETURN = 40  # the least way back to the start of the next line, in points
+_SIGNS_WIDTH = 2.2  # the most that a run such as "= −" takes, in font sizes
 
 
 @dataclass(slots=True)
@@ -51,27 +42,20 @@ class Line:
 class PageReader:
     """Reads one page. Lines come in the order that they were drawn, which typesetters make the reading order."""
 
-    def __init__(self, page: Any, number: int) -> None:
-        self._textpage, self._number, self._middle = page.get_textpage(), number, page.get_width() / 2
-        self._raw, self._matrix = self._textpage.raw, pdfium.FS_MATRIX()
-        self._numbers = [ctypes.c_double() for _ in range(4)]
-        self._name, self._flags = ctypes.create_string_buffer(_NAME_BYTES.value), ctypes.byref(ctypes.c_int())
-        self._to_numbers, self._to_matrix = list(map(ctypes.byref, self._numbers)), ctypes.byref(self._matrix)
+    def __init__(self, page: Any, number: int, fonts: Fonts) -> None:
+        self._characters, self._fonts = Characters(page), fonts
+        self._number, self._middle = number, page.get_width() / 2
         self._style: tuple[bytes, float, bool] = b"", 0, True  # of the line before
-        self._text = self._textpage.get_text_range(errors="replace")
-        if len(self._text) != (count := self._textpage.count_chars()):  # it hides some, so indices would be off
-            codes = array("I", map(_unicode, repeat(self._raw), range(count))).tobytes()
-            self._text = codes.decode("utf-32", "replace").replace("\2", BREAK).replace("\0", "\ufffd")
 
     def lines(self) -> list[Line]:
         """The lines that run in the page's main direction. Margin stamps and axis labels do not."""
-        found = [(match.start(), match.end()) for match in _LINE.finditer(self._text)]
-        read = [self._line(*ends) for ends in found]
+        found = list(self._spans(0, len(self._characters.text)))
+        read = [self._line(*span) for span in found]
         lines = [line for line, _ in read]
         if sum(bool(gutter) for _, gutter in read) > max(2, len(read) / 2):  # two columns, drawn row by row
             halves = [
-                [self._line(start, gutter)[0], self._line(gutter, end)[0]] if gutter else [line]
-                for (start, end), (line, gutter) in zip(found, read, strict=True)
+                [self._part(start, gutter), self._part(gutter, end)] if gutter else [line]
+                for (start, end, _), (line, gutter) in zip(found, read, strict=True)
             ]
             last = max(index for index, own in enumerate(halves) if len(own) == 2)
             columns = [line for own in halves[: last + 1] for line in own]
@@ -81,80 +65,123 @@ class PageReader:
         for line in lines:
             angles[line.angle] += len(line.text)
         main = max(angles, key=angles.__getitem__, default=0)
-        return _joined([line for line in lines if line.angle == main])
+        return _joined([line for line in lines if line.angle == main and line.text])
 
-    def _line(self, start: int, end: int) -> tuple[Line, int]:
+    def _spans(self, first: int, last: int) -> Iterator[tuple[int, int, list[Box]]]:
+        """Each line's ends, and its runs' boxes. PDFium does not end a line if the next starts with a script."""
+        for match in _LINE.finditer(self._characters.text, first, last):
+            start, end = match.span()
+            boxes = self._characters.run_boxes(start, end)
+            number = _first_of_next_line(boxes) if boxes and boxes[-1][1] < boxes[0][3] else 0
+            if number and start < (cut := self._characters.start_of_run(start, end, number)) < end:
+                yield from self._spans(start, cut)
+                yield from self._spans(cut, end)
+            else:
+                yield start, end, boxes
+
+    def _part(self, start: int, end: int) -> Line:
+        return self._line(start, end, self._characters.run_boxes(start, end))[0]
+
+    def _line(self, start: int, end: int, boxes: list[Box]) -> tuple[Line, int]:
         """A line, and the index at which it seems to cross into a second column, or 0."""
-        text, raw = self._text[start:end], self._raw
-        middle = (start + end) // 2
-        while middle > start and not self._text[middle].isalpha():
-            middle -= 1
-        size, angle = self._size(middle)
-        (left, y), right = self._origin(start, angle), self._origin(end - 1, angle)[0] + size / 2
-        gutter, runs = 0, _count_rects(raw, start, end - start)
-        if runs > 1:
-            first_y, y = y, self._origin(middle, angle)[1]
-            if y != first_y and min(first := self._size(start)[0], self._size(end - 1)[0]) > 1.15 * size:
-                size, y = first, first_y  # the middle is a script
-            has_scripts, has_gutter = (False, False) if angle else self._look_at_runs(runs, y, size)
-            text = self._with_scripts(start, end, y, size) if has_scripts else text
+        characters = self._characters
+        word = _WORD.search(characters.text, (start + end) // 2, end) or _WORD.search(characters.text, start, end)
+        middle = word.start() + 2 if word else start
+        size, angle = characters.size_and_angle(middle)
+        samples = range(start, end) if end - start < _SHORT else (start, (start + end) // 2, end - 1)
+        if boxes and size != self._style[1] and max(map(characters.size, samples)) > size:
+            middle = self._main_character(start, end)  # that was a script, or a small capital
+            size = characters.size(middle)
+        left, y = characters.origin(start, angle)
+        if boxes:
+            y = characters.origin(middle, angle)[1]
+        font = characters.font(middle)
+        is_trusted = self._fonts.is_trusted(font)
+        if (font, size) != self._style[:2] or not is_trusted:
+            is_one_font = not boxes or characters.font(start) == font == characters.font(end - 1)
+            self._style = font, size, is_one_font
+            if word and is_one_font and end - start > 7:
+                self._fonts.of_words.add(font)
+                is_trusted = True
+        text, gutter = characters.spaced(start, end), 0
+        if not angle:
+            has_gutter, raised, short = self._look_at_runs(boxes, y, size) if boxes else (False, {}, {})
+            is_unreadable = not text.rstrip(BREAK).isprintable() and UNREADABLE.search(text)
+            if raised or is_unreadable or not is_trusted or (short and self._has_other_fonts(start, end, short)):
+                plain, text = text, self._mixed_text(start, end, y, size)
+                if text == plain:
+                    self._fonts.plain_boxes.update(raised, short)
             gutter = self._gutter(start, end) if has_gutter else 0
-        font = self._font(middle)
-        if (font, size) != self._style[:2]:
-            self._style = font, size, runs == 1 or self._font(start) == font == self._font(end - 1)
-        return Line(text.rstrip(), left, right, y, size, font, angle, self._number, self._style[2]), gutter
+        right = characters.right(end - 1, angle)
+        return Line(text.strip(), left, right, y, size, font, angle, self._number, self._style[2]), gutter
 
-    def _look_at_runs(self, runs: int, y: float, size: float) -> tuple[bool, bool]:
-        """Whether any run of one font is raised or lowered, and whether a gap parts the line in mid-page."""
-        left, top, right, bottom = self._numbers
-        has_scripts, has_gutter, edge = False, False, math.inf
-        for run in range(runs):
-            _rect(self._raw, run, *self._to_numbers)
-            low, high = (bottom.value - y) / size, (top.value - y) / size
-            has_scripts |= (low > 0.1 and high > 0.55) or (low < -0.04 and 0.1 < high < 0.5 and high - low < 0.65)
-            has_gutter |= left.value - edge > _GUTTER * size and abs(left.value / self._middle - 1.05) < 0.12
-            edge = right.value
-        return has_scripts, has_gutter
+    def _look_at_runs(self, boxes: list[Box], y: float, size: float) -> tuple[bool, _Runs, _Runs]:
+        """Whether a gap parts the line in mid-page, the runs that may be scripts, and those that may be signs."""
+        has_gutter, edge = False, math.inf
+        raised: _Runs = {}
+        short: _Runs = {}
+        for number, (left, top, right, bottom) in enumerate(boxes):
+            low, high = (bottom - y) / size, (top - y) / size
+            is_raised = (low > 0.1 and high > 0.45) or (low < -0.04 and 0 < high < 0.5 and high - low < 0.65)
+            if is_raised or right - left < _SIGNS_WIDTH * size:
+                shape = int(50 * (right - left)), int(500 * low), int(500 * high)
+                if shape not in self._fonts.plain_boxes:
+                    (raised if is_raised else short)[shape] = number
+            if left - edge > _GUTTER * size and abs(left / self._middle - 1.05) < 0.12:
+                has_gutter = True
+            edge = right
+        return has_gutter, raised, short
+
+    def _has_other_fonts(self, start: int, end: int, short: _Runs) -> bool:
+        firsts = (self._characters.start_of_run(start, end, number) for number in short.values())
+        if all(self._fonts.is_trusted(self._characters.font(first)) for first in firsts):
+            self._fonts.plain_boxes.update(short)
+            return False
+        return True
 
     def _gutter(self, start: int, end: int) -> int:
-        words = (start + word.start() for word in re.finditer(r"(?<= )\S", self._text[start:end]))
-        found = next((index for index in words if self._origin(index, 0)[0] > 0.98 * self._middle), 0)
+        words = (start + word.start() for word in re.finditer(r"(?<= )\S", self._characters.text[start:end]))
+        found = next((index for index in words if self._characters.origin(index)[0] > 0.98 * self._middle), 0)
         return found if found - start > 15 and end - found > 5 else 0
 
-    def _with_scripts(self, start: int, end: int, y: float, size: float) -> str:
-        raw, height, (to_x, to_y) = self._raw, self._numbers[1], self._to_numbers[:2]
-        heights = [(_char_origin(raw, index, to_x, to_y), height.value)[1] for index in range(start, end)]
-        parts, at = [], start
-        for own, run in groupby(heights):
-            text = self._text[at : at + len(list(run))]
-            shown = text.strip()
-            first = at + text.find(shown)
-            if shown and 0.08 * size < abs(own - y) < 0.7 * size and self._size(first)[0] < 0.9 * size:
-                parts.append(text.replace(shown, _script("^" if own > y else "_", shown)))
-            else:
+    def _main_character(self, start: int, end: int) -> int:
+        """A character of the largest size that a fair part of the line has, or any part of a short one."""
+        by_size: dict[float, list[range]] = {}
+        for run in self._characters.runs(start, end):
+            by_size.setdefault(self._characters.size(run.start), []).append(run)
+        counts = {size: sum(map(len, runs)) for size, runs in by_size.items()}
+        least = 1 if end - start < _SHORT else 0.3 * max(counts.values())
+        size = max(size for size, count in counts.items() if count >= least)
+        return max(by_size[size], key=len).start
+
+    def _mixed_text(self, start: int, end: int, y: float, size: float) -> str:
+        """A line's text, with its true signs, and its scripts marked."""
+        characters, parts = self._characters, []
+        for run in characters.runs(start, end):
+            text = characters.text[run.start : run.stop]
+            if text == " ":  # PDFium's own, between two runs
                 parts.append(text)
-            at += len(text)
+                continue
+            text = self._fonts.true_text(characters, run)
+            if shown := text.strip():
+                first = run.start + text.find(shown)
+                height = characters.origin(first)[1]
+                if 0.08 * size < abs(height - y) < 0.7 * size and characters.size(first) < 0.9 * size:
+                    text = text.replace(shown, _script(shown, height - y))
+            parts.append(text)
         return "".join(parts)
 
-    def _size(self, index: int) -> tuple[float, int]:
-        """A character's size on the page, and its direction in quarter turns."""
-        matrix = self._matrix
-        _char_matrix(self._raw, index, self._to_matrix)
-        size = abs(_font_size(self._raw, index)) * math.hypot(matrix.c, matrix.d)
-        return round(size, 1) or 1.0, round(math.atan2(matrix.b, matrix.a) / (math.pi / 2)) % 4 if matrix.b else 0
 
-    def _origin(self, index: int, angle: int) -> tuple[float, float]:
-        _char_origin(self._raw, index, self._to_numbers[0], self._to_numbers[1])
-        x, y = self._numbers[0].value, self._numbers[1].value
-        return ((y, -x), (-x, -y), (-y, x))[angle - 1] if angle else (x, y)
-
-    def _font(self, index: int) -> bytes:
-        _font_info(self._raw, index, self._name, _NAME_BYTES, self._flags)
-        return self._name.value.rpartition(b"+")[2]
+def _first_of_next_line(boxes: list[Box]) -> int:
+    """The number of the first run that lies below the one before it and far to its left, or 0."""
+    for number, ((_, _, right, bottom), (left, top, _, _)) in enumerate(pairwise(boxes), 1):
+        if left < right - _RETURN and top < bottom:
+            return number
+    return 0
 
 
-def _script(level: str, text: str) -> str:
-    return f"{level}{{{text}}}" if level else text
+def _script(text: str, rise: float) -> str:
+    return f"^{{{text}}}" if rise > 0 else f"_{{{text}}}"
 
 
 def _joined(pieces: list[Line]) -> list[Line]:
@@ -166,11 +193,16 @@ def _joined(pieces: list[Line]) -> list[Line]:
         if not line or abs(piece.y - line.y) > 0.65 * size or not -1.5 * size < piece.left - line.right < 3 * size:
             lines.append(piece)
             continue
-        if piece.size < 0.9 * line.size and abs(piece.y - line.y) > 0.08 * size:
-            line.text += _script("^" if piece.y > line.y else "_", piece.text)
+        rise = piece.y - line.y
+        if piece.size < 0.9 * line.size and abs(rise) > 0.08 * size:
+            line.text += _script(piece.text, rise)
         else:
-            line.text += (" " if piece.text[0] not in ".,;:)]" else "") + piece.text
-            if piece.right - piece.left > line.right - line.left:
+            is_leading = line.size < 0.9 * piece.size and abs(rise) > 0.08 * size  # as in an isotope
+            if is_leading:
+                line.text = _script(line.text, -rise)
+            is_touching = abs(piece.left - line.right) < 0.12 * size or piece.text[0] in ".,;:)]"
+            line.text += piece.text if is_touching else " " + piece.text
+            if is_leading or piece.right - piece.left > line.right - line.left:
                 line.y, line.size, line.font = piece.y, piece.size, piece.font
         line.right = max(line.right, piece.right)
     return lines

@@ -7,10 +7,15 @@ from typing import Any
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.streams import MAX_RECORD_CHARS, read_lines
 
+# A heading of just "Reference" is as likely to be about a genome or a standard.
 REFERENCES = re.compile(
     r"(?i)((\d+|[ivx]+)\.? +)?"
-    r"(r ?eferences?( (and notes|cited|list))?|b ?ibliography|(literature|works) cited|notes and references)[.:]?"
+    r"(r ?eferences( and notes| cited)?|references? list|b ?ibliography|(literature|works) cited|notes and references)"
+    r"[.:]?"
 )
+YEAR = re.compile(r"\b(1[89]|20)\d\d[a-z]?\b")
+_ROMAN_TENS = ("", "x", "xx", "xxx", "xl", "l", "lx", "lxx", "lxxx", "xc")
+_ROMAN_ONES = ("", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
 
 
 def too_large(path: Path, limit: int, unit: str) -> InputError:
@@ -41,6 +46,16 @@ def tidied(text: str, verbatim: list[str]) -> str:
 def kept_as_is(text: str, verbatim: list[str]) -> str:
     verbatim.append(text)
     return f"\0{len(verbatim) - 1}\0"
+
+
+def underlined(text: str) -> str:
+    """Typists write ±, ≤ and ≥ by underlining a sign."""
+    return text.translate(str.maketrans("+<>", "±≤≥")) if text.strip() in ("+", "<", ">") else text
+
+
+def roman(number: int) -> str:
+    """A number under 100, in lower case."""
+    return _ROMAN_TENS[number // 10] + _ROMAN_ONES[number % 10]
 
 
 def fenced(code: str, language: str = "") -> str:

@@ -1,9 +1,10 @@
 """Read each input format as a stream of records."""
 
+import io
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from nexa_ds.ingest.fields import RESIDUES
 from nexa_ds.ingest.readers.archives import Allowance
 from nexa_ds.ingest.readers.json_files import read_json, unwrapped
 from nexa_ds.ingest.readers.tables import read_table, read_workbook
-from nexa_ds.ingest.source import COMPRESSIONS, Reader, Source
+from nexa_ds.ingest.remote.server import RangeStream
+from nexa_ds.ingest.source import COMPRESSIONS, Reader, Source, uncompressed_name
 from nexa_ds.ingest.streams import MAX_RECORD_CHARS, Broken, Record, Unclear, read_lines, too_large
 from nexa_ds.storage.scratch import scratch_folder
 
@@ -25,7 +27,7 @@ def read_records(
 ) -> Iterator[Record | Broken]:
     """Parse a file's decompressed `stream` with the reader for its format. `wanted` helps to find a table's header."""
     path = source.path
-    if source.reader or source.format in ("pdf", "workbook"):
+    if source.reader or source.format in ("pdf", "word", "workbook"):
         return _read_as_a_file(source, stream, wanted, notify)
     if source.format in ("parquet", "arrow"):
         return _read_columnar(stream, source)
@@ -36,16 +38,18 @@ def read_records(
         return read_table(lines, path, wanted)
     if source.format == "json":
         return unwrapped(read_json(lines, path), wanted)
+    if source.format == "citations" or uncompressed_name(path).suffix in (".txt", ".text"):
+        return _read_citations_or_text(lines, source, notify)
     return {"text": _read_text, "fasta": _read_fasta, "smiles": _read_smiles}[source.format](lines, path)
 
 
 def _read_as_a_file(
     source: Source, stream: Any, wanted: Collection[str], notify: Callable[[str], None]
 ) -> Iterator[Record | Broken]:
-    """For readers that take a path, and so need a decompressed copy."""
+    """For readers that take a path, and so need a copy of a file that is compressed or remote."""
     file = path = source.path
     with ExitStack() as stack:
-        if _is_compressed(stream):
+        if not isinstance(stream.raw, io.FileIO):
             name = path.stem if path.suffix.lower() in COMPRESSIONS else path.name
             file = Path(stack.enter_context(scratch_folder()), name)
             Allowance(path, path).copy(stream, file)
@@ -53,10 +57,14 @@ def _read_as_a_file(
             yield from _read_with(source.reader, file)
         elif source.format == "workbook":
             yield from read_workbook(file, path, wanted, notify)
+        elif source.format == "word":
+            from nexa_ds.ingest.papers.word import read_word
+
+            yield read_word(file, path)
         else:
             from nexa_ds.ingest.papers.pdf import read_pdf
 
-            yield Record(1, read_pdf(file, path, notify))
+            yield read_pdf(file, path, notify)
 
 
 def _read_with(reader: Reader, path: Path) -> Iterator[Record | Broken]:
@@ -85,21 +93,30 @@ def _read_paper(source: Source, stream: Any, encoding: str | None, notify: Calla
         if source.format == "xml":
             yield from read_xml(stream, path, notify)
         elif source.format == "html":
-            yield Record(1, read_html(whole_text(stream, path, encoding, notify), path))
+            yield read_html(stream, path, encoding, notify)
         elif source.format == "notebook":
             whole = whole_text(stream, path, encoding, notify, MAX_CHARS)
             yield Record(1, read_notebook(whole, path))
         else:
             project = LatexProject(path, source.root or path.parent, encoding, notify)
-            yield Record(1, read_latex(project.source()))
+            yield read_latex(project.source())
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to read. Flatten it, or leave it out.") from None
     except ValueError as error:
         raise InputError(f"{path} cannot be read: {error}. Repair it, or leave it out.") from None
 
 
-def _is_compressed(stream: Any) -> bool:
-    return not hasattr(stream.raw, "closefd")
+def _read_citations_or_text(
+    lines: Iterator[str], source: Source, notify: Callable[[str], None]
+) -> Iterator[Record | Broken]:
+    """Many databases name their exports .txt."""
+    from nexa_ds.ingest.papers.citations import export_kind, opening_lines, read_citations
+
+    head = opening_lines(lines)
+    if source.format == "citations" or (head and export_kind(head[-1])):
+        yield from read_citations(chain(head, lines), source.path, notify)
+    else:
+        yield from _read_text(chain(head, lines), source.path)
 
 
 def _read_text(lines: Iterator[str], path: Path) -> Iterator[Record | Broken]:
@@ -152,7 +169,8 @@ def _read_columnar(stream: Any, source: Source) -> Iterator[Record | Broken]:
 
     with ExitStack() as stack:
         head = stream.peek(6)[:6]
-        if _is_compressed(stream):  # these formats keep their index at the end
+        is_compressed = not isinstance(stream.raw, io.FileIO | RangeStream)
+        if is_compressed:  # these formats keep their index at the end
             copy = Path(stack.enter_context(scratch_folder()), "copy")
             Allowance(source.path, source.path).copy(stream, copy)
             stream = stack.enter_context(open(copy, "rb"))

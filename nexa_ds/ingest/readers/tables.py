@@ -22,6 +22,7 @@ from nexa_ds.ingest.streams import MAX_RECORD_CHARS, Broken, Record, too_large
 
 _DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 30
+_MMLU = ["question", "A", "B", "C", "D", "answer"]  # the columns of its files, which have no header
 _DAMAGE = (zipfile.BadZipFile, zlib.error, expat.ExpatError, KeyError, ValueError, SyntaxError, TypeError, IndexError)
 
 
@@ -31,29 +32,84 @@ def read_table(lines: Iterator[str], path: Path, wanted: Collection[str]) -> Ite
     head = list(islice(lines, HEADER_WITHIN_LINES))
     if not any(line.strip() for line in head):
         return
-    above, delimiter, header = _find_header(head, wanted, "\t,;|" if ".tsv" in path.name.lower() else _DELIMITERS)
+    delimiters = "\t,;|" if ".tsv" in path.name.lower() else _DELIMITERS
+    above, delimiter, header = _find_mmlu(head, wanted, delimiters) or _find_header(head, wanted, delimiters)
     check_header(header, wanted, f"{path}:{above + 1}")
     named = max(index for index, name in enumerate(header) if name.strip() or not index) + 1
-    rows = csv.reader(chain(head[above + 1 :], lines), delimiter=delimiter, strict=True, skipinitialspace=True)
-    while True:
-        line = above + rows.line_num + 2
-        try:
-            row = next(rows)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise too_large(path, line) from None
-            if "end of data" in str(error):  # it swallowed every later row, so skipping would lose them uncounted
-                raise InputError(f"{path}:{line}: a quote opens here and never closes. Repair it.") from None
-            yield Broken(line, f'a stray quote ({error}); inside a quoted cell, write " as ""')
+    # Spaces that begin a cell are its indentation, unless they follow the header's delimiters or precede a quote.
+    is_spaced = above >= 0 and f"{delimiter} " in head[above]
+    is_spaced |= delimiter != "\t" and any(re.search(f'[{delimiter}] +"[^"{delimiter}\\n]', line) for line in head)
+    for line, row in _rows(chain(head[above + 1 :], lines), above + 2, delimiter, len(header), is_spaced):
+        if isinstance(row, csv.Error):
+            if "field limit" in str(row):
+                raise too_large(path, line)
+            if "end of data" in str(row):  # it swallowed every later row, so skipping would lose them uncounted
+                raise InputError(f"{path}:{line}: a quote opens here and never closes. Repair it.")
+            yield Broken(line, f'a stray quote ({row}); inside a quoted cell, write " as ""')
             continue
-        if not any(cell.strip() for cell in row) or row == header:
+        if not any(cell.strip() for cell in row) or [cell.lstrip(" ") for cell in row] == header:
             continue
         if len(row) < named or any(cell.strip() for cell in row[len(header) :]):
             yield Broken(line, f"{len(row)} cells under a header of {named}; quote cells that hold {delimiter!r}")
         else:
             yield Record(line, {name: cell for name, cell in zip(header, row, strict=False) if name.strip()})
+
+
+def _rows(
+    lines: Iterator[str], line: int, delimiter: str, width: int, is_spaced: bool
+) -> Iterator[tuple[int, list[str] | csv.Error]]:
+    """Yield each row's cells, or its fault, with its line.
+
+    Some programs quote a TSV file's cells, and others write them as they are. Quotes are text from the first row on
+    that they would break or join to others, though each of its lines has `width` cells.
+    """
+    taken: list[str] = []
+
+    def recorded() -> Iterator[str]:
+        for text in lines:
+            taken.append(text)
+            yield text
+
+    rows = csv.reader(recorded(), delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
+    may_be_unquoted = delimiter == "\t"
+    while True:
+        row: list[str] | csv.Error
+        try:
+            row = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            row = error
+        is_broken = isinstance(row, csv.Error) or len(row) != width
+        if may_be_unquoted and '"' in taken[0] and (is_broken or len(taken) > 1):
+            fits = all(text.count("\t") == width - 1 for text in taken if text.strip())
+            looks_quoted = width == 1 or any('""' in text or text.startswith("\t") for text in taken)
+            if fits and (is_broken or not looks_quoted):
+                yield from enumerate((text.rstrip("\n").split("\t") for text in chain(taken, lines)), line)
+                return
+            may_be_unquoted = is_broken
+        yield line, row
+        line += len(taken)
+        taken.clear()
+
+
+def _find_mmlu(head: list[str], wanted: Collection[str], delimiters: str) -> tuple[int, str, list[str]] | None:
+    """As `_find_header`, if below any title every row is a question, four choices and the right one's letter."""
+    for delimiter in delimiters if "question" in wanted else ():
+        reader = csv.reader((line[: 2**16] for line in head), delimiter=delimiter, skipinitialspace=True)
+        above, rows = -1, list[list[str]]()
+        for row in reader:
+            cells = [cell.strip() for cell in row if cell.strip()]
+            if not rows and len(cells) <= 2 and not any(field_key(cell) in wanted for cell in cells):
+                above = reader.line_num - 1
+            elif cells:
+                rows.append(row)
+        if len(head) == HEADER_WITHIN_LINES and len(rows) > 1:
+            rows.pop()  # which may go on in the next line
+        has_sentences = any(len(row[0].split()) > 1 for row in rows) and field_key(rows[0][0]) not in wanted
+        if has_sentences and all("".join(row[5:]).strip().upper() in _MMLU[1:5] for row in rows):
+            return above, delimiter, _MMLU
+    return None
 
 
 def check_header(header: list[str], wanted: Collection[str], place: str) -> None:

@@ -1,0 +1,1 @@
+"""Inputs at a URL, through fsspec."""
