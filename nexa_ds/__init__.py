@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from nexa_ds.errors import InputError, Interrupted, NexaError
 
 if TYPE_CHECKING:
-    from nexa_ds.api import evaluate, export, prepare
+    from nexa_ds.api import evaluate, export, merge, prepare
     from nexa_ds.inference.generator import Generator
     from nexa_ds.inference.sampling import Sampling
     from nexa_ds.model.objective import TokenOutputs
@@ -27,6 +27,7 @@ __all__ = [
     "Trainer",
     "evaluate",
     "export",
+    "merge",
     "prepare",
 ]
 _HOMES = {
@@ -34,6 +35,7 @@ _HOMES = {
     "prepare": "api",
     "evaluate": "api",
     "export": "api",
+    "merge": "api",
     "Generator": "inference.generator",
     "Sampling": "inference.sampling",
     "AzureSky": "optim.azure_sky",

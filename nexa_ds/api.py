@@ -1,4 +1,4 @@
-"""`prepare`, `evaluate` and `export`: the commands of the same names, as functions. docs/python.md has examples."""
+"""`prepare`, `evaluate`, `export` and `merge`: the commands of these names, as functions. See docs/python.md."""
 
 import json
 import math
@@ -9,17 +9,18 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-from nexa_ds.arguments import as_path, as_paths, check_number
+from nexa_ds.arguments import as_names, as_path, as_paths, check_number
 from nexa_ds.cluster.environment import library_call
 from nexa_ds.cluster.launcher import placement
 from nexa_ds.errors import InputError, did_you_mean
 from nexa_ds.run.registry import bring_up_to_date
 from nexa_ds.storage.files import write_json
 from nexa_ds.storage.locks import exclusive
-from nexa_ds.terminal import ProgressBar, say
+from nexa_ds.terminal import ProgressBar, printable, say
 
 _AnyPath = str | os.PathLike[str]
-_DTYPES = {"hf": ("float32", "bfloat16"), "gguf": ("float16", "bfloat16", "float32", "q8_0")}  # the default first
+# For each format, the default comes first.
+_DTYPES = {"hf": ("float32", "bfloat16"), "gguf": ("float16", "bfloat16", "float32", "q8_0", "q4_0")}
 
 
 def prepare(
@@ -45,6 +46,11 @@ def prepare(
     domain_from: str | None = None,
     drop_near_duplicates: bool = False,
     decontaminate: _AnyPath | Sequence[_AnyPath] | None = None,
+    question_field: str | None = None,
+    choices_field: str | Sequence[str] | None = None,
+    answer_field: str | None = None,
+    distractor_field: str | Sequence[str] | None = None,
+    answers_from: int | None = None,
 ) -> Path:
     """Turn files, folders and globs into a tokenized corpus, and return its path.
 
@@ -54,9 +60,12 @@ def prepare(
     from nexa_ds.config.nexa_section import MAX_VOCABULARY
     from nexa_ds.corpus.store import is_corpus
     from nexa_ds.ingest import prepare as corpus
+    from nexa_ds.ingest.choices import question_fields
     from nexa_ds.ingest.documents import Reading
+    from nexa_ds.ingest.doubts import print_worst_papers
     from nexa_ds.ingest.fields import Fields
     from nexa_ds.ingest.inputs.listing import list_inputs
+    from nexa_ds.ingest.remote.mirror import mirrored
     from nexa_ds.ingest.report import print_domains, print_inputs, print_withheld, read_inputs, read_withheld
 
     for pair, both in (
@@ -78,12 +87,12 @@ def prepare(
         "".encode(encoding or "utf-8")
     except LookupError:
         raise InputError(f"--encoding {encoding} is unknown. Use a Python name, such as latin2 or shift_jis.") from None
-    files, whole, (index, parts) = as_paths("inputs", inputs or ()), as_path("out", out), _parse_part(part)
+    given_inputs, whole, (index, parts) = as_paths("inputs", inputs or ()), as_path("out", out), _parse_part(part)
     if part and is_corpus(whole):
         raise InputError(f"{whole} is a whole corpus, which would hide parts inside it. Choose another --out.")
-    text = (text_field,) if isinstance(text_field, str) else tuple(text_field or ())
     prompt = prompt_field if isinstance(prompt_field, str) else tuple(prompt_field or ()) or None
-    fields = Fields(text, domain_field, domain, prompt, response_field, reasoning_field)
+    questions = question_fields(question_field, choices_field, answer_field, distractor_field, answers_from)
+    fields = Fields(as_names(text_field), domain_field, domain, prompt, response_field, reasoning_field, questions)
     given = os.fspath(tokenizer) if tokenizer else None
     reading = Reading(fields, encoding, skip_broken)
     filters = bool(drop_near_duplicates), as_paths("decontaminate", decontaminate or None)
@@ -104,12 +113,14 @@ def prepare(
                 progress=lambda done, total: bar.update(done, total, f"{done / 1e6:,.1f} of {total / 1e6:,.1f} MB"),
                 readers=readers,
             )
-        print_inputs(read_inputs([target]), manifest["unused_fields"], target)
+        report = read_inputs([target])
+        print_inputs(report, manifest["unused_fields"], target)
+        print_worst_papers(report, 5, with_places=False)
         print_domains(manifest)
         print_withheld(read_withheld([target]), target, 0)
         print(f"Wrote {target}, with a vocabulary of {manifest['vocab_size']:,}. Next: nexa pretrain --data {whole}")
 
-    with library_call():
+    with library_call(), mirrored(given_inputs) as files:
         if not reuse:
             write()
             return whole
@@ -130,11 +141,16 @@ def evaluate(
     dtype: str = "float32",
     split: str = "validation",
     benchmarks: _AnyPath | Sequence[_AnyPath] | None = None,
+    question_field: str | None = None,
+    choices_field: str | Sequence[str] | None = None,
+    answer_field: str | None = None,
+    distractor_field: str | Sequence[str] | None = None,
+    answers_from: int | None = None,
 ) -> dict[str, Any]:
     """Measure a run, an export or any causal model. Returns `nexa eval --json`'s object.
 
     `data` is a corpus or raw files, and by default the corpus that the run trained on. `split` is validation,
-    test or all. `benchmarks` are files of multiple-choice questions.
+    test or all. `benchmarks` are files of multiple-choice questions, and the options after it name their fields.
     """
     source, paths, files = as_path("model", model), as_paths("data", data), as_paths("benchmarks", benchmarks or None)
     check_number("seq_len", seq_len, 2)
@@ -142,11 +158,13 @@ def evaluate(
     with library_call():
         from nexa_ds.cluster.process import torch_defaults
         from nexa_ds.inference.evaluation import evaluate_models
+        from nexa_ds.ingest.choices import question_fields
 
+        fields = question_fields(question_field, choices_field, answer_field, distractor_field, answers_from)
         bring_up_to_date(source)
         with torch_defaults():
             name = str(dtype).removeprefix("torch.")
-            (result,) = evaluate_models([source], paths, name, seq_len, tokens_per_domain, split, files)
+            (result,) = evaluate_models([source], paths, name, seq_len, tokens_per_domain, split, files, fields)
     return result
 
 
@@ -162,8 +180,8 @@ def export(
     """Write a run's model as a Hugging Face model or a GGUF file, and return its path.
 
     `format` is hf or gguf, and by default follows from `out`. `dtype` is float32 (hf's default) or bfloat16, and for
-    gguf also float16 (its default) or q8_0. An unedited export of the same run is replaced, and any other export only
-    with `overwrite`.
+    gguf also float16 (its default), q8_0 or q4_0. An unedited export of the same run is replaced, and any other export
+    only with `overwrite`.
     """
     source, target = as_path("run", run), as_path("out", out)
     kind = format or ("gguf" if target.suffix == ".gguf" else "hf")
@@ -195,6 +213,45 @@ def export(
             _write_once(target, target if kind == "gguf" else target / "model.safetensors", job, write, again=True)
         else:
             write()
+    return target
+
+
+def merge(
+    models: _AnyPath | Sequence[_AnyPath] | Mapping[str, _AnyPath],
+    out: _AnyPath,
+    *,
+    drop: str | Sequence[str] | None = None,
+    dtype: str = "float32",
+    overwrite: bool = False,
+) -> Path:
+    """Merge the experts that were added to one parent into a Hugging Face model, and return its path.
+
+    `models` are runs or exports. "NAME=MODEL", or a dictionary by name, renames a model's domain. `drop` leaves domains
+    out. Any other export at `out` is replaced only with `overwrite`.
+    """
+    from nexa_ds.config.nexa_section import domain_name
+    from nexa_ds.ingest.inputs.listing import split_domain_name
+
+    named = models.items() if isinstance(models, Mapping) else map(split_domain_name, as_paths("models", models))
+    sources = [(domain_name(name), as_path("models", path)) for name, path in named]
+    if not sources:
+        raise InputError("There is nothing to merge. Give one or more runs or exports.")
+    target = as_path("out", out)
+    if (name := str(dtype).removeprefix("torch.").lower()) not in _DTYPES["hf"]:
+        raise InputError(f"A merge cannot have the dtype {name}. {did_you_mean(name, _DTYPES['hf'])}")
+    if target.suffix == ".gguf":
+        raise InputError(f"A merge is a folder. Write that first, then run `nexa export FOLDER --out {target}`.")
+    with library_call():
+        import torch
+
+        from nexa_ds.cluster.process import torch_defaults
+        from nexa_ds.hf.merge import merge_models
+
+        for _, source in sources:
+            bring_up_to_date(source)
+        with torch_defaults():
+            domains = merge_models(sources, target, as_names(drop), getattr(torch, name), say, overwrite)
+    print(printable(f"Wrote {target}, with an expert for each of: {', '.join(domains)}. Next: nexa chat {target}"))
     return target
 
 

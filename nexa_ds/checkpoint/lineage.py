@@ -16,7 +16,7 @@ _CHANGE = re.compile(r"([^:]+): was (.*), is (.*)", re.DOTALL)
 class Stage(TypedDict, total=False):
     """It is stored as JSON, also in an export's config.json. A model that Nexa did not train has no figures."""
 
-    kind: Required[str]  # open, unrecorded, pretrain, init, branch or change
+    kind: Required[str]  # open, unrecorded, pretrain, init, branch, change or merge
     run: Required[str]
     on_hub: bool
     first_step: int

@@ -129,7 +129,10 @@ class RunRecord(_Stored):
     branch_from: BranchOrigin | None = None
     lineage: list[Stage] = []
     fitted: dict[str, Any] = {}  # the settings that followed the corpus and the parent
+    parent_folder: str | None = None  # where the frozen parent of added experts lies, unless that is the Hub
+    general_text: list[list[int]] = []  # tokens that the parent wrote, on which forgetting is measured
     request: Sources | None = None  # in run.json alone
+    parallelism: dict[str, int] = {}  # in run.json alone: as it was asked for, where a job on fewer ranks had less
 
     def with_stage(self, kind: str, run: Path, step: int = 0, tokens: int = 0, changes: Sequence[Change] = ()) -> Self:
         """Begin a stage of the lineage after `step`. `kind` is pretrain, init, branch or change."""

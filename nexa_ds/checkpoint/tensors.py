@@ -13,7 +13,7 @@ import os
 import resource
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
@@ -76,19 +76,24 @@ class RankFiles:
 
 
 def write_tensors(
-    path: Path, shapes: Mapping[str, Sequence[int]], dtype: torch.dtype, values: Iterable[torch.Tensor]
+    path: Path,
+    shapes: Mapping[str, Sequence[int]],
+    dtype: torch.dtype,
+    values: Iterable[torch.Tensor],
+    in_fp32: Collection[str] = (),
 ) -> str:
     """Stream tensors to a safetensors file one at a time, which the library cannot. Returns the file's checksum."""
+    dtypes = [torch.float32 if name in in_fp32 else dtype for name in shapes]
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
-    for name, shape in shapes.items():
-        end = offset + math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": _TYPE_NAMES[dtype], "shape": list(shape), "data_offsets": [offset, end]}
+    for (name, shape), own in zip(shapes.items(), dtypes, strict=True):
+        end = offset + math.prod(shape) * own.itemsize
+        header[name] = {"dtype": _TYPE_NAMES[own], "shape": list(shape), "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     head = np.frombuffer(struct.pack("<Q", len(text)) + text, np.uint8)
-    tensors = (tensor.to(dtype).reshape(-1).view(torch.uint8).numpy() for _, tensor in zip(shapes, values, strict=True))
+    tensors = (tensor.to(own).reshape(-1).view(torch.uint8).numpy() for own, tensor in zip(dtypes, values, strict=True))
     return write_direct(path, chain([head], tensors))
 
 

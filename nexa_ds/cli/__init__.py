@@ -18,6 +18,7 @@ COMMANDS = (
     "inspect",
     "pretrain",
     "export",
+    "merge",
     "generate",
     "chat",
     "eval",

@@ -10,8 +10,8 @@ def command(
     run: Run,
     out: Annotated[Path, Option(metavar="PATH", help="The model's folder, or the GGUF file.", show_default=False)],
     dtype: Annotated[
-        Literal["float32", "bfloat16", "float16", "q8_0"] | None,
-        Option(case_sensitive=False, help="The last two are for gguf.  [default: float32, or float16 for gguf]"),
+        Literal["float32", "bfloat16", "float16", "q8_0", "q4_0"] | None,
+        Option(case_sensitive=False, help="The last three are for gguf.  [default: float32, or float16 for gguf]"),
     ] = None,
     format: Annotated[
         Literal["hf", "gguf"] | None,

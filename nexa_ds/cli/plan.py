@@ -21,7 +21,7 @@ def _this_cpu_has_bf16() -> bool:
 
 def command(
     config: Annotated[
-        str | None, Option(metavar="NAME_OR_FILE", help="As for pretrain.  [default: tiny, or upcycle]")
+        str | None, Option(metavar="NAME_OR_FILE", help="As for pretrain.  [default: tiny, add-experts or upcycle]")
     ] = None,
     gpus: Annotated[int | None, Option(min=1, max=2**20, help="Total number of GPUs.  [default: 1]")] = None,
     gpu_memory: Annotated[
@@ -61,7 +61,7 @@ def command(
     from nexa_ds.model.spec import model_sizes
     from nexa_ds.planning.cost import ASSUMED_MFU, cost_report, data_report, measure_run
     from nexa_ds.planning.layout import Cluster, assess, recommend
-    from nexa_ds.planning.memory import vocabulary
+    from nexa_ds.planning.memory import HOST_RUNTIME_BYTES, vocabulary
     from nexa_ds.run.recipe import InitSource, keys_to_fit, new_config
     from nexa_ds.terminal import quiet_libraries
 
@@ -83,7 +83,9 @@ def command(
         loaded = new_config(config, settings, parent)
     report: dict[str, Any] = {}
     if texts:
-        loaded, report = data_report(loaded, config or "upcycle", texts, source, open_keys)
+        loaded, report = data_report(
+            loaded, config or ("add-experts" if loaded.nexa.model.added else "upcycle"), texts, source, open_keys
+        )
         if from_run and (record := accepted_record(from_run)) and len(record.lineage) > 1:
             report["warnings"].append(
                 f"These epochs take the present mixture from step 1, whatever {from_run} began with."
@@ -101,22 +103,34 @@ def command(
     plan, sizes = (assess if as_is else recommend)(loaded, cluster), model_sizes(loaded.nexa.model, vocabulary(loaded))
     speed = measured or (None if cpu else (card, ASSUMED_MFU if mfu is None else mfu))
     report |= cost_report(loaded, ranks, speed, len(report.get("epochs_by_domain", ())) or 1)
+    host = min(ranks, gpus_per_node) * (plan.peak_bytes if cpu else plan.memory.host)
+    if source:  # the first rank loads it whole, before the first step
+        from nexa_ds.hf.checks import check_bytes
+
+        host = max(host, HOST_RUNTIME_BYTES + check_bytes(loaded.nexa.model))
     if as_json:
-        totals = {"parameters": sizes.total, "active_parameters": sizes.active, "fits": plan.fits, "flags": plan.flags}
-        estimates = {"peak_bytes": plan.peak_bytes, "host_bytes": plan.memory.offloaded, "sent_bytes": plan.traffic}
+        totals = {
+            "parameters": sizes.total,
+            "trained_parameters": sizes.trained,
+            "active_parameters": sizes.active,
+            "fits": plan.fits,
+            "flags": plan.flags,
+        }
+        estimates = {"peak_bytes": plan.peak_bytes, "host_bytes": host, "sent_bytes": plan.traffic}
         print(json.dumps(totals | {"micro_tokens": plan.micro_tokens, "estimates": estimates} | report))
         return
+    trained = f"{sizes.trained / 1e6:,.0f}M trained, " if sizes.frozen else ""
     name = "CPU rank" if cpu else "GPU" if measured or (gpu_memory and not gpu) else card.name
     print(
         f"{init_from or config or from_run or 'tiny'}: {sizes.total / 1e6:,.0f}M parameters, "
-        f"{sizes.active / 1e6:,.0f}M active, on {ranks} x {name} with {gib:g} GiB\n"
+        f"{sizes.active / 1e6:,.0f}M active, {trained}on {ranks} x {name} with {gib:g} GiB\n"
     )
     _print_cost(report, "rank" if cpu else "GPU")
     if texts:
         _print_data(report)
     elif "nexa.steps" in open_keys:
         print("A run stops sooner if that is over four epochs of its corpus. Pass --data to count them.\n")
-    _print_layout(plan, as_is)
+    _print_layout(plan, host, as_is)
 
 
 def _print_cost(report: dict[str, Any], device: str) -> None:
@@ -145,7 +159,7 @@ def _print_data(report: dict[str, Any]) -> None:
     print()
 
 
-def _print_layout(plan: "Plan", as_is: bool) -> None:
+def _print_layout(plan: "Plan", host_bytes: float, as_is: bool) -> None:
     from nexa_ds.terminal import print_table
 
     memory = plan.memory
@@ -160,6 +174,7 @@ def _print_layout(plan: "Plan", as_is: bool) -> None:
     parts |= {"peak memory": plan.peak_bytes, "offloaded to the host": memory.offloaded}
     parts |= {f"sent in a step: {name}": size for name, size in plan.traffic.items()}
     print_table(["Estimates for each device", "GiB"], [(name, f"{size / 2**30:.2f}") for name, size in parts.items()])
+    print(f"\nEach node needs about {host_bytes / 2**30:,.1f} GiB of host memory.")
     if not plan.fits:
         print("\nThis is estimated not to fit. Use more devices, or a shorter nexa.batch.seq_len.")
     print(f"\n{'Layout' if as_is else 'Recommended' if plan.fits else 'Leanest layout'}:\n  {plan.flags}")

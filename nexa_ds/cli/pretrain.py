@@ -18,7 +18,8 @@ def command(
         str | None,
         Option(
             metavar="NAME_OR_FILE",
-            help="tiny, mini, cot, ultramax, upcycle, or a file.  [default: the run's own, tiny or upcycle]",
+            help="tiny, mini, cot, ultramax, add-experts, upcycle, or a file.  "
+            "[default: the run's own; with --init-from an open model, add-experts or upcycle; or else tiny]",
         ),
     ] = None,
     data: Data = None,
@@ -72,6 +73,7 @@ def command(
     )
     place = placement()
     is_first = place is None or place.rank == 0
+    whole = request
     try:
         whole = pending.completed(request)
         if is_first:
@@ -85,12 +87,12 @@ def command(
             raise InputError(f"--ranks is {ranks}, but the launcher started {place.size}. Leave --ranks out.")
     except NexaError as error:
         if is_first:
-            pending.note_early_failure(request.out, error)
+            pending.note_early_failure(whole, error)
         raise
     if place is None and ranks and (ranks > 1 or max_restarts):
         arguments = sys.argv[1:] if sys.argv[1:2] == ["pretrain"] else ["pretrain", *sys.argv[1:]]
         raise Exit(supervise(arguments, ranks, max_restarts, stopping=bool(stop.reason())))
-    _run_rank(request, place.rank if place else 0, stop)
+    _run_rank(request, whole, place.rank if place else 0, stop)
 
 
 def _gpus() -> int:
@@ -99,10 +101,11 @@ def _gpus() -> int:
     return usable_gpus()
 
 
-def _run_rank(request: "Request", rank: int, stop: "StopRequest") -> NoReturn:
-    """Train in this process, and end it with the job's exit status."""
+def _run_rank(request: "Request", whole: "Request", rank: int, stop: "StopRequest") -> NoReturn:
+    """Train in this process, and end it with the job's exit status. `whole` is the request as it was recorded."""
     from nexa_ds.cluster.process import Process, known_cause
     from nexa_ds.cluster.supervisor import leave
+    from nexa_ds.privacy import without_credentials
     from nexa_ds.run.pending import note_early_failure
     from nexa_ds.terminal import say
     from nexa_ds.trainer import CommandTrainer
@@ -111,6 +114,7 @@ def _run_rank(request: "Request", rank: int, stop: "StopRequest") -> NoReturn:
         say(f"nexa: {error}" if rank == 0 else f"nexa (rank {rank}): {str(error).splitlines()[0]}")
         leave(error.exit_status)
 
+    sys.argv[:] = map(without_credentials, sys.argv)  # W&B records the command line
     trainer = None
     try:
         trainer = CommandTrainer(request, Process(stop, fail))
@@ -121,7 +125,7 @@ def _run_rank(request: "Request", rank: int, stop: "StopRequest") -> NoReturn:
             trainer.close()
             leave(error.exit_status)
         if not trainer and rank == 0:
-            note_early_failure(request.out, error)
+            note_early_failure(whole, error)
         fail(error)
     except Exception as error:  # every rank must end, and a supervisor may restart it
         cause = from_os_error(error) if isinstance(error, OSError) else known_cause(error) or traceback.format_exc()

@@ -139,6 +139,11 @@ def _parse_file(path: Path) -> dict[str, Any]:
     return settings
 
 
+def override_key(override: str) -> str:
+    """The KEY of KEY=VALUE."""
+    return override.partition("=")[0].strip()
+
+
 def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals:

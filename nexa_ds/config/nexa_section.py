@@ -16,6 +16,7 @@ _MAX_BATCH_TOKENS, MAX_VOCABULARY = 2**30, 2**24
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Auto = Literal["auto"]
+OWN_ARCHITECTURES = ("qwen3_moe", "mixtral")  # those that Nexa builds from the fields of `Model` alone
 UNLABELLED = "unlabelled"  # the domain of records whose label is empty
 
 
@@ -58,8 +59,42 @@ class Rope(Section):
         return self
 
 
+class Parent(Section):
+    """Which model is frozen."""
+
+    name: str = ""  # on the Hub, or else its folder's
+    revision: str = ""  # on the Hub
+    digest: str = ""  # of its weights, in whatever files they lie
+
+
+class Expert(Section):
+    """A domain's expert, of which each layer has one."""
+
+    domain: str
+    width: _Width
+    is_trained: bool = True  # or else it is inherited, and frozen
+    origin: str = ""  # in a few words, for the model card
+
+
+class Added(Section):
+    """Small experts beside the MLPs of a frozen parent. Nexa fills in all but `routed` when a run begins."""
+
+    routed: bool = True  # or else one expert takes every token
+    weighing: Literal["sigmoid", "softmax"] = "sigmoid"  # of a token's two experts, as the exported class does it
+    first_layer: Whole = 0  # earlier layers have no experts
+    parent: Parent = Parent()
+    experts: list[Expert] = []  # reports count them from 1, since 0 is the parent alone
+
+    @property
+    def by_domain(self) -> dict[str, list[int]]:
+        return {expert.domain: [index] for index, expert in enumerate(self.experts, 1) if self.routed}
+
+
 class Model(Section):
-    """The model's shape, in the fields of a Qwen3-MoE config."""
+    """The model's shape, in the fields of a Qwen3-MoE config.
+
+    An open model that trains as its own class has `hf_config`, and the other fields then repeat what that says.
+    """
 
     hidden_size: _Width = 128
     num_hidden_layers: _Few = 4
@@ -76,20 +111,34 @@ class Model(Section):
     initializer_range: Positive = 0.02
     norm_topk_prob: bool = True
     tie_word_embeddings: bool = True
-    architecture: Literal["qwen3_moe", "mixtral"] = "qwen3_moe"
+    architecture: str = "qwen3_moe"  # its model_type in `transformers`
     sliding_window: Count | None = None
+    hf_config: dict[str, Any] | None = None  # an open model's config.json
+    position_limit: Count | None = None  # past it, the model has no positions, or its RoPE depends on the batch
+    packed: bool = True  # or else each document takes a row of its own
+    added: Added | None = None  # then the fields above are the parent's, but `moe_intermediate_size` is a new expert's
 
     @property
     def longest_chunk(self) -> int:
-        """Training attends to a whole chunk, which is exact only within the sliding window."""
-        return min(self.max_position_embeddings, self.sliding_window or self.max_position_embeddings)
+        return min(self.max_position_embeddings, self.position_limit or self.max_position_embeddings)
 
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    def with_added(self, **changes: Any) -> Self:
+        return self.model_copy(update={"added": (self.added or Added()).model_copy(update=changes)})
+
     @model_validator(mode="after")
     def _shapes_fit(self) -> Self:
+        if self.added and self.moe_intermediate_size % 8:
+            raise ValueError(f"moe_intermediate_size is {self.moe_intermediate_size}; servers need a multiple of 8")
+        if self.hf_config is not None:
+            return self
+        if self.added:
+            raise ValueError("added experts need a dense open model; pass --init-from MODEL")
+        if self.architecture not in OWN_ARCHITECTURES:
+            raise ValueError("architecture must be qwen3_moe or mixtral; any other comes from --init-from")
         sizes = {
             "hidden_size": self.hidden_size,
             "moe_intermediate_size": self.moe_intermediate_size,
@@ -350,8 +399,8 @@ class Nexa(Section):
             )
         if self.batch.seq_len > model.longest_chunk:
             raise ValueError(
-                f"batch.seq_len ({self.batch.seq_len}) exceeds the model's sliding_window; "
-                f"set nexa.batch.seq_len to {model.sliding_window} or less"
+                f"batch.seq_len ({self.batch.seq_len}) exceeds the positions that the model has; "
+                f"set nexa.batch.seq_len to {model.position_limit} or less"
             )
         if model.num_key_value_heads % self.sequence_parallel:
             raise ValueError(f"sequence_parallel must divide model.num_key_value_heads ({model.num_key_value_heads})")

@@ -95,6 +95,10 @@ def _overlays(runs: Sequence[FollowedRun]) -> list[dict[str, Any]]:
         elif differ_in(runs, "corpus"):
             validation["notes"].append(_OTHER_TEXT)
             bits["notes"].append(_OTHER_TEXT)
+    if any("general_loss" in row for run in runs for row in run.evals.rows):
+        charts.append(
+            _curves("Forgetting: loss on general text", each(_evaluated, "general_loss"), "nats a token", runs)
+        )
     for name in dict.fromkeys(name for run in runs for row in run.evals.rows for name in row.get("benchmarks", ())):
         traces = each(lambda run, label, name: _evaluated(run, label, "benchmarks", name, "accuracy"), name)
         charts.append(_curves(f"Benchmark: {name}", traces, "accuracy", runs))

@@ -16,6 +16,7 @@ from nexa_ds.dashboard.status import health, modified_at, run_state
 from nexa_ds.dashboard.tail import EvaluationsTail, MetricsTail, RanksTail, Tail
 from nexa_ds.errors import InputError
 from nexa_ds.privacy import Redactor
+from nexa_ds.telemetry.logs import gain_and_forgetting
 from nexa_ds.terminal import duration
 
 _EVENTS = 200
@@ -178,6 +179,12 @@ class FollowedRun:
         if latest["step"] and not self.evals.rows[0]["step"]:
             shown.append(self.evals.rows[0])
         figures = [(f"validation loss, step {row['step']:,}", _shown(row.get("val_loss"))) for row in shown]
+        changes = gain_and_forgetting(shown[-1], latest) if len(shown) > 1 else (None, None)
+        figures += [
+            (name, f"{change:z.1%}")
+            for name, change in zip(("gain", "forgetting"), changes, strict=True)
+            if change is not None
+        ]
         if "bits_per_byte" in latest:
             figures.append(("bits per byte", _shown(latest["bits_per_byte"])))
         if latest.get("specialisation") is not None:

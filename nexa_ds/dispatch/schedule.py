@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from nexa_ds.config.nexa_section import Batch, Nexa, Ramp
+from nexa_ds.config.nexa_section import UNLABELLED, Batch, Nexa, Ramp
 from nexa_ds.dispatch.order import Position, mixture_shares
 from nexa_ds.errors import InputError, did_you_mean
 
@@ -34,12 +34,16 @@ class Mixtures:
 def mixtures_of(nexa: Nexa, domains: Sequence[str], tokens: Sequence[int], known: Collection[str] = ()) -> Mixtures:
     """Resolve the config's weights. Those of `known` domains, which the run once had, may outlive their corpus."""
 
+    repeat = nexa.data.repeat
+    if nexa.model.added and nexa.model.added.routed and UNLABELLED in domains and len(domains) > 1:
+        repeat = repeat | {UNLABELLED: 0}  # it is general text, which the frozen parent takes alone
+
     def shares(mixture: Mapping[str, float]) -> list[float]:
         own = {name: weight for name, weight in mixture.items() if name in domains or name not in known}
         plain = mixture_shares(domains, tokens, own or dict.fromkeys(domains if mixture else (), 1.0))
-        if not nexa.data.repeat:
+        if not repeat:
             return plain
-        weights = {name: share * nexa.data.repeat.get(name, 1) for name, share in zip(domains, plain, strict=True)}
+        weights = {name: share * repeat.get(name, 1) for name, share in zip(domains, plain, strict=True)}
         return mixture_shares(domains, tokens, weights)
 
     for name in nexa.data.repeat:

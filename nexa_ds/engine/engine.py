@@ -23,11 +23,13 @@ from nexa_ds.engine.settings import GROUP_ELEMENTS, deepspeed_settings
 from nexa_ds.engine.ulysses import across_ranks
 from nexa_ds.errors import InputError
 from nexa_ds.model import kernels
+from nexa_ds.model.added import freeze_parent
 from nexa_ds.model.attention import attention_named
 from nexa_ds.model.blocks import CompiledBlocks
-from nexa_ds.model.build import empty_model, stock_config
+from nexa_ds.model.build import model_of
 from nexa_ds.model.objective import Objective, TokenOutputs, TokenSums
 from nexa_ds.model.routing import TERMS
+from nexa_ds.model.spec import parameter_shapes, routing_shape, stored_shapes
 from nexa_ds.optim.azure_sky import AzureSky
 from nexa_ds.optim.build import build_optimizer, parameter_groups
 from nexa_ds.optim.external import ExternalOptimizer
@@ -63,6 +65,7 @@ class Engine:
     ) -> None:
         nexa, self.device, self.clock = config.nexa, device, Clock(device)
         self._config, self._domains = config, len(owned) - 1
+        self._experts = routing_shape(nexa.model)[1]
         self._external, self._state_names = optimizer, optimizer.state_names if optimizer else MOMENTS
         self._terms = len(TERMS) + len(extra_losses or {})
         self.kernels, obstacle, _ = choice
@@ -78,9 +81,10 @@ class Engine:
         bind = self.attention.bind
         if nexa.sequence_parallel > 1:
             bind = across_ranks(bind, nexa.sequence_parallel)
-        self.objective = Objective(
-            empty_model(stock_config(nexa.model, end_id), DTYPES[precision]), bind, owned.to(device), extra_losses
-        )
+        model = model_of(nexa.model, DTYPES[precision], str(device) if nexa.model.added else "cpu", end_id)
+        if nexa.model.added:
+            freeze_parent(model)
+        self.objective = Objective(model, bind if nexa.model.packed else None, owned.to(device), extra_losses)
         settings = deepspeed_settings(config, precision, device.type, dist.get_world_size())
         if device.type == "cuda" and settings["zero_optimization"]["overlap_comm"]:
             self.clock.most_backward_to_forward = 3.0 if nexa.activation_checkpointing else 2.0
@@ -89,12 +93,14 @@ class Engine:
             optimizer=self._build_optimizer,  # a callable, as the experts' parameters are replaced first
             config=settings,
         )
-        adapt_layers(self.objective, device, nexa.activation_checkpointing, self.kernels.experts, self._blocks)
+        adapt_layers(self.objective, nexa.activation_checkpointing, self.kernels.experts, self._blocks)
         if self.compiled:
-            kernels.fuse_norms_and_rotation(self.objective)
+            kernels.fuse_norms_and_rotation(self.objective.parts.decoder)
         self.clock.time_collectives()
         self._extend_timeouts()
-        self.shapes = ranges.whole_shapes(self.deepspeed)
+        self.shapes = stored_shapes(nexa.model)
+        # Stored, but never trained, such as a router's correction bias. Every rank holds them whole.
+        self._buffers = {name: buffer for name, buffer in self.objective.named_buffers() if name in self.shapes}
         self._ranges = ranges.owned_ranges(self.deepspeed)
         self._optimizer = self.deepspeed.basic_optimizer
         self._take_over_optimizer(torch.bfloat16 if precision == "bf16" else torch.float32)
@@ -124,7 +130,7 @@ class Engine:
         total = torch.stack(parts).sum(0)
         with self.clock.phase("communication"):
             dist.all_reduce(total)
-        return TokenSums.unflatten(total.cpu(), self._domains, self._config.nexa.model.num_experts, self._terms)
+        return TokenSums.unflatten(total.cpu(), self._domains, self._experts, self._terms)
 
     def update(self, number: int, lr: float, approve: Callable[[float], bool]) -> float:
         """Reduce, clip and, if `approve` accepts the gradient's norm, apply update `number`. Returns the norm."""
@@ -150,10 +156,15 @@ class Engine:
     def owned(self, kinds: Iterable[str] | None = None) -> Iterator[tuple[str, str, int, Tensor]]:
         """Yield (kind, parameter, start, values) for this rank's shard of the weights and optimizer state, as views."""
         for kind in ("weight", *self._state_names) if kinds is None else kinds:
-            for name, start, length, partition, offset in self._ranges:
-                flat = partition.data if kind == "weight" else self._optimizer.state[partition].get(kind)
-                if flat is not None:  # Muon keeps no second moment
-                    yield kind, name, start, flat[offset : offset + length]
+            yield from self._shard(kind)
+            if kind == "weight" and not dist.get_rank():
+                yield from ((kind, name, 0, buffer.view(-1)) for name, buffer in self._buffers.items())
+
+    def _shard(self, kind: str) -> Iterator[tuple[str, str, int, Tensor]]:
+        for name, start, length, partition, offset in self._ranges:
+            flat = partition.data if kind == "weight" else self._optimizer.state[partition].get(kind)
+            if flat is not None:  # Muon keeps no second moment
+                yield kind, name, start, flat[offset : offset + length]
 
     def load(self, sources: dict[str, Source], updates: int) -> None:
         """Fill each kind of state from its source. Optimizer state stays 0 where none is given."""
@@ -162,12 +173,22 @@ class Engine:
                 f"The checkpoint holds {sorted(sources)}, but this optimizer keeps {list(self._state_names)} beside "
                 "each weight. Resume with the same optimizer, or start a new run with --init-from."
             )
-        for kind, name, start, values in self.owned(sources):
-            sources[kind].read_into(name, start, values)
+        for kind, source in sources.items():
+            for _, name, start, values in self._shard(kind):
+                source.read_into(name, start, values)
+        for name, buffer in self._buffers.items():
+            sources["weight"].read_into(name, 0, buffer.view(-1))
         for partition in ranges.partitions(self.deepspeed):
             self._optimizer.state[partition]["step"].fill_(updates)
         ranges.refresh_working_weights(self.deepspeed)
         self.clock.collect()
+
+    def load_parent(self, parent: Source) -> None:
+        """Fill the frozen weights, which no checkpoint holds."""
+        names = parameter_shapes(self._config.nexa.model).keys() - self.shapes.keys()
+        for name, buffer in self.objective.named_buffers():
+            if name in names:
+                parent.read_into(name, 0, buffer.view(-1))
 
     @property
     def loss_scale(self) -> dict[str, float]:

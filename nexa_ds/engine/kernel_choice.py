@@ -14,11 +14,12 @@ import torch
 
 from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.config import RunConfig
-from nexa_ds.engine.kernel_trial import DEVICE_OPENED, VERDICT, KernelSet, run_trial
+from nexa_ds.engine.kernel_trial import DEVICE_OPENED, VERDICT, KernelSet, one_layer, run_trial
 from nexa_ds.keys import key64
 from nexa_ds.model.attention import attention_choices
+from nexa_ds.model.families import is_tested
 from nexa_ds.model.kernels import missing_build_tools
-from nexa_ds.model.spec import pays_to_compile
+from nexa_ds.model.spec import has_expert_matrices, pays_to_compile
 from nexa_ds.storage.files import write_json
 from nexa_ds.storage.scratch import cache_directory
 
@@ -66,6 +67,8 @@ def choose_kernels(config: RunConfig, precision: str, device: torch.device) -> K
 def _kernel_choices(config: RunConfig, precision: str, device: torch.device) -> tuple[dict[str, list[str]], str]:
     """The candidates for each key of `nexa.kernels`, best first and plain last; and why nothing is compiled."""
     nexa, missing = config.nexa, missing_build_tools(device)
+    if not is_tested(nexa.model):
+        return {slot: [name] for slot, name in KernelSet()._asdict().items()}, "Nexa has not tested this family"
     obstacle = missing
     if nexa.compile is False:
         obstacle = "nexa.compile is false"
@@ -85,14 +88,17 @@ def _kernel_choices(config: RunConfig, precision: str, device: torch.device) -> 
     for slot, names in choices.items():
         if (wanted := getattr(nexa.kernels, slot)) != "auto":
             choices[slot] = names[names.index(wanted) :] if wanted in names else [wanted, *names]
-    if config.zero_optimization.stage == 3:  # its hooks gather weights in the middle of a block
+    if not has_expert_matrices(nexa.model):
+        choices["experts"] = ["loop"]
+    # ZeRO-3's hooks gather weights in the middle of a block, and only Nexa's own blocks are known to split in halves.
+    if config.zero_optimization.stage == 3 or (nexa.model.hf_config and nexa.activation_checkpointing == "selective"):
         choices["fusion"] = [name for name in choices["fusion"] if name != "blocks"]
     return choices | ({"fusion": ["off"]} if obstacle else {}), obstacle
 
 
 def _check_kernels(kernels: KernelSet, config: RunConfig, precision: str, device: torch.device) -> str:
     """Return what is wrong with these kernels, or "". Only passes are cached, since a failure may be transient."""
-    model = config.nexa.model.model_copy(update={"num_hidden_layers": 1, "initializer_range": 0.02})
+    model = one_layer(config.nexa.model)
     case: dict[str, Any] = {"kernels": kernels._asdict(), "model": model.model_dump(), "precision": precision}
     if kernels.fusion == "blocks":  # recomputation changes a block's graphs
         case["recompute"] = config.nexa.activation_checkpointing

@@ -12,18 +12,19 @@ import torch
 from torch import Tensor
 
 from nexa_ds.model.blocks import CompiledBlocks, recomputed
-from nexa_ds.model.embedding import embed
+from nexa_ds.model.build import decoder_layers, expert_layers
+from nexa_ds.model.embedding import sum_gradient_in_fp32
 from nexa_ds.model.experts import grouped_experts, routed_experts
 from nexa_ds.model.kernels import replace_forward
 from nexa_ds.model.objective import Objective
+from nexa_ds.model.router import Router
 
 
 @dataclass
 class _Routing:
     """A layer's routing settings and latest router outputs. They are stored, since compiled blocks run no hooks."""
 
-    top_k: int
-    normalise: bool
+    router: Router
     recompute: bool
     logits: Any = None
     chosen: Any = None
@@ -31,7 +32,6 @@ class _Routing:
 
 def adapt_layers(
     objective: Objective,
-    device: torch.device,
     recompute: bool | str,
     experts: str = "loop",
     blocks: CompiledBlocks | None = None,
@@ -41,15 +41,20 @@ def adapt_layers(
     `experts` names the experts' kernel. With `blocks`, each whole layer is compiled.
     """
     # Selective recomputation leaves attention out: its cost grows with length, and its memory does not.
-    config, selective = objective.config, recompute == "selective"
-    replace_forward(objective.model.embed_tokens, embed)
-    for layer in objective.model.layers:
-        moe = layer.mlp
-        moe.routing = _Routing(config.num_experts_per_tok, config.norm_topk_prob, selective and not blocks)
-        moe.experts.kernel = experts
-        replace_forward(moe, _moe_forward)
-        replace_forward(moe.experts, _run_experts)
-        layer.register_forward_hook(partial(_note_routing, objective, moe.routing))
+    selective, routed = recompute == "selective", expert_layers(objective)
+    sum_gradient_in_fp32(objective.parts.embedding)
+    for layer in decoder_layers(objective):
+        if layer in routed:
+            moe = layer.mlp
+            moe.routing = _Routing(Router.of(objective.config), selective and not blocks)
+            moe.experts.kernel = experts
+            if moe.routing.router.is_sigmoid:
+                replace_forward(moe.router.gate, _linear_in_fp32)
+            replace_forward(moe, _moe_forward)
+            replace_forward(moe.experts, _run_experts)
+            layer.register_forward_hook(partial(_note_routing, objective, moe.routing))
+        elif selective and hasattr(layer, "mlp"):
+            layer.mlp.forward = partial(recomputed, layer.mlp.forward)
         if blocks:
             layer.forward = partial(blocks.run_recomputing_experts if selective else blocks.run, layer)
         if recompute is True:
@@ -58,11 +63,15 @@ def adapt_layers(
         objective.router_losses = blocks.router_losses
 
 
+def _linear_in_fp32(linear: Any, x: Tensor) -> Tensor:
+    return torch.nn.functional.linear(x, linear.weight.float())
+
+
 def _moe_forward(moe: Any, hidden: Tensor) -> Tensor:
     routing = moe.routing
     mix = partial(recomputed, _mix_experts) if routing.recompute else _mix_experts
-    out, routing.logits, routing.chosen = mix(moe, hidden, routing.top_k, routing.normalise)
-    return out
+    out, routing.logits, routing.chosen = mix(moe, hidden, routing.router)
+    return out if moe.shared_experts is None else out + moe.shared_experts(hidden)
 
 
 def _note_routing(objective: Objective, routing: _Routing, *_: Any) -> None:
@@ -71,15 +80,10 @@ def _note_routing(objective: Objective, routing: _Routing, *_: Any) -> None:
     routing.logits = routing.chosen = None
 
 
-def _mix_experts(moe: Any, hidden: Tensor, top_k: int, normalise: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _mix_experts(moe: Any, hidden: Tensor, router: Router) -> tuple[Tensor, Tensor, Tensor]:
     """The experts' output, the router's logits [tokens, experts] and its choices [tokens, k]."""
     x = hidden.flatten(0, 1)
-    logits = moe.router.gate(x)
-    scores = logits.float().softmax(-1)
-    chosen = scores.detach().topk(top_k, sorted=False).indices
-    weights = scores.gather(1, chosen)
-    if normalise:
-        weights = weights / weights.sum(-1, keepdim=True)
+    logits, weights, chosen = router.route(moe.router, x)
     if moe.ep_size == 1:
         return moe.experts(x, chosen, weights).view_as(hidden), logits, chosen
     rows = _across_ranks(moe, x, chosen)

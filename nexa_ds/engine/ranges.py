@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from nexa_ds.model.build import expert_layers
+from nexa_ds.model.spec import is_expert_matrix
+
 
 class Range(NamedTuple):
     """A slice of a parameter that this rank owns: `length` elements, stored at `offset` in `partition`."""
@@ -19,15 +22,6 @@ class Range(NamedTuple):
     length: int
     partition: torch.Tensor
     offset: int
-
-
-def whole_shapes(engine: Any) -> dict[str, list[int]]:
-    """Return each parameter's full shape, before sharding by ZeRO or expert parallelism."""
-    shapes = {}
-    for name, param in engine.module.named_parameters():
-        first, *rest = getattr(param, "ds_shape", param.shape)
-        shapes[name] = [engine.module.config.num_experts if ".experts." in name else first, *rest]
-    return shapes
 
 
 def partitions(engine: Any) -> list[torch.Tensor]:
@@ -55,13 +49,13 @@ def on_every_rank(own: list[Range]) -> list[list[tuple[str, int, int, int]]]:
 def owned_ranges(engine: Any) -> list[Range]:
     """List the parameter ranges in this rank's partitions."""
     names = {id(param): name for name, param in engine.module.named_parameters()}
-    ep_rank = engine.module.model.layers[0].mlp.ep_rank
+    ep_rank = next((layer.mlp.ep_rank for layer in expert_layers(engine.module)), 0)
     ranges = []
     for param, start, length, partition, offset in (_stage3 if engine.zero_optimization_stage() == 3 else _flat)(
         engine
     ):
         name = names[id(param)]
-        earlier_experts = ep_rank * math.prod(getattr(param, "ds_shape", param.shape)) if ".experts." in name else 0
+        earlier_experts = ep_rank * math.prod(getattr(param, "ds_shape", param.shape)) if is_expert_matrix(name) else 0
         if length > 0:
             ranges.append(Range(name, earlier_experts + start, length, partition, offset))
     return ranges

@@ -3,6 +3,8 @@
 from typing import Any
 
 from nexa_ds.config import RunConfig
+from nexa_ds.model.families import family_of
+from nexa_ds.model.spec import has_expert_matrices
 
 GROUP_ELEMENTS = {"cpu": 2**24, "cuda": 2**27}  # of an optimizer group; each is copied to fp32 in its turn
 BUCKET_ELEMENTS = {"cpu": 2**23, "cuda": 2**26}
@@ -41,11 +43,13 @@ def deepspeed_settings(config: RunConfig, precision: str, device_type: str, rank
         "zero_force_ds_cpu_optimizer": False,
         "gradient_clipping": config.gradient_clipping,
         "zero_optimization": zero,
-        "expert_parallel": config.expert_parallel.model_dump() | {"preset_model": config.nexa.model.architecture},
         "bf16": {"enabled": precision == "bf16", "check_grad_overflow": False},  # the gradient norm reveals overflow
         "fp16": config.fp16.model_dump() | {"enabled": precision == "fp16"},
         "timers": {"throughput": {"enabled": False}},  # it synchronises the device
     }
+    if has_expert_matrices(model := config.nexa.model):
+        preset = family_of(model.architecture).autoep
+        settings["expert_parallel"] = config.expert_parallel.model_dump() | {"preset_model": preset}
     if zero["stage"] > 1:  # for stage 1, see gradients.py
         settings["data_types"] = {"grad_accum_dtype": "fp32"}
     if reduces_in_fp32(zero["stage"], ranks):

@@ -1,6 +1,7 @@
 """Describe a tokenizer to llama.cpp, which has its own code for a few kinds and cannot read tokenizer.json."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from gguf import GGUFWriter, TokenType
@@ -11,7 +12,10 @@ from nexa_ds.tokenizer.tokenizer import Tokenizer
 _CONTRACTIONS, _SPACES = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _BY_LETTERS = _CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _UPPER, _LOWER, _LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
-_BY_CASE = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+_BY_CASE = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+%(end)s|{_LEAD}{_UPPER}+{_LOWER}*%(end)s|%(digits)s| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|"
+    + _SPACES
+)
 # llama.cpp's name for each byte-level BPE, by its steps and by whether a word in the vocabulary skips the merges.
 _PRE_TOKENIZERS = {
     (("words", "bytes"), False): "gpt-2",
@@ -19,11 +23,14 @@ _PRE_TOKENIZERS = {
     ((_BY_LETTERS % r"\p{N}", "bytes"), False): "qwen2",
     ((_BY_LETTERS % r"\p{N}{1,3}", "bytes"), True): "llama-bpe",
     ((_BY_LETTERS % r"\p{N}{1,3}", "bytes"), False): "smaug-bpe",
-    ((_BY_CASE, "bytes"), True): "tekken",
+    ((_BY_CASE % {"end": "", "digits": r"\p{N}"}, "bytes"), True): "tekken",
+    ((_BY_CASE % {"end": f"{_CONTRACTIONS}?", "digits": r"\p{N}{1,3}"}, "bytes"), False): "gpt-4o",
 }
 _SPACE = "▁"
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 _ADD_SPACE = {"type": "Prepend", "prepend": _SPACE}
+_SPLIT_AT_SPACES = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
+_KEEP_SPACES_IN_PHI3 = {"<unk>", "<s>", "<|endoftext|>"}
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
@@ -37,18 +44,25 @@ class _Kind(NamedTuple):
     notice: str = ""
 
 
-def write_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int, allow_inexact: bool) -> str:
-    """Add the tokenizer, padded to the embedding's `size`. Returns a notice, or "". Raises if ids would differ."""
+def write_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int, name: str, allow_inexact: bool) -> str:
+    """Add the tokenizer, padded to `size`, and the model's `name`. Returns a notice, or "". Raises if ids differ."""
     definition = json.loads(tokenizer.backend.to_str())
     kind, merges = _kind_of(definition), definition["model"]["merges"]
     if len(tokenizer.start_ids) > 1:
         raise _refusal("it starts a text with several tokens")
+    # llama.cpp strips spaces as Phi-3 does if the name says Phi-3, and then fails on any other vocabulary.
+    if _strips_as_phi3(definition["added_tokens"]):
+        writer.add_name(f"{name} (Phi-3)")
+    else:
+        writer.add_name(re.sub("(?i)(phi)-?3", r"\1 3", name))
+        kind = _without_stripping(kind, definition["added_tokens"], tokenizer)
     if kind.inexact and not allow_inexact:
         raise _refusal(kind.inexact, "Pass --inexact-tokenizer to accept that, or use")
     tokens = [tokenizer.backend.id_to_token(index) for index in range(size)]
     types = dict.fromkeys(_BYTES * (kind.model == "llama"), TokenType.BYTE)
     for added in definition["added_tokens"]:
-        types[added["content"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        if not _is_spaces(added["content"]):
+            types[added["content"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     if unknown := definition["model"]["unk_token"]:
         types[unknown] = TokenType.UNKNOWN
         writer.add_unk_token_id(tokens.index(unknown))
@@ -71,6 +85,29 @@ def write_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, size: int, allow_
     return " ".join(filter(None, notices))
 
 
+def _strips_as_phi3(added: list[dict[str, Any]]) -> bool:
+    return {*_KEEP_SPACES_IN_PHI3, "</s>"} <= {token["content"] for token in added} and all(
+        not token["lstrip"] and token["rstrip"] != (token["content"] in _KEEP_SPACES_IN_PHI3) for token in added
+    )
+
+
+def _without_stripping(kind: _Kind, added: list[dict[str, Any]], tokenizer: Tokenizer) -> _Kind:
+    """Keeping the spaces beside a token changes every conversation only if the chat template puts some there."""
+    left, right = ([token["content"] for token in added if token[side]] for side in ("lstrip", "rstrip"))
+    if not left and not right:
+        return kind
+    cause = f"llama.cpp keeps the spaces beside tokens such as {[*right, *left][-1]}, which the tokenizer drops"
+    spaced = [rf"\s{re.escape(token)}" for token in left] + [rf"{re.escape(token)}\s" for token in right]
+    if re.search("|".join(spaced), tokenizer.chat_template.sample()):
+        return kind._replace(inexact=kind.inexact or cause)
+    return kind._replace(notice=f"{kind.notice} {cause}. Give it messages with no space at either end.".lstrip())
+
+
+def _is_spaces(token: str) -> bool:
+    """Gemma's runs of spaces are added tokens, but arise from merges, and llama.cpp would print their marks."""
+    return not token.strip(_SPACE)
+
+
 def _write_roles(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
     named = {role: tokenizer.id_of(token) for role, token in tokenizer.named_tokens.items()}
     writer.add_bos_token_id([*tokenizer.start_ids, named.get("bos_token", tokenizer.end_id)][0])
@@ -89,7 +126,7 @@ def _kind_of(definition: dict[str, Any]) -> _Kind:
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         raise _refusal(f"it is a {model['type']} model of a kind that llama.cpp does not have")
     for added in definition["added_tokens"]:
-        if added["lstrip"] or added["rstrip"] or added["single_word"]:
+        if added["single_word"]:
             raise _refusal(f"its added token {added['content']} depends on the spaces around it")
     normalizers, splits = _steps(definition["normalizer"], "normalizers"), _steps(definition["pre_tokenizer"])
     if not any(step["type"] == "ByteLevel" for step in splits):
@@ -107,14 +144,14 @@ def _sentencepiece(definition: dict[str, Any], normalizers: list[Any], splits: l
     vocabulary, merges = definition["model"]["vocab"], set(map(tuple, definition["model"]["merges"]))
     if not definition["model"]["byte_fallback"] or not all(byte in vocabulary for byte in _BYTES):
         raise _refusal("it has no token for each byte")
-    added = {token["content"] for token in definition["added_tokens"]}
+    added = {token["content"] for token in definition["added_tokens"] if not _is_spaces(token["content"])}
     for token in vocabulary.keys() - added - set(_BYTES):
         for pair in ((token[:cut], token[cut:]) for cut in range(1, len(token))):
             if pair[0] in vocabulary and pair[1] in vocabulary and pair not in merges:
                 raise _refusal(f"llama.cpp would join any two parts of a token, such as {pair}, and it does not")
     if normalizers and (token := next((one for one in definition["added_tokens"] if one["normalized"]), None)):
         raise _refusal(f"its added token {token['content']} takes in the space before it")
-    if not splits and normalizers in ([_MARK_SPACES], [_ADD_SPACE, _MARK_SPACES]):
+    if splits in ([], [_SPLIT_AT_SPACES]) and normalizers in ([_MARK_SPACES], [_ADD_SPACE, _MARK_SPACES]):
         return _Kind("llama", adds_space=len(normalizers) == 2)
     marking = {"type": "Metaspace", "replacement": _SPACE, "split": False}
     if normalizers or len(splits) != 1 or not marking.items() <= splits[0].items():
@@ -135,7 +172,8 @@ def _names(step: dict[str, Any]) -> list[str]:
         return [name for name in parts if parts[name]]
     if step["type"] == "Digits" and step["individual_digits"]:
         return ["digits"]
-    if step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]:
+    # Each known pattern matches all of a text, so to keep only its matches removes nothing.
+    if step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
         return [step["pattern"].get("Regex", step["type"])]
     return [step["type"]]
 

@@ -28,17 +28,17 @@ def is_hub_name(source: Path) -> bool:
     return not is_local and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(source)))
 
 
-def hub_settings(name: str) -> Path:
+def hub_settings(name: str, revision: str | None = None) -> Path:
     """Return the folder that holds the model's config.json. Nothing else is downloaded."""
     from huggingface_hub import hf_hub_download
 
     with suppress(OSError, ValueError):
-        return Path(hf_hub_download(name, "config.json", local_files_only=True)).parent
+        return Path(hf_hub_download(name, "config.json", revision=revision, local_files_only=True)).parent
     with _explained(name):
-        return Path(hf_hub_download(name, "config.json")).parent
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent
 
 
-def hub_model(name: str, notify: Callable[[str], None]) -> Path:
+def hub_model(name: str, notify: Callable[[str], None], revision: str | None = None) -> Path:
     """Return the folder that holds the model's settings, tokenizer and safetensors. No code or pickle is downloaded."""
     from huggingface_hub import list_repo_files, snapshot_download
 
@@ -46,7 +46,7 @@ def hub_model(name: str, notify: Callable[[str], None]) -> Path:
         files = weight_files(folder)
         return bool(files) and all(map(Path.is_file, files))
 
-    folder = hub_settings(name)
+    folder = hub_settings(name, revision)
     settings = folder / "tokenizer_config.json"
     is_usable = has_weights() and settings.is_file()
     if is_usable and ((folder / "chat_template.jinja").is_file() or b'"chat_template"' in settings.read_bytes()):

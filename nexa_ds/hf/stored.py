@@ -4,7 +4,7 @@ import html
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +12,20 @@ import torch
 
 from nexa_ds.checkpoint.choice import choose
 from nexa_ds.checkpoint.lineage import Stage, outside_run
-from nexa_ds.checkpoint.manifest import Manifest, read_manifest
+from nexa_ds.checkpoint.manifest import Manifest, RunRecord, read_manifest, read_run_record, run_of
 from nexa_ds.checkpoint.restore import state_readers
 from nexa_ds.checkpoint.store import find_damage, has_diverged, is_export, lease_checkpoint
 from nexa_ds.checkpoint.tensors import EXPORT_SUMS, RangeReader, RankFiles
-from nexa_ds.config.nexa_section import Model
+from nexa_ds.config.nexa_section import Added, Model
 from nexa_ds.errors import InputError
+from nexa_ds.hf.carrier import carried, carrier_of, taken_apart
 from nexa_ds.hf.checksums import export_damage
+from nexa_ds.hf.frozen import Assembled, parent_digest
 from nexa_ds.hf.hub import hub_model, hub_settings, is_hub_name, no_model
 from nexa_ds.hf.names import pieces_of
-from nexa_ds.hf.settings import is_dense, model_in, read_settings
+from nexa_ds.hf.settings import model_in, read_settings
 from nexa_ds.hf.weights import stock_weights
-from nexa_ds.model.build import empty_model, stock_config
+from nexa_ds.model.build import decoder_layers, model_of
 from nexa_ds.model.spec import model_sizes
 from nexa_ds.privacy import Redactor
 from nexa_ds.storage.files import unmoved
@@ -40,6 +42,7 @@ class StoredModel:
     weights: RangeReader
     manifest: Manifest | None
     settings: dict[str, Any] = field(default_factory=dict)  # its config.json
+    parent_folder: Path | None = None  # of a run's frozen parent, unless that came from the Hub
 
     @property
     def seq_len(self) -> int:
@@ -53,12 +56,65 @@ class StoredModel:
         return bool(self.manifest) or "nexa_seq_len" in self.settings
 
     @property
+    def is_rounded(self) -> bool:
+        """Whether it is an export in bf16, in which a parent of more bits has lost some."""
+        return self.is_nexas and self.settings.get("dtype") == "bfloat16"
+
+    @property
     def parameters(self) -> int:
         return model_sizes(self.model, self.model.vocab_size or 0).total
 
 
 def open_model(path: Path, notify: Callable[[str], None] = print) -> StoredModel:
     """Open a Hugging Face name or folder, a checkpoint, or a run's chosen step. It is safe during training."""
+    stored = open_files(path, notify)
+    if not (stored.manifest and stored.model.added):
+        return stored
+    folder, parent = find_parent(stored.manifest, run_of(stored.path), notify)
+    experts = [(stored.weights, index) for index in range(len(stored.model.added.experts))]
+    return replace(stored, weights=Assembled(parent, experts), parent_folder=folder)
+
+
+def find_parent(
+    record: RunRecord, run: Path, notify: Callable[[str], None], given: Path | None = None
+) -> tuple[Path | None, RangeReader]:
+    """Open the frozen parent of a run, from the first place that still has it. Also returns its folder, if not the Hub.
+
+    Those are where the run last found it, where it would be if it had moved with the run, `given`, and the Hub.
+    """
+    wanted, latest = (record.config.nexa.model.added or Added()).parent, read_run_record(run) or record
+    folders = [Path(own.parent_folder) for own in (latest, record) if own.parent_folder]
+    if record.parent_folder and record.corpus.run:
+        folders.append(run / os.path.relpath(record.parent_folder, record.corpus.run))
+    problem = f"is no longer at {folders[0]}" if folders else "is missing"
+    places = [given] if given and is_export(given) else []
+    for place in (*dict.fromkeys(map(Path.resolve, [*folders, *places])), None):
+        if place is None and wanted.revision:
+            stored = _open_folder(hub_model(wanted.name, notify, wanted.revision), notify)
+        elif place and is_export(place):
+            stored = _open_folder(place, notify)
+        else:
+            continue
+        if parent_digest(stored.model, stored.weights) == wanted.digest:
+            if stored.is_rounded:
+                notify(f"The parent is read from {place}, which holds it in bfloat16.")
+            return place, stored.weights
+        problem = f"has changed: {stored.path} now holds other weights"
+    raise InputError(
+        f"{run} holds only its experts, and their parent {wanted.name} {problem}. Put it back, or say where it is, "
+        f"or an export that was made with it, by `nexa pretrain --out {run} --init-from FOLDER`."
+    )
+
+
+def as_stock(stored: StoredModel) -> StoredModel:
+    """The model as an export holds it, which differs only for added experts."""
+    if not stored.model.added:
+        return stored
+    return replace(stored, model=carrier_of(stored.model), weights=carried(stored.model, stored.weights))
+
+
+def open_files(path: Path, notify: Callable[[str], None]) -> StoredModel:
+    """As `open_model`, but a run of added experts lacks the weights of its frozen parent."""
     if is_hub_name(path):
         model_in(hub_settings(str(path)))  # an unusable model is refused before it is downloaded
         path = hub_model(str(path), notify)
@@ -93,7 +149,11 @@ def _open_folder(folder: Path, notify: Callable[[str], None]) -> StoredModel:
     if (folder / "adapter_config.json").exists():
         raise InputError(f"{folder} has an adapter (adapter_config.json), which Nexa does not apply. Merge it first.")
     model, settings = model_in(folder), read_settings(folder)
-    weights, tokenizer = stock_weights(folder, model, is_dense(settings)), load_tokenizer(folder)
+    if model.added:
+        weights = taken_apart(model, stock_weights(folder, carrier_of(model)))
+    else:
+        weights = stock_weights(folder, model, "text_config" in settings)
+    tokenizer = load_tokenizer(folder)
     if tokenizer.size > (model.vocab_size or 0):
         raise InputError(
             f"The tokenizer of {folder} has {tokenizer.size:,} tokens, but its embedding has {model.vocab_size:,}. "
@@ -106,19 +166,16 @@ def load_stock_model(
     stored: StoredModel, dtype: torch.dtype, per_module: Callable[[Any], None] = lambda module: None
 ) -> Any:
     """Load the weights into a `transformers` model. `per_module` may quantize each layer before the next is loaded."""
-    model = empty_model(stock_config(stored.model, stored.tokenizer.end_id), dtype).requires_grad_(False).eval()
-
-    def fill(name: str, param: torch.Tensor) -> None:
-        for piece in pieces_of(stored.path, name, list(param.shape)):
-            stored.weights.read_into(piece.name, piece.start, param.view(-1)[piece.offset :][: piece.length])
-
-    for name, param in model.named_parameters():
-        if ".layers." not in name:
-            fill(name, param)
-    for index, layer in enumerate(model.model.layers):
-        for name, param in layer.named_parameters(f"model.layers.{index}"):
-            fill(name, param)
-        per_module(layer)
+    model = model_of(stored.model, dtype, end_id=stored.tokenizer.end_id).requires_grad_(False)
+    # Reversed, so that a tied head has the embedding's name.
+    unfilled = {tensor: name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
+    for module in [*decoder_layers(model), model]:
+        for tensor in module.state_dict(keep_vars=True).values():
+            name = unfilled.pop(tensor, None)
+            for piece in pieces_of(stored.model, name, list(tensor.shape), stored.path, name) if name else ():
+                stored.weights.read_into(piece.name, piece.start, tensor.view(-1)[piece.offset :][: piece.length])
+        if module is not model:
+            per_module(module)
     return model
 
 
@@ -160,3 +217,23 @@ def public_lineage(stored: StoredModel) -> list[Stage]:
             stage["changes"] = redactor.values(stage["changes"])
         stages.append(stage)
     return stages
+
+
+def with_origins(stored: StoredModel) -> Model:
+    """The model, with the experts that its run has trained described, and all of them counted as inherited."""
+    if not (added := stored.model.added):
+        return stored.model
+    origin = ""
+    if stored.manifest:
+        lineage = public_lineage(stored)
+        stages = lineage[max(index for index, stage in enumerate(lineage) if stage["kind"] == "init") :]
+        data = ", ".join(dict.fromkeys(name for stage in stages for name in stage["data"]))
+        tokens = sum(stage["tokens"] for stage in stages)
+        origin = f"step {stored.manifest.step:,} of the run {stages[-1]['run']}, which read {tokens:,} tokens of {data}"
+    experts = [
+        expert.model_copy(update={"is_trained": False, "origin": "; then ".join(filter(None, [expert.origin, origin]))})
+        if expert.is_trained
+        else expert
+        for expert in added.experts
+    ]
+    return stored.model.with_added(experts=experts)

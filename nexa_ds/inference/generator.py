@@ -12,8 +12,10 @@ from nexa_ds.cluster.environment import release_freed_pages
 from nexa_ds.errors import InputError
 from nexa_ds.inference.kv_cache import KeyValuePool
 from nexa_ds.inference.loading import preload
-from nexa_ds.inference.sampling import Sampling, cut_at_stop, pick, settled
+from nexa_ds.inference.sampling import Sampling, cut_at_stop, forcing, pick, settled
 from nexa_ds.keys import key64
+from nexa_ds.model.families import is_tested
+from nexa_ds.model.loss import Head
 from nexa_ds.tokenizer.tokenizer import check_prompt
 
 _PASS_TOKENS = 1024  # chunked prefill: this many tokens per forward pass, which bounds activations
@@ -57,12 +59,12 @@ class Generator:
         for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(variable, str(_MATMUL_SHAPES))
         self.model, stored = preload(Path(path), dtype)
-        self.model.config._attn_implementation = "nexa_cached"
-        self.tokenizer, self.context = stored.tokenizer, stored.model.max_position_embeddings
-        self._cache_tokens = cache_tokens or max(16_384, self.context)
-        self._pool = KeyValuePool(self.model, cache_tokens or min(self._cache_tokens, _ALLOCATED_TOKENS))
-        self._window = stored.model.sliding_window
-        self._warm_up()
+        self.tokenizer, self.context = stored.tokenizer, stored.model.longest_chunk
+        self._cache_tokens, self._uses_pool = cache_tokens or max(16_384, self.context), is_tested(stored.model)
+        if self._uses_pool:
+            self.model.config._attn_implementation = "nexa_cached"
+            self._pool = KeyValuePool(self.model, cache_tokens or min(self._cache_tokens, _ALLOCATED_TOKENS))
+            self._warm_up()
 
     def generate(self, prompts: Sequence[str], sampling: Sampling = _GREEDY, chat: bool = False) -> list[Completion]:
         """Complete the prompts, in the order given. `chat` formats each as a user turn, for a fine-tuned model."""
@@ -133,7 +135,12 @@ class Generator:
         chat: bool = False,
     ) -> Iterator[None]:
         """Prefill the left-padded prompts, then decode, yielding after each token until all have finished."""
-        device, width = self.model.device, len(prompts[0])
+        if not self._uses_pool:
+            for ids, result, number in zip(prompts, results, numbers, strict=True):
+                self._decode_in_stock(ids, result, number, sampling, chat)
+            yield
+            return
+        device, width, head = self.model.device, len(prompts[0]), Head.of(self.model.config)
         firsts = torch.tensor([width - len(ids) for ids in prompts], device=device)
         tokens = torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts], device=device)
         memory = self._pool.lend(len(prompts), width + sampling.max_new_tokens)
@@ -149,8 +156,7 @@ class Generator:
             row = rows.stop
         last = torch.cat(hidden)
         for count in range(sampling.max_new_tokens):
-            draws = torch.tensor([key64(sampling.seed, number, count) / 2**64 for number in numbers])
-            chosen = pick(self.model.lm_head(last)[:, : self.tokenizer.size], sampling, draws)
+            chosen = self._pick(head.logits(self.model.lm_head, last), numbers, count, sampling)
             for result, token in zip(results, chosen.tolist(), strict=True):
                 if not result.finish_reason:
                     self._extend(result, token, sampling, chat)
@@ -159,12 +165,34 @@ class Generator:
                 return
             last = self._forward(chosen[:, None], width + count, firsts, memory)
 
+    def _decode_in_stock(self, ids: list[int], result: Completion, number: int, sampling: Sampling, chat: bool) -> None:
+        """For a family that Nexa has not tested: the model's own cache and loop, with Nexa's choice of each token."""
+
+        def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            chosen = self._pick(logits, [number], len(result.token_ids), sampling)
+            if not result.finish_reason:
+                self._extend(result, int(chosen), sampling, chat)
+            return forcing(logits, chosen)
+
+        tokens = torch.tensor([ids], device=self.model.device)
+        self.model.generate(
+            tokens,
+            attention_mask=torch.ones_like(tokens),
+            max_new_tokens=sampling.max_new_tokens,
+            eos_token_id=self.tokenizer.stop_ids,
+            pad_token_id=self.tokenizer.end_id,
+            logits_processor=[choose],
+            stopping_criteria=[lambda *_, **__: bool(result.finish_reason)],
+        )
+
+    def _pick(self, logits: torch.Tensor, numbers: list[int], count: int, sampling: Sampling) -> torch.Tensor:
+        draws = torch.tensor([key64(sampling.seed, number, count) / 2**64 for number in numbers])
+        return pick(logits[:, : self.tokenizer.size], sampling, draws)
+
     def _forward(self, tokens: torch.Tensor, start: int, firsts: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
         columns = torch.arange(start + tokens.shape[1], device=tokens.device)
         new = columns[start:, None]
         visible = ((columns >= firsts[:, None, None, None]) & (columns <= new)) | (columns == new)
-        if self._window:
-            visible &= columns > new - self._window
         positions = (columns[start:] - firsts[:, None]).clamp(min=0)
         outputs = self.model.model(
             tokens, position_ids=positions, use_cache=False, memory=memory, start=start, visible=visible

@@ -19,7 +19,8 @@ class KeyValuePool:
 
     def __init__(self, model: Any, tokens: int) -> None:
         config = model.config
-        self._heads, self._size = config.num_key_value_heads, config.head_dim
+        self._heads = config.num_key_value_heads
+        self._size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         # Zeros, so that the pages are committed now and masked positions never hold NaN.
         shape = (config.num_hidden_layers, 2, tokens * self._heads * self._size)
         _check_room(tokens, math.prod(shape) * model.dtype.itemsize, model.device)
@@ -52,20 +53,27 @@ def _attend(
     memory: Tensor,
     start: int,
     visible: Tensor,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Store the new keys and values at `start`, and attend to the `visible` ones, [rows, 1, new, so far]."""
     end = start + key.shape[2]
     keys, values = memory[module.layer_idx]
     keys[:, :, start:end], values[:, :, start:end] = key, value
+    first = 0
+    if sliding_window:
+        first = max(0, start + 1 - sliding_window)
+        visible = visible.triu(start + 1 - sliding_window)[..., first:]
+    keys, values = keys[:, :, first:end], values[:, :, first:end]
     if query.is_cpu:
-        out = scaled_dot_product_attention(query, keys[:, :, :end], values[:, :, :end], visible, enable_gqa=True)
+        out = scaled_dot_product_attention(query, keys, values, visible, scale=scaling, enable_gqa=True)
     else:
-        out = _attend_on_gpu(query, keys[:, :, :end], values[:, :, :end], visible)
+        out = _attend_on_gpu(query, keys, values, visible, scaling)
     return out.transpose(1, 2), None
 
 
-def _attend_on_gpu(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+def _attend_on_gpu(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float | None = None) -> Tensor:
     """Attend without cuDNN, to give [rows, heads, new, head size].
 
     The only other fused kernel that takes a mask takes no grouped heads. So the heads that share keys become one longer
@@ -74,7 +82,9 @@ def _attend_on_gpu(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor)
     rows, heads, _, size = query.shape
     runs = query.reshape(rows, keys.shape[1], -1, size)
     with sdpa_kernel(WITHOUT_CUDNN):
-        out = scaled_dot_product_attention(runs, keys, values, visible.repeat(1, 1, heads // keys.shape[1], 1))
+        out = scaled_dot_product_attention(
+            runs, keys, values, visible.repeat(1, 1, heads // keys.shape[1], 1), scale=scale
+        )
     return out.reshape(query.shape)
 
 

@@ -1,5 +1,6 @@
 """Load a run or an export for inference, in fp32, in bf16 or, through torchao, in int8."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from nexa_ds.cluster.devices import usable_gpus
 from nexa_ds.cluster.precision import has_fast_bf16
 from nexa_ds.errors import InputError, did_you_mean, require
 from nexa_ds.hf.stored import StoredModel, load_stock_model, open_model
+from nexa_ds.model.spec import has_expert_matrices
 from nexa_ds.terminal import say
 
 DTYPES = ("auto", "float32", "bfloat16", "int8")
@@ -31,7 +33,8 @@ def load_on_device(stored: StoredModel, dtype: str) -> Any:
     if dtype == "auto":
         dtype = "bfloat16" if has_fast_bf16(device) and 4 * stored.parameters > _SMALL_BYTES else "float32"
     compute = torch.float32 if dtype == "float32" else torch.bfloat16
-    model = load_stock_model(stored, compute, quantize_layer if dtype == "int8" else lambda layer: None)
+    quantize = partial(quantize_layer, has_experts=has_expert_matrices(stored.model))
+    model = load_stock_model(stored, compute, quantize if dtype == "int8" else lambda layer: None)
     return model.to(device)
 
 
@@ -64,10 +67,11 @@ def _linear(weight: Tensor) -> nn.Linear:
     return layer
 
 
-def quantize_layer(layer: Any) -> None:
+def quantize_layer(layer: Any, has_experts: bool = True) -> None:
     """Quantize a layer's attention and experts to int8, per row. Routers, norms and the embedding keep 16 bits."""
     require("torchao", "int8")
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-    layer.mlp.experts = _LinearExperts(layer.mlp.experts)
+    if has_experts and hasattr(layer.mlp, "experts"):
+        layer.mlp.experts = _LinearExperts(layer.mlp.experts)
     quantize_(layer, Int8WeightOnlyConfig(set_inductor_config=False))

@@ -1,4 +1,4 @@
-"""A model under evaluation. Those that Nexa can train run on packed chunks, and any other in stock `transformers`."""
+"""A model under evaluation. Runs and tested families are read as in training, and any other by stock `transformers`."""
 
 import gc
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,17 +16,18 @@ from nexa_ds.cluster.precision import has_fast_bf16
 from nexa_ds.corpus.chunks import IGNORED, Chunk
 from nexa_ds.errors import InputError
 from nexa_ds.hf.hub import hub_model, hub_settings, is_hub_name
-from nexa_ds.hf.settings import model_in
+from nexa_ds.hf.settings import context_of, model_in, read_settings
 from nexa_ds.hf.stored import open_model
 from nexa_ds.inference.loading import load_on_device
-from nexa_ds.model.attention import choose_attention
+from nexa_ds.model.attention import attention_named, choose_attention
+from nexa_ds.model.families import is_tested
 from nexa_ds.model.objective import Objective
 from nexa_ds.model.routing import ownership
+from nexa_ds.model.spec import routing_shape
 from nexa_ds.terminal import say
 from nexa_ds.tokenizer.tokenizer import load_tokenizer
 
 _OPEN_SEQ_LEN = 4096  # the default for a model that does not say how long its training chunks were
-_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "context_length")
 _Tag = TypeVar("_Tag")
 
 
@@ -45,7 +46,7 @@ class EvaluatedModel:
         self.path, self.tokenizer, self.manifest = stored.path, stored.tokenizer, stored.manifest
         self.is_nexas, self.context = stored.is_nexas, stored.model.longest_chunk
         self.seq_len = stored.seq_len if stored.is_nexas else min(self.context, _OPEN_SEQ_LEN)
-        self.routing = stored.model.num_hidden_layers, stored.model.num_experts
+        self.routing = routing_shape(stored.model)
 
     def unload(self) -> None:
         self._model = self._objective = None
@@ -54,8 +55,9 @@ class EvaluatedModel:
     def load(self, dtype: str) -> None:
         self._model = load_on_device(self.stored, dtype)
         device = self._model.device
-        bind, owned = choose_attention(device, self._model.dtype).bind, ownership([], {}, self.routing[1])
-        self._objective = Objective(self._model, bind, owned.to(device))
+        shape, owned = self.stored.model, ownership([], {}, self.routing[1])
+        attention = choose_attention(device, self._model.dtype) if is_tested(shape) else attention_named("sdpa")
+        self._objective = Objective(self._model, attention.bind if shape.packed else None, owned.to(device))
         self._objective.listen_to_stock_routers()
 
     def read(self, chunks: Iterable[tuple[_Tag, Chunk]]) -> Iterator[tuple[_Tag, Chunk, np.ndarray, np.ndarray]]:
@@ -93,7 +95,7 @@ class _StockModel(EvaluatedModel):
         with self._explained():
             config = AutoConfig.from_pretrained(self.path, trust_remote_code=False).get_text_config()
         self.tokenizer, self.manifest, self.is_nexas = load_tokenizer(self.path), None, False
-        self.context = next(filter(None, (getattr(config, key, None) for key in _CONTEXT_KEYS)), _OPEN_SEQ_LEN)
+        self.context = context_of(config)
         self.seq_len, self.routing = min(self.context, _OPEN_SEQ_LEN), (0, 0)
 
     def load(self, dtype: str) -> None:
@@ -101,7 +103,9 @@ class _StockModel(EvaluatedModel):
 
         source, device = self.name, torch.device("cuda" if usable_gpus() else "cpu")
         if dtype == "int8":
-            raise InputError(f"--dtype int8 is for models that Nexa can train, and {source} is none. Use bfloat16.")
+            raise InputError(
+                f"--dtype int8 is for the families that Nexa has tested, and {source} is none. Use bfloat16."
+            )
         is_narrow = dtype == "bfloat16" or (dtype == "auto" and has_fast_bf16(device))
         options = {"dtype": torch.bfloat16 if is_narrow else torch.float32, "output_loading_info": True}
         with self._explained():
@@ -160,8 +164,7 @@ class _StockModel(EvaluatedModel):
 def evaluated_model(source: Path) -> EvaluatedModel:
     folder = hub_settings(str(source)) if is_hub_name(source) else source if is_export(source) else None
     try:
-        if folder:
-            model_in(folder)
+        is_checked = not folder or is_tested(model_in(folder)) or "nexa_seq_len" in read_settings(folder)
     except InputError:
-        return _StockModel(source)
-    return EvaluatedModel(source)
+        is_checked = False
+    return EvaluatedModel(source) if is_checked else _StockModel(source)

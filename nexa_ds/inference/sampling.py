@@ -41,6 +41,11 @@ def pick(logits: torch.Tensor, sampling: Sampling, draws: torch.Tensor) -> torch
     return tokens.gather(1, torch.searchsorted(ladder, draws[:, None].to(ladder) * ladder[:, -1:]))[:, 0]
 
 
+def forcing(logits: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+    """Logits that leave stock `generate` no other token than each row's `chosen` one."""
+    return torch.full_like(logits, -torch.inf).scatter(1, chosen[:, None], 0)
+
+
 def cut_at_stop(text: str, stops: tuple[str, ...]) -> tuple[str, bool]:
     """Truncate `text` before its first stop string. Also returns whether there was one."""
     found = [at for stop in stops if (at := text.find(stop)) >= 0]

@@ -66,7 +66,7 @@ class Scores:
         routed = {
             name: own.astype(int).tolist()
             for name, own in zip(self._domains, self.choices, strict=True)
-            if name in rows
+            if name in rows and own.size
         }
         return {
             "val_loss": loss / count if count else None,

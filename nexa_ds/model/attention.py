@@ -18,7 +18,9 @@ from transformers import AttentionInterface
 from nexa_ds.batching.packing import to_device
 from nexa_ds.model.grouped_attention import ChunkGroups, blocked_attention
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # each [tokens, heads, head size]
+# Takes query, key and value, each [tokens, heads, head size], and a layer's `window` and `cap` if it has them.
+Attend = Callable[..., Tensor]
+Bind = Callable[[Sequence[int], torch.device], Attend]  # takes one micro-batch's chunk lengths
 
 # On Hopper and Blackwell SDPA prefers cuDNN, which builds a plan for each new shape, and Nexa's shapes keep changing.
 # On a B200 it also decodes wrongly with fewer than 8 key-value heads (PyTorch issue 193893).
@@ -30,7 +32,7 @@ class Attention(NamedTuple):
 
     name: str
     reason: str
-    bind: Callable[[Sequence[int], torch.device], Attend]  # takes one micro-batch's chunk lengths
+    bind: Bind
 
 
 def choose_attention(device: torch.device, dtype: torch.dtype) -> Attention:
@@ -58,7 +60,7 @@ def attention_choices(device: torch.device, dtype: torch.dtype) -> list[str]:
 def attention_named(name: str, longest: int = 0) -> Attention:
     """Build a backend. `longest` bounds chunk lengths, so variable-length kernels compile once for all batches."""
     if name == "blocked":
-        return Attention("blocked matmuls", "the fastest in bf16 on a CPU", partial(_grouped, blocked_attention))
+        return Attention("blocked matmuls", "the fastest in bf16 on a CPU", partial(_grouped, _blocked))
     if name == "sdpa":
         return Attention("PyTorch SDPA by chunk", "the plain kernel, for any hardware", partial(_grouped, _sdpa))
     if name == "flash2":
@@ -71,7 +73,7 @@ def attention_named(name: str, longest: int = 0) -> Attention:
     grouped: dict[str, Any] = {"enable_gqa": True}
     if "enable_gqa" not in inspect.signature(varlen.varlen_attn).parameters:
         grouped = {}
-    kernel = partial(_torch_varlen, partial(varlen.varlen_attn, window_size=(-1, 0), **grouped))
+    kernel = partial(_torch_varlen, partial(varlen.varlen_attn, **grouped))
     bind = partial(_variable_length, kernel, longest)
     if name == "varlen":
         if torch.nn.attention.current_flash_attention_impl():
@@ -103,12 +105,28 @@ def _grouped(kernel: Attend, lengths: Sequence[int], device: torch.device) -> At
     return partial(ChunkGroups(lengths, device).attend, kernel)
 
 
-def _sdpa(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    if not query.is_cpu:  # a GPU's memory-efficient kernel takes no grouped heads
+def _blocked(query: Tensor, key: Tensor, value: Tensor, window: int = 0, cap: float = 0) -> Tensor:
+    if cap or 0 < window < query.shape[1]:
+        return _sdpa(query, key, value, window, cap)
+    return blocked_attention(query, key, value)
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, window: int = 0, cap: float = 0) -> Tensor:
+    length, visible = query.shape[1], None
+    if cap or not query.is_cpu:  # a GPU's memory-efficient kernel takes no grouped heads
         key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    if cap or 0 < window < length:
+        visible = query.new_ones(length, length, dtype=torch.bool).tril_().triu_(1 - (window or length))
+    if cap and visible is not None:  # which no fused kernel of PyTorch's has
+        scores = (query @ key.mT * (query.shape[-1] ** -0.5 / cap)).tanh() * cap
+        shares = scores.where(visible, -torch.inf).softmax(-1, dtype=torch.float32)
+        return (shares.to(value.dtype) @ value).transpose(1, 2)
     with sdpa_kernel(WITHOUT_CUDNN):
-        return scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=query.is_cpu).transpose(1, 2)
+        out = scaled_dot_product_attention(
+            query, key, value, visible, is_causal=visible is None, enable_gqa=query.is_cpu
+        )
+    return out.transpose(1, 2)
 
 
 def _variable_length(
@@ -119,20 +137,39 @@ def _variable_length(
     return partial(kernel, offsets=offsets, longest=max(longest, *lengths))
 
 
-def _flash(kernel: Any, query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int) -> Tensor:
-    return kernel(query, key, value, offsets, offsets, longest, longest, causal=True)
+def _flash(
+    kernel: Any, query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, window: int = 0
+) -> Tensor:
+    limits = {"window_size": (window - 1, 0)} if window else {}
+    return kernel(query, key, value, offsets, offsets, longest, longest, causal=True, **limits)
 
 
-def _torch_varlen(kernel: Any, query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int) -> Tensor:
+def _torch_varlen(
+    kernel: Any, query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, window: int = 0
+) -> Tensor:
     # Contiguous, since the compiler takes the results to be laid out as the inputs are.
-    return kernel(query.contiguous(), key.contiguous(), value.contiguous(), offsets, offsets, longest, longest)
+    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+    return kernel(query, key, value, offsets, offsets, longest, longest, window_size=(window - 1, 0))
 
 
 def _for_transformers(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **_: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    attend: Attend,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     """Adapt `attend` to `transformers`: [1, heads, tokens, head size] in, [1, tokens, heads, head size] out."""
-    return attend(*(x.squeeze(0).transpose(0, 1) for x in (query, key, value))).unsqueeze(0), None
+    if scaling and scaling != query.shape[-1] ** -0.5:  # which every kernel applies
+        query = query * (scaling * query.shape[-1] ** 0.5)
+    limits = {name: limit for name, limit in (("window", sliding_window), ("cap", softcap)) if limit}
+    return attend(*(x.squeeze(0).transpose(0, 1) for x in (query, key, value)), **limits).unsqueeze(0), None
 
 
 AttentionInterface.register("nexa", _for_transformers)

@@ -34,12 +34,12 @@ class ChunkGroups:
         self.spare = to_device((sources < 0).nonzero()[:, 0], device)
 
     @torch.compiler.disable  # its shapes change with every micro-batch
-    def attend(self, kernel: Callable[[Tensor, Tensor, Tensor], Tensor], *tensors: Tensor) -> Tensor:
+    def attend(self, kernel: Callable[..., Tensor], *tensors: Tensor, **limits: float) -> Tensor:
         """Run `kernel` on each group, as [chunks, length, heads, head size]. Inputs are [tokens, heads, head size]."""
         sizes = [count * length for count, length in self.shapes]
         groups = zip(*(_Move.apply(tensor, self, True).split(sizes) for tensor in tensors), strict=True)
         outputs = [
-            kernel(*(part.unflatten(0, shape) for part in group)).flatten(0, 1)
+            kernel(*(part.unflatten(0, shape) for part in group), **limits).flatten(0, 1)
             for shape, group in zip(self.shapes, groups, strict=True)
         ]
         return _Move.apply(torch.cat(outputs), self, False)

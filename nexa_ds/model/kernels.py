@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.qwen3_moe import modeling_qwen3_moe
 
 _CACHED_LOGITS = 2**19
 _use_compiled = False
@@ -45,15 +44,12 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
 
 
-_stock_rotate = modeling_qwen3_moe.apply_rotary_pos_emb
-
-
 @fused(0, 0, 0)
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Apply RoPE. x is [tokens, heads, head size]; cos and sin are [tokens, head size]."""
     halves = x.unflatten(-1, (2, -1))
     signs = torch.arange(2, device=x.device).view(2, 1) * 2 - 1
-    return x * cos[:, None] + (halves.flip(-2) * signs).flatten(-2) * sin[:, None]
+    return (x * cos[:, None] + (halves.flip(-2) * signs).flatten(-2) * sin[:, None]).to(x.dtype)
 
 
 @fused(0, 0, 0)
@@ -161,22 +157,42 @@ def prepare_compiler(device: torch.device) -> str:
 
 
 def fuse_norms_and_rotation(model: Any) -> None:
-    """Route a stock model's RMS norms and RoPE through the kernels above."""
+    """Route a stock decoder's RMS norms and RoPE through the kernels above, where those compute the same."""
     for module in model.modules():
-        if type(module).__name__.endswith("RMSNorm"):
+        if hasattr(module, "variance_epsilon") and _is_plain_norm(module.__class__):
             replace_forward(module, _norm)
-    modeling: Any = sys.modules[type(model.model).__module__]
-    modeling.apply_rotary_pos_emb = _rotate_both  # transformers offers no hook for it
+    modeling: Any = sys.modules[type(model).__module__]
+    modeling.apply_rotary_pos_emb = _fused_rotation(modeling.__name__)  # transformers offers no hook for it
+
+
+@cache
+def _is_plain_norm(kind: Any) -> bool:
+    module, x = kind(8), torch.arange(16.0).view(2, 8).cos()
+    module.weight.data = torch.arange(8.0)
+    with compiled_kernels(False):
+        return torch.allclose(module(x), _norm(module, x))
 
 
 def _norm(module: Any, x: Tensor) -> Tensor:
     return rms_norm(x.flatten(0, -2), module.weight, module.variance_epsilon).view_as(x)
 
 
-def _rotate_both(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
-    if not _use_compiled:
-        return _stock_rotate(query, key, cos, sin)
-    return [_rotate(x.squeeze(0).transpose(0, 1), cos[0], sin[0]).transpose(0, 1).unsqueeze(0) for x in (query, key)]
+@cache
+def _fused_rotation(modeling: str) -> Callable[..., Any]:
+    """A replacement for the function that applies RoPE in this module of `transformers`. Partial RoPE keeps that."""
+    stock = sys.modules[modeling].apply_rotary_pos_emb
+
+    def rotate_both(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        if not _use_compiled or cos.shape[-1] != query.shape[-1]:
+            return stock(query, key, cos, sin)
+        return [
+            _rotate(x.squeeze(0).transpose(0, 1), cos[0], sin[0]).transpose(0, 1).unsqueeze(0) for x in (query, key)
+        ]
+
+    x, cos, sin = torch.arange(24.0).cos().view(3, 1, 1, 8)
+    with compiled_kernels(False):
+        agrees = torch.allclose(stock(x[None], x[None], cos, sin)[0][0], _rotate(x, cos[0], sin[0]))
+    return rotate_both if agrees else stock
 
 
 def replace_forward(module: Any, forward: Callable[..., Any]) -> None:

@@ -5,10 +5,11 @@ transposed or has very long rows. So the logits are kept as [vocabulary, tokens]
 vocabulary takes it in panels. The softmax is never normalised: the smaller matrices beside it are scaled instead.
 """
 
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from nexa_ds.model.kernels import accumulate_, cross_entropy_, fused, is_compiled
 from nexa_ds.model.spec import BLOCK_LOGITS
@@ -16,6 +17,39 @@ from nexa_ds.model.spec import BLOCK_LOGITS
 _VOCABULARY_MULTIPLE = {"cpu": 1, "cuda": 64}  # tensor cores need aligned rows, which 50,257 logits are not
 _PANEL = 2048  # the most vocabulary entries in a panel
 _STRIP = 32  # vocabulary entries that are reduced at once: walking down a whole column would miss the cache
+
+
+class Head(NamedTuple):
+    """What a model does to its head's output: Granite scales it, and Gemma may cap it."""
+
+    scale: float
+    cap: float | None
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        return cls(scale, getattr(config, "final_logit_softcapping", None))
+
+    def logits(self, module: Any, hidden: Tensor) -> Tensor:
+        logits = torch.nn.functional.linear(hidden, module.weight, module.bias) * self.scale
+        return (logits / self.cap).tanh() * self.cap if self.cap else logits
+
+    def loss(self, module: Any, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """As `head_loss`. With a cap or a bias, autograd takes the gradients, and recomputes each block's logits."""
+        if not self.cap and module.bias is None:
+            return head_loss(hidden if self.scale == 1 else hidden * self.scale, module.weight, labels)
+
+        def block_losses(block: Tensor, targets: Tensor) -> Tensor:
+            return torch.nn.functional.cross_entropy(self.logits(module, block).float(), targets, reduction="none")
+
+        rows = _block_rows(hidden, module.weight)
+        blocks = zip(hidden.split(rows), labels.split(rows), strict=True)
+        losses = torch.cat([checkpoint(block_losses, *block, use_reentrant=False) for block in blocks])
+        return losses.sum(), losses.detach()
+
+
+def _block_rows(hidden: Tensor, weight: Tensor) -> int:
+    return max(32, BLOCK_LOGITS["cpu" if hidden.is_cpu else "cuda"] // len(weight) // 32 * 32)
 
 
 def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,8 +65,8 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, training: bool) -> tuple[Tensor, Tensor]:
-        rows = max(32, BLOCK_LOGITS["cpu" if hidden.is_cpu else "cuda"] // len(weight) // 32 * 32)
-        if training and hidden.is_cpu and hidden.dtype == torch.bfloat16 and is_compiled():
+        rows = _block_rows(hidden, weight)
+        if training and weight.requires_grad and hidden.is_cpu and hidden.dtype == torch.bfloat16 and is_compiled():
             token_losses, *ctx.gradients = _by_columns(hidden, weight, labels, rows)
         else:
             token_losses, *ctx.gradients = _by_rows(hidden, weight, labels, rows, training)
@@ -43,7 +77,8 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         (grad_hidden, grad_weight), ctx.gradients = ctx.gradients, None
         dtype = grad_hidden.dtype
-        return (grad_hidden.float() * scale).to(dtype), grad_weight.mul_(scale).to(dtype), None, None
+        grad_weight = None if grad_weight is None else grad_weight.mul_(scale).to(dtype)
+        return (grad_hidden.float() * scale).to(dtype), grad_weight, None, None
 
 
 def _by_rows(
@@ -51,19 +86,24 @@ def _by_rows(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Each token's cross-entropy and, if `training`, the gradients of their sum, `rows` tokens at a time."""
     vocabulary, multiple = len(weight), _VOCABULARY_MULTIPLE["cpu" if hidden.is_cpu else "cuda"]
+    trains_weight = training and weight.requires_grad
     if padding := -vocabulary % multiple:  # its logits are 0, and so serve as their gradient
         weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
     losses, grad_hidden = [], torch.empty_like(hidden)
-    grad_weight = torch.zeros_like(weight, dtype=torch.float32) if training else None
-    space, product = hidden.new_empty(min(rows, len(hidden)), len(weight)), torch.empty_like(weight)
+    grad_weight = torch.zeros_like(weight, dtype=torch.float32) if trains_weight else None
+    space, product = (
+        hidden.new_empty(min(rows, len(hidden)), len(weight)),
+        torch.empty_like(weight) if trains_weight else None,
+    )
     for block, targets, grad in zip(hidden.split(rows), labels.split(rows), grad_hidden.split(rows), strict=True):
         logits = torch.mm(block, weight.T, out=space[: len(block)])
         losses.append(cross_entropy_(logits[:, :vocabulary], targets))
-        if grad_weight is not None:
+        if training:
             # From the loss, since a probability near 1 has lost its last digits in 16 bits.
             places = torch.arange(len(block), device=block.device), targets.clamp(min=0)
             logits[places] = torch.expm1(-losses[-1]).to(logits.dtype)
             torch.mm(logits, weight, out=grad)
+        if grad_weight is not None:
             accumulate_(grad_weight, torch.mm(logits.T, block, out=product))
     return torch.cat(losses), grad_hidden, None if grad_weight is None else grad_weight[:vocabulary]
 

@@ -1,16 +1,19 @@
 """A stock model's forward pass on packed chunks, with the losses and counts that training needs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from nexa_ds.batching.packing import NO_DOMAIN, MicroBatch
 from nexa_ds.corpus.chunks import IGNORED
-from nexa_ds.model.attention import Attend
-from nexa_ds.model.loss import head_loss
+from nexa_ds.model.added import AddedExperts, rows_by_domain
+from nexa_ds.model.attention import Bind
+from nexa_ds.model.build import expert_layers
+from nexa_ds.model.loss import Head
 from nexa_ds.model.routing import TERMS, count_choices, router_losses
 
 
@@ -47,33 +50,51 @@ class TokenSums:
     def unflatten(cls, flat: Tensor, domains: int, experts: int, terms: int = len(TERMS)) -> "TokenSums":
         """Undo `flat`."""
         losses, predicted, router, choices = flat.tensor_split([domains, 2 * domains, 2 * domains + terms])
-        return cls(losses, predicted, router, choices.view(domains, -1, experts))
+        return cls(losses, predicted, router, choices.view(domains, len(choices) // (domains * experts), experts))
+
+
+class _Parts(NamedTuple):
+    """A stock model's modules, which families name differently."""
+
+    embedding: Any
+    decoder: Any
+    head: Any
 
 
 class Objective(torch.nn.Module):
     """The module that DeepSpeed trains: `model` with its losses. It changes `model`, whose head then gives no logits.
 
-    `owned` is the mask of each domain's experts, from `ownership`.
+    `owned` is the mask of each domain's experts, from `ownership`. Without `bind_attention`, the model keeps its own
+    attention, and reads each chunk as a row of its own.
     """
 
     def __init__(
         self,
         model: Any,
-        bind_attention: Callable[[Sequence[int], torch.device], Attend],
+        bind_attention: Bind | None,
         owned: Tensor,
         extra_losses: Mapping[str, Callable[[TokenOutputs], Tensor]] | None = None,
     ) -> None:
         super().__init__()
         self._extra_losses = extra_losses or {}
-        self.config, self.model, self.lm_head = model.config, model.model, model.lm_head
-        self.config._attn_implementation = "nexa"
-        self.bind_attention, self._owned = bind_attention, owned
-        # Called as a module, so that ZeRO-3 gathers its weight.
-        self.lm_head.forward = lambda hidden, labels: head_loss(hidden, self.lm_head.weight, labels)
+        self.config, self.bind_attention, self._owned = model.config, bind_attention, owned
+        for name, child in model.named_children():  # so that parameters keep their stock names
+            self.add_module(name, child)
+        head = model.get_output_embeddings()
+        self.parts = _Parts(model.get_input_embeddings(), model.base_model, head)
+        if bind_attention:
+            self.config._attn_implementation = "nexa"
+        head.forward = partial(Head.of(self.config).loss, head)  # called as a module, so that ZeRO-3 gathers its weight
         self.router_losses = router_losses  # replaced where blocks are compiled
         self._logits: list[Tensor] = []
         self._chosen: list[Tensor] = []
+        self._added = [module for module in self.modules() if isinstance(module, AddedExperts) and module.is_routed]
         self._listening = False  # off during recomputation, which would count every token twice
+
+    def train(self, mode: bool = True) -> Self:
+        """The stock modules stay in evaluation mode, in which they apply no dropout."""
+        self.training = mode
+        return self
 
     def note_logits(self, logits: Tensor) -> None:
         if self._listening:
@@ -90,13 +111,16 @@ class Objective(torch.nn.Module):
             self.note_logits(outputs[0])
             self.note_choices(outputs[2])
 
-        for layer in self.model.layers:
+        for layer in expert_layers(self):
             layer.mlp.gate.register_forward_hook(note)
 
     def hidden_states(self, batch: MicroBatch) -> Tensor:
         """Run the decoder, and return its output [tokens, hidden_size]."""
+        decoder = partial(self.parts.decoder, use_cache=False)
+        if not self.bind_attention:
+            return torch.cat([decoder(row[None]).last_hidden_state[0] for row in batch.tokens.split(batch.lengths)])
         attend = self.bind_attention(batch.lengths, batch.tokens.device)
-        outputs = self.model(batch.tokens[None], position_ids=batch.positions[None], use_cache=False, attend=attend)
+        outputs = decoder(batch.tokens[None], position_ids=batch.positions[None], attend=attend)
         return outputs.last_hidden_state.squeeze(0)
 
     def forward(
@@ -107,11 +131,13 @@ class Objective(torch.nn.Module):
         `load` is the previous step's expert load. `weights` scales the cross-entropy and each further term. Without
         them, as in evaluation, it returns each token's cross-entropy, and its experts as [layers, tokens, used].
         """
-        hidden, logits, chosen = self._routed(batch)
-        loss, token_losses = self.lm_head(hidden, batch.labels)
+        hidden, logits, chosen = self._with_added(batch, weights is not None) if self._added else self._routed(batch)
+        loss, token_losses = self.parts.head(hidden, batch.labels)
         if load is None or weights is None:
             return token_losses, chosen
-        router = self.router_losses(logits, batch.domains, load, self._owned)
+        router = (
+            self.router_losses(logits, batch.domains, load, self._owned) if len(logits) else loss.new_zeros(len(TERMS))
+        )
         if self._extra_losses:
             outputs = TokenOutputs(hidden, logits, batch.tokens, batch.labels, batch.domains)
             router = torch.cat([router, torch.stack([self._extra_loss(name, outputs) for name in self._extra_losses])])
@@ -124,9 +150,20 @@ class Objective(torch.nn.Module):
         """The hidden states, and the routers' logits and choices as [layers, tokens, experts or experts used]."""
         self._listening = True
         try:
-            return self.hidden_states(batch), torch.stack(self._logits), torch.stack(self._chosen)
+            hidden = self.hidden_states(batch)
+            if not self._logits:  # a dense model
+                return hidden, hidden.new_zeros(0, len(hidden), 1), batch.tokens.new_zeros(0, len(hidden), 1)
+            return hidden, torch.stack(self._logits), torch.stack(self._chosen)
         finally:
             self._listening, self._logits, self._chosen = False, [], []
+
+    def _with_added(self, batch: MicroBatch, by_domain: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """As `_routed`, for added experts. Their routers are not trained, and so give no logits."""
+        assigned = self._owned.int().argmax(1)[batch.domains]  # 0, for a domain that has no expert
+        self._added[0].assignment.rows = rows_by_domain(self._added[0], assigned) if by_domain else None
+        hidden = self.hidden_states(batch)
+        chosen = torch.stack([assigned if by_domain else layer.chosen for layer in self._added])
+        return hidden, hidden.new_zeros(0, len(hidden), 1), chosen[..., None]
 
     def _extra_loss(self, name: str, outputs: TokenOutputs) -> Tensor:
         return self._extra_losses[name](outputs).float().where(outputs.domains != NO_DOMAIN, 0).sum()

@@ -15,8 +15,12 @@ _ENDINGS = {
     "lm_head.weight": "head",
     "norm.weight": "gain",
     "gate.weight": "router",
+    "router.weight": "router",
     "o_proj.weight": "output",
     "experts.w2": "output",
+    "down_proj.weight": "output",
+    ".down": "output",
+    "bias": "gain",
 }
 
 

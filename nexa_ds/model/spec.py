@@ -1,52 +1,40 @@
-"""The architectures that Nexa trains, and their shapes and sizes. They differ only in what their `Spec` lists."""
+"""A model's parameters: their names in a checkpoint, their shapes and their count."""
 
+import math
+import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import lru_cache
+
+import torch
 
 from nexa_ds.config.nexa_section import Model, Nexa
+from nexa_ds.model.added import is_added
+from nexa_ds.model.build import training_model
 
 BLOCK_LOGITS = {"cpu": 2**25, "cuda": 2**27}  # the most that the loss holds at once
 KEEP_UP_TO = 2048  # on a CPU, longer chunks recompute attention's probabilities, which keeps memory linear in length
 _COMPILE_FROM_WORK = 2e12  # active parameters times tokens; a shorter run is over before compiling pays off
 
 
-class _Architecture(NamedTuple):
-    title: str
-    classes: str  # how the names of its classes in `transformers` begin
-    families: tuple[str, ...]  # the model types that train as this one
-    has_qk_norm: bool
-    block: str  # on the Hub, the name of a layer's MoE block
-    experts: dict[str, str]  # DeepSpeed's name for each expert matrix, and the Hub's
-    gguf: str  # llama.cpp's name for it
-
-    def stock(self, kind: str) -> Any:
-        """Return one of its classes, such as "Config" or "ForCausalLM"."""
-        import transformers
-
-        return getattr(transformers, self.classes + kind)
-
-
-MLP_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-ARCHITECTURES = {
-    "qwen3_moe": _Architecture("Qwen3-MoE", "Qwen3Moe", ("qwen3", "qwen3_moe"), True, "mlp", MLP_NAMES, "qwen3moe"),
-    "mixtral": _Architecture(
-        "Mixtral",
-        "Mixtral",
-        ("llama", "mistral", "mixtral"),
-        False,
-        "block_sparse_moe",
-        {name: name for name in MLP_NAMES},
-        "llama",
-    ),
-}
-
-
-def spec_of(model: Model) -> _Architecture:
-    return ARCHITECTURES[model.architecture]
+def is_expert_matrix(name: str) -> bool:
+    """Whether a parameter holds one matrix for each of a layer's experts, and is split by expert parallelism."""
+    return bool(re.search(r"\.experts\.w[123]$", name))
 
 
 def parameter_shapes(model: Model) -> dict[str, list[int]]:
-    """Each parameter's shape, by its name in a checkpoint."""
+    """The shape of each parameter and stored buffer, by its name in a checkpoint. A tied head has none of its own."""
+    return _own_shapes(model) if model.hf_config is None else _stock_shapes(model.model_dump_json())
+
+
+@lru_cache(8)
+def _stock_shapes(shape: str) -> dict[str, list[int]]:
+    model = training_model(Model.model_validate_json(shape), torch.float32, "meta")
+    untied = dict(model.named_parameters()) | dict(model.named_buffers())
+    return {name: list(tensor.shape) for name, tensor in model.state_dict().items() if name in untied}
+
+
+def _own_shapes(model: Model) -> dict[str, list[int]]:
+    """Nexa's own two architectures are listed, so that planning a run need not import `transformers`."""
     hidden, width, experts = model.hidden_size, model.moe_intermediate_size, model.num_experts
     query, key = model.num_attention_heads * model.head_size, model.num_key_value_heads * model.head_size
     layer = {
@@ -61,7 +49,7 @@ def parameter_shapes(model: Model) -> dict[str, list[int]]:
         "mlp.experts.w2": [experts, hidden, width],
         "mlp.experts.w3": [experts, width, hidden],
     }
-    if spec_of(model).has_qk_norm:
+    if model.architecture == "qwen3_moe":
         layer |= {f"self_attn.{kind}_norm.weight": [model.head_size] for kind in "qk"}
     embedding = [model.vocab_size or 0, hidden]
     shapes = {"model.embed_tokens.weight": embedding}
@@ -80,15 +68,23 @@ class Sizes:
     experts: int
     active: int
     attention_flops: int  # forward and backward, for a token, times the length of its chunk
+    expert_layers: int
+    mlp_width: float  # of the MLPs that every token passes, as a mean over the layers
+    frozen: int = 0  # of the dense ones: a parent's, and its inherited experts'
     looked_up: int = 0  # active parameters that take part in no matmul: an embedding that is not also the head
 
     def flops(self, tokens: int, squared_lengths: int) -> int:
         """Model FLOPs of forward and backward, for MFU. Padding and recomputation do not count."""
-        return 6 * (self.active - self.looked_up) * tokens + self.attention_flops * squared_lengths
+        unlearned = max(0, min(self.frozen, self.active) - self.looked_up)  # they take no gradient of their own
+        return (6 * (self.active - self.looked_up) - 2 * unlearned) * tokens + self.attention_flops * squared_lengths
 
     @property
     def total(self) -> int:
         return self.dense + self.experts
+
+    @property
+    def trained(self) -> int:
+        return self.total - self.frozen
 
     @property
     def attention_tokens(self) -> float:
@@ -101,17 +97,47 @@ def pays_to_compile(nexa: Nexa) -> bool:
     return active * nexa.batch.tokens * nexa.steps >= _COMPILE_FROM_WORK
 
 
+def routing_shape(model: Model) -> tuple[int, int]:
+    """The layers that have a router, and the experts in each."""
+    if model.added and model.added.routed:
+        return model.num_hidden_layers - model.added.first_layer, 1 + len(model.added.experts)
+    return model_sizes(model, model.vocab_size or 0).expert_layers, model.num_experts
+
+
+def has_expert_matrices(model: Model) -> bool:
+    """Whether it has layers that DeepSpeed's expert parallelism and Nexa's kernels for experts take over."""
+    return model_sizes(model, model.vocab_size or 0).expert_layers > 0
+
+
+def stored_shapes(model: Model) -> dict[str, list[int]]:
+    """Those of `parameter_shapes` that a checkpoint holds, which leaves out a frozen parent."""
+    return {name: shape for name, shape in parameter_shapes(model).items() if is_added(name) or not model.added}
+
+
 def model_sizes(model: Model, vocab_size: int) -> Sizes:
-    """Count a model's parameters without building it."""
-    hidden, layers = model.hidden_size, model.num_hidden_layers
-    attention = 2 * hidden * model.head_size * (model.num_attention_heads + model.num_key_value_heads)
-    layer = attention + 2 * model.head_size * spec_of(model).has_qk_norm + 2 * hidden + model.num_experts * hidden
-    dense = vocab_size * hidden * (1 if model.tie_word_embeddings else 2) + layers * layer + hidden
-    expert = 3 * layers * hidden * model.moe_intermediate_size
+    """Count a model's parameters without allocating them."""
+    return _sizes(model.model_dump_json(exclude={"vocab_size"}), vocab_size)
+
+
+@lru_cache(8)
+def _sizes(shape: str, vocab_size: int) -> Sizes:
+    model = Model.model_validate_json(shape).model_copy(update={"vocab_size": vocab_size})
+    shapes, layers = parameter_shapes(model), model.num_hidden_layers
+    matrices = [math.prod(shape) for name, shape in shapes.items() if is_expert_matrix(name)]
+    dense = sum(map(math.prod, shapes.values())) - sum(matrices)
+    frozen = idle = 0
+    if model.added:
+        widths = [expert.width for expert in model.added.experts]
+        per_width = 3 * (layers - model.added.first_layer) * model.hidden_size
+        frozen = dense - per_width * sum(expert.width for expert in model.added.experts if expert.is_trained)
+        idle = per_width * sum(sorted(widths)[:-2])
     return Sizes(
+        frozen=frozen,
         dense=dense,
-        experts=model.num_experts * expert,
-        active=dense + model.num_experts_per_tok * expert,
+        experts=sum(matrices),
+        active=dense - idle + sum(matrices) // model.num_experts * model.num_experts_per_tok,
         attention_flops=6 * layers * model.num_attention_heads * model.head_size,
-        looked_up=0 if model.tie_word_embeddings else vocab_size * hidden,
+        expert_layers=len(matrices) // 3,
+        mlp_width=sum(shape[-1] for name, shape in shapes.items() if name.endswith("down_proj.weight")) / layers,
+        looked_up=0 if model.tie_word_embeddings else vocab_size * model.hidden_size,
     )

@@ -61,6 +61,9 @@ def data_report(
             check_tokenizer(corpus.paths, load_tokenizer(tokenizer), source)
         vocab_size, sizes = nexa.model.vocab_size or corpus.tokenizer.size, corpus.split("train", 1).tokens
         config = fitted(config, open_keys, corpus, bool(source))
+    if (added := nexa.model.added) and added.routed and not added.parent.digest:  # each domain will have an expert
+        experts = [{"domain": name, "width": nexa.model.moe_intermediate_size} for name in corpus.domains]
+        config = config.updated({"nexa.model.added.experts": experts})
     nexa = config.nexa
     epochs = count_epochs(nexa, mixtures_of(nexa, corpus.domains, sizes), corpus.domains, sizes)
     report = {
@@ -174,8 +177,8 @@ def measure_run(run: Path) -> _Measured:
 def _checkpoint_bytes(config: RunConfig) -> int:
     """A weight and its two moments take 12 bytes. Muon keeps one moment for the layers' matrices."""
     model, vocab_size = config.nexa.model, vocabulary(config)
-    total = model_sizes(model, vocab_size).total
-    embeddings = vocab_size * model.hidden_size * (1 if model.tie_word_embeddings else 2)
+    total = model_sizes(model, vocab_size).trained
+    embeddings = 0 if model.added else vocab_size * model.hidden_size * (1 if model.tie_word_embeddings else 2)
     return 12 * total - 4 * (total - embeddings) * config.nexa.optimizer.uses_muon
 
 

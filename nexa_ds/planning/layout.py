@@ -115,7 +115,7 @@ def _traffic(config: RunConfig, cluster: Cluster, micro_batches: int) -> dict[st
     nexa, model, ranks = config.nexa, config.nexa.model, cluster.ranks
     sizes, groups = model_sizes(model, vocabulary(config)), config.expert_parallel.autoep_size
     stage = config.zero_optimization.stage
-    elements = sizes.dense * (1 - 1 / ranks) + sizes.experts / groups * (1 - groups / ranks)
+    elements = (sizes.dense - sizes.frozen) * (1 - 1 / ranks) + sizes.experts / groups * (1 - groups / ranks)
     # Gradients take two passes (an all-reduce) under stages 1 and 2, and weights one.
     gradient_passes = {1: 2, 2: 2 * micro_batches, 3: micro_batches}[stage]
     weight_passes = 2 * micro_batches if stage == 3 else 1

@@ -118,7 +118,7 @@ def _room_for(conversation: int, config: RunConfig, open_keys: Collection[str]) 
     """A sequence length that holds a conversation of so many tokens, as far as the model and the user's sizes allow."""
     batch, model = config.nexa.batch, config.nexa.model
     context = model.max_position_embeddings
-    limits = [_LONGEST_CHUNK, model.sliding_window, _MOST_GROWTH * context if CONTEXT in open_keys else context]
+    limits = [_LONGEST_CHUNK, model.position_limit, _MOST_GROWTH * context if CONTEXT in open_keys else context]
     limits += [
         None if TOKENS in open_keys else batch.tokens,
         batch.tokens_warmup.start if batch.tokens_warmup else None,

@@ -7,6 +7,7 @@ from nexa_ds.engine.settings import BUCKET_ELEMENTS, GROUP_ELEMENTS, reduces_in_
 from nexa_ds.model.spec import BLOCK_LOGITS, KEEP_UP_TO, model_sizes
 
 _RUNTIME_BYTES = {"cpu": 0.55e9, "cuda": 1.5e9}  # interpreter and libraries; CUDA's context and NCCL's buffers
+HOST_RUNTIME_BYTES = 3e9  # of a process that has loaded CUDA's libraries
 _SLACK = {"cpu": 1.25, "cuda": 1.1}  # allocator fragmentation, as a factor on activations
 
 
@@ -22,6 +23,7 @@ class Memory:
     buffers: float  # of the loss and of communication
     per_token: float  # activations, for each token of a micro-batch
     update: float  # what the optimizer step adds, once activations are gone
+    host: float  # beside a GPU: the process, what is offloaded, and the copy that a checkpoint is written from
 
     def peak(self, micro_tokens: float) -> float:
         passing = max(self.buffers + self.per_token * micro_tokens, self.update)
@@ -45,12 +47,13 @@ def estimate_memory(config: RunConfig, ranks: int, device: str, width: int) -> M
     """Estimate one rank's memory. `width` is the bytes per working weight: 2, or 4 in fp32."""
     model, zero = config.nexa.model, config.zero_optimization
     sizes = model_sizes(model, vocabulary(config))
-    held, owned = sizes.dense + sizes.experts / config.expert_parallel.autoep_size, sizes.total / ranks
-    head = vocabulary(config) * model.hidden_size
+    dense = sizes.dense - sizes.frozen
+    held, owned = dense + sizes.experts / config.expert_parallel.autoep_size, sizes.trained / ranks
+    head = 0 if model.added else vocabulary(config) * model.hidden_size  # if it is trained
     bucket, slack = min(held, BUCKET_ELEMENTS[device]), _SLACK[device]
     offload = zero.offload_optimizer.device == "cpu"
-    largest_group = max(sizes.dense / ranks if zero.stage < 3 else 0, min(owned, GROUP_ELEMENTS[device]))
-    weights = width * (owned if zero.stage == 3 else held)
+    largest_group = max(dense / ranks if zero.stage < 3 else 0, min(owned, GROUP_ELEMENTS[device]))
+    weights = width * (sizes.frozen + (owned if zero.stage == 3 else held))  # every rank holds a frozen parent
     gradients = 4 * (held if zero.stage == 1 else owned)  # their sum is in fp32
     if zero.stage == 2 and width == 4:  # in 16 bits, a micro-batch's gradients go straight from their bucket to the sum
         gradients += 4 * owned
@@ -62,7 +65,7 @@ def estimate_memory(config: RunConfig, ranks: int, device: str, width: int) -> M
         buffers += width * min(held, head + 4 * bucket)
     state, update = (16 if offload else 12) * owned, (4 + width) * largest_group
     if config.nexa.optimizer.uses_muon:  # matrices keep one moment, and a group's update is built beside its gradient
-        state -= 4 * (sizes.total - head * (1 if model.tie_word_embeddings else 2)) / ranks
+        state -= 4 * (sizes.trained - head * (1 if model.tie_word_embeddings else 2)) / ranks
         update += (4 + width) * min(owned, GROUP_ELEMENTS[device])
     on_host = offload and device == "cuda"
     if on_host and zero.stage == 3:
@@ -79,6 +82,7 @@ def estimate_memory(config: RunConfig, ranks: int, device: str, width: int) -> M
         buffers=buffers,
         per_token=slack * _activation_bytes(config, device, width) / config.nexa.sequence_parallel,
         update=reduced + (0 if on_host else update),
+        host=HOST_RUNTIME_BYTES + state if device == "cuda" else 0,
     )
 
 
@@ -90,9 +94,16 @@ def _activation_bytes(config: RunConfig, device: str, width: int) -> float:
     attention: float = width * (4 * hidden + 3 * query + 3 * key)
     if device == "cpu" and width == 2:  # short chunks keep their probabilities
         attention += width * heads * 0.6 * min(config.nexa.batch.seq_len, KEEP_UP_TO)
-    experts = width * (2 * inner + (2 * routed if config.expert_parallel.autoep_size > 1 else 0))
+    sizes = model_sizes(model, vocabulary(config))
+    share = sizes.expert_layers / model.num_hidden_layers
+    experts = width * share * (2 * inner + (2 * routed if config.expert_parallel.autoep_size > 1 else 0))
+    experts += width * 4 * sizes.mlp_width  # a stock MLP keeps its gate, its activation, its up and their product
     if device == "cuda":  # a run may have to fall back on uncompiled kernels, which keep fp32 copies in each norm
         attention += 4 * (2 * hidden + query + key)
+    if model.added:  # a frozen matrix does not keep its input
+        attention -= width * (2 * hidden + query)
+        experts += width * (4 * inner + hidden - sizes.mlp_width)
     kept = {False: attention + experts, "selective": attention, True: width * hidden}[recompute]
     in_backward = attention + experts - kept + width * (2 * routed + 4 * inner + 4 * hidden)
-    return model.num_hidden_layers * (kept + 24 * model.num_experts) + in_backward
+    layers = model.num_hidden_layers - (model.added.first_layer if model.added else 0)  # before those, nothing is kept
+    return layers * (kept + 24 * model.num_experts) + in_backward

@@ -7,16 +7,23 @@ from nexa_ds.checkpoint.lineage import Change
 from nexa_ds.checkpoint.manifest import Manifest, RunRecord
 from nexa_ds.config import RunConfig
 from nexa_ds.config.nexa_section import Model
+from nexa_ds.config.run import flatten
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.errors import InputError
 
-_ADJUSTABLE = {"max_position_embeddings", "rope_parameters", "initializer_range"}
+_ADJUSTABLE = {"max_position_embeddings", "rope_parameters", "initializer_range", "packed"}
 
 
 def architecture_changes(stored: Model, wanted: Model) -> str:
     """How two models differ, apart from context length, RoPE settings and initialisation."""
-    old, new = (model.model_dump(exclude=_ADJUSTABLE) | {"head_dim": model.head_size} for model in (stored, wanted))
-    return "; ".join(f"nexa.model.{key}: {old[key]} there, {new[key]} here" for key in old if old[key] != new[key])
+    old, new = (
+        flatten(model.model_dump(exclude=_ADJUSTABLE)) | {"head_dim": model.head_size} for model in (stored, wanted)
+    )
+    if bool(stored.added) != bool(wanted.added):
+        return f"its parent is {'frozen, under the recipe add-experts' if stored.added else 'not frozen'}"
+    return "; ".join(
+        f"nexa.model.{key}: {old[key]} there, {new[key]} here" for key in old if old[key] != new.get(key, old[key])
+    )
 
 
 def recipe_changes(saved: RunRecord, config: RunConfig, corpus: Corpus, with_paths: bool = True) -> list[Change]:

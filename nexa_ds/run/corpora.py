@@ -15,6 +15,8 @@ from nexa_ds.hf.stored import StoredModel
 from nexa_ds.ingest.inputs.listing import all_files
 from nexa_ds.ingest.locate import SOURCES, check_tokenizer, extended_corpus, locate_corpus, note_sources
 from nexa_ds.ingest.prepare import Options
+from nexa_ds.ingest.remote.mirror import mirrored
+from nexa_ds.privacy import without_credentials
 from nexa_ds.run.request import Request
 from nexa_ds.storage.files import link_folder
 from nexa_ds.tokenizer.tokenizer import Tokenizer, load_tokenizer
@@ -37,9 +39,10 @@ def first_corpus(request: Request, nexa: Nexa, parent: StoredModel | None, feedb
         for corpus in (record.parent for record in (run / "corpus").glob(f"*/{SOURCES}")):
             if encoding_difference(corpus, read_corpus_manifest(corpus), parent.tokenizer, is_new_model=True):
                 shutil.rmtree(corpus)  # a start from another model has prepared it
-    paths = locate_corpus(request.data, run / "corpus", _options(nexa, run if parent else None), *feedback)
-    if request.data and not corpus_parts(Path(request.data[0])):
-        note_sources(paths[0], all_files(request.data))
+    with mirrored(request.data) as data:
+        paths = locate_corpus(data, run / "corpus", _options(nexa, run if parent else None), *feedback)
+        if data and not corpus_parts(Path(data[0])):
+            note_sources(paths[0], all_files(data))
     if not parent:
         return Corpus(paths)
     check_tokenizer(paths, parent.tokenizer, request.init_from, not parent.is_nexas)
@@ -59,7 +62,8 @@ def next_corpus(
             for path in dict.fromkeys([*in_use, *sorted((run / "corpus").glob("*"))])
             if is_corpus(path) and path.suffix != ".partial" and _tokenizer_of(path) == trained.tokenizer_fingerprint
         ]
-        paths = extended_corpus(request.data, kept, run / "corpus", _options(nexa, run), *feedback)
+        with mirrored(request.data) as data:
+            paths = extended_corpus(data, kept, run / "corpus", _options(nexa, run), *feedback)
     else:
         paths = accepted.locate(run)
     if not _is_trained_on(paths, trained):
@@ -105,7 +109,7 @@ def take_parents_corpus(text: CorpusRecord, parent: Path, run: Path, is_needed: 
 
 
 def data_names(data: tuple[str, ...]) -> list[str]:
-    names = [Path(given).absolute().name for given in data] or ["the built-in corpus"]
+    names = [Path(without_credentials(given)).absolute().name for given in data] or ["the built-in corpus"]
     return names if len(names) <= _NAMES_SHOWN else [*names[:_NAMES_SHOWN], f"{len(names) - _NAMES_SHOWN:,} more"]
 
 

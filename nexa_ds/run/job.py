@@ -64,7 +64,7 @@ def open_job(request: Request, config: RunConfig, world: World, process: Process
 
     def note_start_error(_: object, error: BaseException | None, __: object) -> None:
         if error and team.is_first:  # the logs stay as they were
-            pending.note_failure(out, _cause(error), isinstance(error, InputError))
+            pending.note_failure(request, _cause(error), isinstance(error, InputError))
 
     def report_hang(message: str) -> None:
         say(message)
@@ -82,8 +82,11 @@ def open_job(request: Request, config: RunConfig, world: World, process: Process
     was_saved = team.from_first(lambda: any(event["kind"] == "checkpoint" for event in logs.read_log(out, "events")))
     checkpoint = newest_usable(out, team, was_saved, partial(recorder.event, "damage"), files := RankFiles())
     with watchdog.paused():
-        start = team.from_first(lambda: decide_start(request, config, checkpoint, Feedback(recorder.say, check_stop)))
-        if isinstance(start.weights, RangeReader) and not all(team.gather((seen := min(start.weights.paths)).exists())):
+        start = team.from_first(
+            lambda: decide_start(request, config, checkpoint, world.device, Feedback(recorder.say, check_stop))
+        )
+        model = start.parent or start.weights
+        if isinstance(model, RangeReader) and not all(team.gather((seen := min(model.paths)).exists())):
             raise InputError(
                 f"Some nodes cannot see {seen.parent}. Put the model, or HF_HOME, on storage that all share."
             )

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from nexa_ds.checkpoint.manifest import RUN_RECORD, Sources, read_run_record
 from nexa_ds.checkpoint.store import checkpoints_of
 from nexa_ds.config import RunConfig, parse_config
+from nexa_ds.config.loading import override_key
 from nexa_ds.errors import InputError, NexaError
 from nexa_ds.ingest.inputs.listing import split_domain_name
 from nexa_ds.ingest.source import format_of
@@ -36,6 +37,10 @@ class _Pending(BaseModel):
     names_a_run: bool
     has_begun: bool  # the run had a checkpoint, so this is a change
     was_refused: bool = False
+    displaced: "_Pending | None" = None  # an interrupted change, which holds again if this one is refused
+
+    def is_for(self, request: Request) -> bool:
+        return (self.sources, self.overrides) == (request.sources(), _lasting(request.overrides))
 
 
 def completed(request: Request) -> Request:
@@ -117,6 +122,8 @@ def record(request: Request) -> None:
             names_a_run=request.names_a_run and not request.is_repeat,
             has_begun=has_begun,
         )
+        if has_begun and (earlier := _pending_in(request.out)):
+            pending.displaced = earlier.displaced if earlier.is_for(request) else earlier
         write_checked(request.out / _PENDING, pending.model_dump())
     (request.out / START_ERROR).unlink(missing_ok=True)
 
@@ -125,16 +132,20 @@ def settle(run: Path) -> None:
     (run / _PENDING).unlink(missing_ok=True)
 
 
-def note_failure(run: Path, cause: str, was_refused: bool) -> None:
+def note_failure(request: Request, cause: str, was_refused: bool) -> None:
     """Leave word for the dashboard that a job could not start. The caller holds the run's lock."""
+    run = request.out
     with suppress(OSError):
         (run / START_ERROR).parent.mkdir(exist_ok=True)
         (run / START_ERROR).write_text(cause, "utf-8", "backslashreplace")
-        if was_refused and (pending := _pending_in(run)):
-            if pending.has_begun:  # the run goes on as it was
-                settle(run)
-            else:
-                write_checked(run / _PENDING, pending.model_dump() | {"was_refused": True})
+        if not (was_refused and (pending := _pending_in(run))):
+            return
+        if not pending.has_begun:
+            write_checked(run / _PENDING, pending.model_dump() | {"was_refused": True})
+        elif pending.is_for(request) and pending.displaced:
+            write_checked(run / _PENDING, pending.displaced.model_dump())
+        elif pending.is_for(request):  # the run goes on as it was
+            settle(run)
 
 
 def record_early(request: Request) -> None:
@@ -145,11 +156,11 @@ def record_early(request: Request) -> None:
             record(request)
 
 
-def note_early_failure(run: Path, error: NexaError) -> None:
-    if (run / ".lock").exists():
-        with suppress(OSError), _unless_in_use(run) as is_free:
+def note_early_failure(request: Request, error: NexaError) -> None:
+    if (request.out / ".lock").exists():
+        with suppress(OSError), _unless_in_use(request.out) as is_free:
             if is_free:
-                note_failure(run, str(error), isinstance(error, InputError))
+                note_failure(request, str(error), isinstance(error, InputError))
 
 
 @contextmanager
@@ -173,7 +184,7 @@ def _lasting(overrides: tuple[str, ...]) -> list[str]:
     """The overrides as they would hold for another job, which has its own time limit and working directory."""
     lasting = []
     for override in overrides:
-        key = override.partition("=")[0].strip()
+        key = override_key(override)
         if key == "nexa.eval.benchmarks":
             with suppress(InputError):
                 override = f"{key}={json.dumps(parse_config({}, [override]).nexa.eval.benchmarks)}"
@@ -184,7 +195,7 @@ def _lasting(overrides: tuple[str, ...]) -> list[str]:
 
 def _names_a_setting(override: str) -> bool:
     """False for a mistyped key. A wrong value needs no such test, since the corrected one comes later and wins."""
-    key, settings = override.partition("=")[0].strip(), RunConfig().model_dump()
+    key, settings = override_key(override), RunConfig().model_dump()
     for part in key.split("."):
         if not isinstance(settings, dict) or not settings:  # it goes on within a table or a list
             break

@@ -21,6 +21,7 @@ from nexa_ds.dispatch.shuffle import DomainHistory
 from nexa_ds.errors import InputError
 from nexa_ds.model.build import InitialWeights
 from nexa_ds.model.routing import inherited_experts
+from nexa_ds.model.spec import routing_shape
 from nexa_ds.optim.guard import History
 from nexa_ds.optim.schedule import bridge_between
 from nexa_ds.run.changes import recipe_changes
@@ -38,6 +39,7 @@ class Start:
     state: TrainState
     weights: Path | InitialWeights | RangeReader  # a checkpoint, which also has the optimizer's state, or a reader
     notices: list[Notice]
+    parent: RangeReader | None = None  # the frozen weights beside added experts
 
     @property
     def config(self) -> RunConfig:
@@ -53,6 +55,7 @@ def at_step_zero(
     """`trained` gives the domains that the weights' experts have, and `known` any others that they have seen."""
     nexa, model, split = config.nexa, config.nexa.model, corpus.split("train", config.nexa.batch.seq_len)
     mixtures = mixtures_of(nexa, corpus.domains, split.tokens, known)
+    trained = model.added.by_domain if model.added else trained
     experts = inherited_experts(corpus.domains, mixtures.base, model.num_experts, nexa.routing, trained)
     notices = [
         ("experts", f"nexa.routing.experts moves {name} from experts {trained[name]} to {own}.")
@@ -79,7 +82,8 @@ def at_step_zero(
         order=_first_order(corpus),
         run=str(run.resolve()),
     )
-    even_load = [[1 / model.num_experts] * model.num_experts] * model.num_hidden_layers
+    layers, count = routing_shape(model)
+    even_load = [[1 / count] * count] * layers
     state = TrainState((Position(),) * len(corpus.domains), even_load)
     return Start(
         RunRecord(config=config, corpus=text, experts=experts), corpus, state, InitialWeights.of(nexa), notices
@@ -109,6 +113,8 @@ def at_checkpoint(
         branch_from=manifest.branch_from,
         lineage=manifest.lineage_so_far,
         fitted=manifest.fitted,
+        parent_folder=manifest.parent_folder,
+        general_text=manifest.general_text,
     )
     if changes or manifest.is_branch_point:
         kind, public = (

@@ -3,25 +3,33 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nexa_ds.checkpoint.choice import choose
 from nexa_ds.checkpoint.lineage import Stage
-from nexa_ds.checkpoint.manifest import Manifest
+from nexa_ds.checkpoint.manifest import Manifest, RunRecord
 from nexa_ds.checkpoint.store import accepted_record, candidates, is_export, newest_manifest
 from nexa_ds.config import RunConfig, load_config, parse_config
-from nexa_ds.config.loading import check_same_version, own_keys, recipe_version_in, written_settings
-from nexa_ds.config.nexa_section import Model
+from nexa_ds.config.loading import check_same_version, override_key, own_keys, recipe_version_in, written_settings
+from nexa_ds.config.nexa_section import OWN_ARCHITECTURES, Expert, Model
 from nexa_ds.errors import InputError, require
+from nexa_ds.hf.carrier import carrier_of, parent_of
 from nexa_ds.hf.hub import hub_settings, is_hub_name, no_model
-from nexa_ds.hf.settings import is_dense, model_in, read_settings
+from nexa_ds.hf.settings import has_stock_settings, model_in, read_settings, upcyclable
+from nexa_ds.model.families import family_of, is_tested
 from nexa_ds.planning.length import CONTEXT, FITTED_KEYS, RATE, SEQ_LEN, TOKENS
 from nexa_ds.run.branch import branch_points
 from nexa_ds.run.request import Request
 
-_OPEN_RECIPE = "upcycle"
+_FULL_RECIPE, _ADDED_RECIPE = "upcycle", "add-experts"
 _EXPERTS, _EXPERTS_USED = 4, 2  # made of a dense model, unless the user says otherwise
+_COUNT, _KIND = "nexa.model.num_experts", "nexa.model.architecture"
+_ROUTED = "nexa.model.added.routed"
+_ADDED_RATE_TIMES_WIDTH, _HIGHEST_ADDED_RATE = 1.44, 0.0025
+_ADDED_SHARE, _WIDEST_ADDED = 8, 256  # an added expert is an eighth of its parent's MLP, up to this width
+_BLIND_SHARE = 7  # in the first seventh of the layers, a router sees little but the token, and cannot tell a domain
 _UNSET = 2**31 - 1
 # Adam moves every weight by about the rate, so what a layer's output moves by grows with the width.
 _RATE_TIMES_WIDTH, _HIGHEST_OPEN_RATE = 0.06, 1e-4
@@ -35,7 +43,7 @@ def config_of(request: Request, ranks: int = 1) -> RunConfig:
     manifest = next(filter(None, map(newest_manifest, points)), None)
     saved = accepted_record(request.out) if own or request.is_repeat else manifest
     if request.config is None and saved:
-        config = _inherited(saved.config, request.overrides, ranks, is_new_branch=saved is manifest and not own)
+        config = _inherited(saved, request.overrides, ranks, is_new_branch=saved is manifest and not own)
     else:
         if manifest and (request.init_from or manifest.init_from):  # its source may be gone, or have changed
             source: InitSource | None = InitSource.continuing(manifest)
@@ -49,14 +57,11 @@ def config_of(request: Request, ranks: int = 1) -> RunConfig:
     return config
 
 
-def _inherited(saved: RunConfig, overrides: Sequence[str], ranks: int, is_new_branch: bool) -> RunConfig:
+def _inherited(record: RunRecord, overrides: Sequence[str], ranks: int, is_new_branch: bool) -> RunConfig:
     """Apply overrides to saved settings. A time limit belongs to one job, and parallelism shrinks to fit `ranks`."""
-    keys = [override.partition("=")[0].strip() for override in overrides]
-    for_this_job = {
-        "expert_parallel.autoep_size": math.gcd(saved.expert_parallel.autoep_size, ranks),
-        "nexa.sequence_parallel": math.gcd(saved.nexa.sequence_parallel, ranks),
-        "nexa.time_limit_minutes": 0,
-    }
+    saved, keys = record.config, set(map(override_key, overrides))
+    for_this_job = {key: math.gcd(size, ranks) for key, size in _parallelism(record).items()}
+    for_this_job["nexa.time_limit_minutes"] = 0
     settings = saved.updated(for_this_job | {key: {} for key in _SET_WHOLE if key in keys}).model_dump(mode="json")
     config = parse_config(settings, overrides, "The saved settings")
     check_same_version(settings, {"nexa": {"recipe_version": config.nexa.recipe_version}})
@@ -66,11 +71,27 @@ def _inherited(saved: RunConfig, overrides: Sequence[str], ranks: int, is_new_br
     return config
 
 
+def _parallelism(record: RunRecord) -> dict[str, int]:
+    config = record.config
+    return {
+        "expert_parallel.autoep_size": config.expert_parallel.autoep_size,
+        "nexa.sequence_parallel": config.nexa.sequence_parallel,
+    } | record.parallelism
+
+
+def lasting_parallelism(request: Request) -> dict[str, int]:
+    """The run's saved parallelism, where this request leaves it alone. It holds again once the ranks allow."""
+    if request.config or not (saved := accepted_record(request.out)):
+        return {}
+    keys = set(map(override_key, request.overrides))
+    return {key: size for key, size in _parallelism(saved).items() if key not in keys}
+
+
 class InitSource(NamedTuple):
     """A model to start from, as far as its settings describe it."""
 
     model: Model
-    is_dense: bool = False
+    is_new_to_nexa: bool = False
     is_open: bool = False  # it, or the first of its lineage, was not trained by Nexa
     router_rate: float = 1.0  # for a router that is already trained; a new one has the recipe's
     is_continued: bool = False
@@ -88,7 +109,7 @@ class InitSource(NamedTuple):
 
     @classmethod
     def at(cls, source: Path) -> "InitSource":
-        if not (is_hub_name(source) or is_export(source)):
+        if not (is_hub_name(source) or is_export(source) or has_stock_settings(source)):
             choice = choose(source)
             if not (manifest := (choice and newest_manifest(choice.directory)) or newest_manifest(source)):
                 raise no_model(source)
@@ -96,13 +117,15 @@ class InitSource(NamedTuple):
         folder = hub_settings(str(source)) if is_hub_name(source) else source
         settings = read_settings(folder)
         is_open = "nexa_seq_len" not in settings or _began_open(settings.get("nexa_lineage"))
-        return cls(model_in(folder), is_dense(settings), is_open, seq_len=settings.get("nexa_seq_len"))
+        return cls(model_in(folder), "nexa_seq_len" not in settings, is_open, seq_len=settings.get("nexa_seq_len"))
 
     def gentle_settings(self, name: str | None, overrides: Sequence[str], version: int) -> dict[str, Any]:
         """A rate that keeps what the model knows, and a sequence length that it can read."""
-        written = written_settings(_recipe_name(name, self), overrides, version)
+        written = written_settings(_recipe_name(name, self, overrides), overrides, version)
         sizes = {key: value for key, value in written.items() if type(value) is int and value > 1}
         rate = min(_RATE_TIMES_WIDTH / self.model.hidden_size, _HIGHEST_OPEN_RATE if self.is_open else 1)
+        if _ROUTED in written:  # an expert starts from nothing, and its parent cannot forget
+            rate = min(_ADDED_RATE_TIMES_WIDTH / self.model.hidden_size, _HIGHEST_ADDED_RATE)
         seq_len = self.seq_len if self.seq_len and not name and not self.is_open else sizes.get(SEQ_LEN, 256)
         limits = (sizes.get(key, seq_len) for key in (TOKENS, "nexa.batch.micro_tokens", CONTEXT))
         return {RATE: float(f"{rate:.2g}"), SEQ_LEN: min(seq_len, self.model.longest_chunk, *limits)}
@@ -111,19 +134,62 @@ class InitSource(NamedTuple):
         """Load a config, with this model in place of the shipped config's own."""
 
         def load(**changes: int) -> RunConfig:
-            model = self.model.model_dump() | changes | {"max_position_embeddings": _UNSET}
+            model = (
+                base.model_dump(exclude=set() if base.added else {"added"})
+                | changes
+                | {"max_position_embeddings": _UNSET}
+            )
             return load_config(name, overrides, {"nexa": {"model": model, "optimizer": optimizer}}, version)
 
         may_upcycle = self.model.num_experts == 1 and not self.is_continued
         optimizer = {} if may_upcycle else {"rates": {"router": self.router_rate}}
-        experts = _EXPERTS if self.is_dense else self.model.num_experts
+        base, experts = self.model, self.model.num_experts
+        written = written_settings(name, overrides, version)
+        if not self.is_continued and (base.added or _ROUTED in written):
+            base, may_upcycle, optimizer = self._frozen(written), False, {}
+        elif may_upcycle and base.hf_config:
+            base, experts = self._dense_or_upcycled(own_keys(name, overrides), written)
         config = load(num_experts=experts)
         if may_upcycle and config.nexa.model.num_experts >= _EXPERTS_USED:
             config = load(num_experts=experts, num_experts_per_tok=_EXPERTS_USED)
         if config.nexa.model.max_position_embeddings == _UNSET:
             context = max(self.model.max_position_embeddings, config.nexa.batch.seq_len)
             config = config.updated({CONTEXT: context})
+        if added := config.nexa.model.added:
+            if base.added and added.first_layer != base.added.first_layer:
+                raise InputError("nexa.model.added.first_layer follows the parent. Leave it unset.")
+            carrier_of(config.nexa.model)  # so that no run begins that could not be exported
         return config
+
+    def _frozen(self, written: Mapping[str, Any]) -> Model:
+        """The model with room for added experts. Until the corpus is known, it counts as one domain."""
+        model = self.model
+        if _ROUTED not in written:
+            raise InputError(
+                f"This model's parent is frozen, so it trains only by {_ADDED_RECIPE}. Leave out --config."
+            )
+        if not _takes_added_experts(model) or written.get(_COUNT, 1) != 1:
+            raise InputError(
+                f"The recipe {_ADDED_RECIPE} gives each domain one expert, beside a dense open model of a family that "
+                f"Nexa has tested. For any other, or to set {_COUNT}, pass --config {_FULL_RECIPE}."
+            )
+        share = min(parent_of(model).moe_intermediate_size // _ADDED_SHARE, _WIDEST_ADDED)
+        width = written.get("nexa.model.moe_intermediate_size", share // 32 * 32 or 8)
+        model = model.model_copy(update={"moe_intermediate_size": width})
+        if model.added:
+            return model
+        first = model.num_hidden_layers // _BLIND_SHARE if written[_ROUTED] else 0
+        return model.with_added(first_layer=first, experts=[Expert.model_construct(domain="", width=width)])
+
+    def _dense_or_upcycled(self, own: set[str], written: Mapping[str, Any]) -> tuple[Model, int]:
+        """The model that a dense one trains as, and its experts. Unasked, it is upcycled only if that can be done."""
+        if _COUNT in own:
+            is_moe = written[_COUNT] != 1 or (_KIND in own and written[_KIND] in OWN_ARCHITECTURES)
+            return upcyclable(self.model) if is_moe else self.model, 1
+        if self.is_new_to_nexa:
+            with suppress(InputError):
+                return upcyclable(self.model), _EXPERTS
+        return self.model, 1
 
 
 def new_config(
@@ -143,20 +209,30 @@ def new_config(
     left = [key for key in keys_to_fit(name, overrides, source) if key in fitted and key != CONTEXT]
     overrides = [*(f"{key}={json.dumps(fitted[key])}" for key in left), *overrides]
     if source:
-        return source.config(_recipe_name(name, source), overrides, version or 1)
-    if name == _OPEN_RECIPE:
-        raise InputError(f"The config {_OPEN_RECIPE} has no model of its own. Pass --init-from MODEL.")
-    return load_config(_recipe_name(name, None), overrides, recipe_version=version)
+        return source.config(_recipe_name(name, source, overrides), overrides, version or 1)
+    if name in (_FULL_RECIPE, _ADDED_RECIPE):
+        raise InputError(f"The config {name} has no model of its own. Pass --init-from MODEL.")
+    return load_config(_recipe_name(name, None, overrides), overrides, recipe_version=version)
 
 
 def keys_to_fit(name: str | None, overrides: Sequence[str], source: InitSource | None) -> list[str]:
     """Those of the keys that follow the corpus and the parent which the user has left to the recipe."""
-    own = own_keys(_recipe_name(name, source), overrides)
+    own = own_keys(_recipe_name(name, source, overrides), overrides)
     return [key for key in FITTED_KEYS if key not in own]
 
 
-def _recipe_name(name: str | None, source: InitSource | None) -> str:
-    return name or (_OPEN_RECIPE if source and source.is_open else "tiny")
+def _recipe_name(name: str | None, source: InitSource | None, overrides: Sequence[str]) -> str:
+    """An open model gains experts where it can. To set their number is to ask for full training."""
+    if name or not (source and source.is_open):
+        return name or "tiny"
+    is_fresh = (
+        source.is_new_to_nexa and _takes_added_experts(source.model) and _COUNT not in own_keys("tiny", overrides)
+    )
+    return _ADDED_RECIPE if is_fresh or source.model.added else _FULL_RECIPE
+
+
+def _takes_added_experts(model: Model) -> bool:
+    return is_tested(model) and family_of(model.architecture).is_dense
 
 
 def _began_open(lineage: list[Stage] | None) -> bool:

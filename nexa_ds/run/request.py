@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
-from nexa_ds.arguments import as_path, as_paths, check_number, split_step
+from nexa_ds.arguments import as_path, as_paths, check_number, split_step, split_url
 from nexa_ds.checkpoint.manifest import Sources
 from nexa_ds.errors import InputError
 from nexa_ds.hf.hub import is_hub_name
 from nexa_ds.ingest.inputs.listing import split_domain_name
+from nexa_ds.privacy import without_credentials
 
 
 @dataclass(frozen=True)
@@ -110,5 +111,7 @@ def check_anneal(anneal: int | None, settings: Sequence[str]) -> None:
 
 
 def _absolute_input(given: str) -> str:
+    if split_url(given)[1]:
+        return without_credentials(given)
     name, path = split_domain_name(given)
     return f"{name}={os.path.abspath(os.path.expanduser(path))}" if name else os.path.abspath(path)

@@ -32,6 +32,7 @@ from nexa_ds.engine.kernel_choice import KernelChoice, choose_kernels
 from nexa_ds.engine.monitor import Monitors
 from nexa_ds.errors import NexaError
 from nexa_ds.model.routing import ownership
+from nexa_ds.model.spec import routing_shape
 from nexa_ds.optim.schedule import decay_start
 from nexa_ds.planning.layout import Cluster, advice, assess
 from nexa_ds.planning.length import repetition_warning
@@ -65,7 +66,8 @@ class Run:
         self._open_dataloader()
         self._validation = Validation(job, self._forward)
 
-        owned, kernels = ownership(corpus.domains, start.record.experts, nexa.model.num_experts), _check_kernels(job)
+        owned = ownership(corpus.domains, start.record.experts, routing_shape(nexa.model)[1])
+        kernels = _check_kernels(job)
         added = extensions.optimizer, extensions.extra_losses
         self.engine = Engine(config, job.precision, world.device, corpus.tokenizer.end_id, owned, kernels, *added)
         job.watchdog.tick()
@@ -232,9 +234,12 @@ class Run:
         sources: dict[str, Any] = (
             resumed_state(weights, self._team, files) if isinstance(weights, Path) else {"weight": weights}
         )
+        if start.parent:
+            self.engine.load_parent(start.parent)
         self.engine.load(sources, start.state.updates)
-        if isinstance(reader := sources["weight"], RangeReader):
-            reader.close()
+        for reader in (sources["weight"], start.parent):
+            if isinstance(reader, RangeReader):
+                reader.close()
         self.engine.loss_scale = start.state.loss_scale
         self.state = replace(start.state, loss_scale=self.engine.loss_scale)
 

@@ -4,10 +4,13 @@ The first rank decides alone, and sends the result to the others. No checkpoint,
 until every check has passed.
 """
 
+import gc
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from nexa_ds.arguments import split_step
 from nexa_ds.checkpoint.manifest import RUN_RECORD, Manifest, read_manifest, read_run_record, write_record
@@ -17,27 +20,40 @@ from nexa_ds.config import RunConfig
 from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.config.run import flatten
 from nexa_ds.errors import InputError
-from nexa_ds.hf.stored import experts_of, lineage_of, open_model
+from nexa_ds.hf.stored import StoredModel, experts_of, find_parent, lineage_of, open_model
 from nexa_ds.planning.length import fitted
 from nexa_ds.run import branch, pending
+from nexa_ds.run.added import added_notices, check_each_has_an_expert, first_weights, is_parent, with_experts
 from nexa_ds.run.changes import check_resume, check_steps_are_left, other_changes, recipe_changes
 from nexa_ds.run.corpora import Feedback, data_names, first_corpus, next_corpus, take_parents_corpus
-from nexa_ds.run.parent import initial_weights, moved_notice, names_the_same, weights_id
+from nexa_ds.run.parent import (
+    check_layout,
+    initial_weights,
+    loaded_parent,
+    moved_notice,
+    names_the_same,
+    text_to_remember,
+    weights_id,
+)
 from nexa_ds.run.position import Notice, Start, at_checkpoint, at_step_zero
-from nexa_ds.run.recipe import keys_to_fit
+from nexa_ds.run.recipe import keys_to_fit, lasting_parallelism
 from nexa_ds.run.recovery import last_healthy, supersede
 from nexa_ds.run.request import Request
 from nexa_ds.storage.files import write_json
 from nexa_ds.telemetry import logs
 
 
-def decide_start(request: Request, config: RunConfig, checkpoint: Path | None, feedback: Feedback) -> Start:
+def decide_start(
+    request: Request, config: RunConfig, checkpoint: Path | None, device: torch.device, feedback: Feedback
+) -> Start:
     """`checkpoint` is the newest intact one in the run's own folder, if there is any."""
+    if checkpoint or request.branch_from:
+        check_layout(config)
     if checkpoint:
         return _resume(request, config, checkpoint, feedback)
     if request.branch_from:
         return _branch(request, request.branch_from, config, feedback)
-    return _begin(request, config, feedback)
+    return _begin(request, config, device, feedback)
 
 
 def take_directory(request: Request, start: Start) -> None:
@@ -50,15 +66,19 @@ def take_directory(request: Request, start: Start) -> None:
     start.corpus.tokenizer.save(run)
 
 
-def _begin(request: Request, config: RunConfig, feedback: Feedback) -> Start:
+def _begin(request: Request, config: RunConfig, device: torch.device, feedback: Feedback) -> Start:
     """Start at step 0, with fresh weights or those of `init_from`. What the user has left open follows the corpus."""
     run, source = request.out, request.init_from
     parent = open_model(source, feedback.say) if source else None
     if parent and source:
-        weights, welcome = initial_weights(parent, _with_vocabulary(config, parent.tokenizer.size).nexa, source)
+        weights, packed, welcome = initial_weights(parent, _with_vocabulary(config, parent.tokenizer.size).nexa, source)
+        config = config.updated({"nexa.model.packed": packed})
+        check_layout(config)
     corpus = first_corpus(request, config.nexa, parent, feedback)
     open_keys = [] if request.is_repeat else keys_to_fit(request.config, request.overrides, None)
     asked, config = config, _with_vocabulary(fitted(config, open_keys, corpus, bool(parent)), corpus.tokenizer.size)
+    if parent and source and config.nexa.model.added:
+        config = with_experts(config, corpus, parent, source)
     start = at_step_zero(config, corpus, run, experts_of(parent) if parent else {})
     start = start.recording(
         corpus=start.record.corpus.replace(names=data_names(request.data)),
@@ -84,13 +104,44 @@ def _begin(request: Request, config: RunConfig, feedback: Feedback) -> Start:
         notices.append(("data", replay))
     record = record.with_stage("init", run)
     record.lineage[-1]["parent_weights"] = weights_id(parent.path)
-    return Start(record, corpus, start.state, weights, [("start", welcome), *notices])
+    start = Start(record, corpus, start.state, weights, [("start", welcome), *notices])
+    start = _after_running(parent, start, device, feedback)
+    gc.collect()  # the parent's weights are in a cycle, and training needs their room
+    torch.cuda.empty_cache()
+    return start
+
+
+def _after_running(parent: StoredModel, start: Start, device: torch.device, feedback: Feedback) -> Start:
+    """Add what takes forward passes of the parent: its general text, and the routers of added experts."""
+    nexa, loaded = start.config.nexa, loaded_parent(parent, start.config, device)
+    start = start.recording(general_text=text_to_remember(loaded, start.corpus, nexa, feedback))
+    if not (added := nexa.model.added):
+        return start
+    folder = parent.parent_folder if parent.manifest else parent.path.resolve()
+    is_from_hub = bool(added.parent.revision) and parent.path.name == added.parent.revision
+    start = start.recording(parent_folder=str(folder) if folder and not is_from_hub else None)
+    weights = first_weights(nexa, start.corpus, parent, loaded, feedback)
+    return replace(start, weights=weights, parent=weights, notices=[*start.notices, *added_notices(added, parent)])
+
+
+def _with_frozen_parent(start: Start, request: Request, saved: Manifest, owner: Path, feedback: Feedback) -> Start:
+    """For added experts that go on from a checkpoint of the run `owner`."""
+    if not start.config.nexa.model.added:
+        return start
+    check_each_has_an_expert(start.config.nexa, start.corpus, owner, [*saved.corpus.domains, *saved.corpus.absent])
+    has_moved = request.init_from and not names_the_same(request.init_from, saved.init_from)
+    if start.state.step >= start.config.nexa.steps and not has_moved:  # a finished run loads nothing
+        return start
+    folder, parent = find_parent(saved, owner, feedback.say, request.init_from)
+    return replace(start.recording(parent_folder=folder and str(folder)), parent=parent)
 
 
 def _resume(request: Request, config: RunConfig, checkpoint: Path, feedback: Feedback) -> Start:
     """Go on from the run's newest checkpoint, or from an earlier one if that has diverged or decayed."""
     run, newest = request.out, read_manifest(checkpoint)
-    if (source := request.init_from) and not names_the_same(source, newest.init_from):
+    if (source := request.init_from) and not (
+        names_the_same(source, newest.init_from) or is_parent(source, newest, run)
+    ):
         raise InputError(
             f"{run} holds a run that did not start from {source}. Leave out --init-from, or choose another --out."
         )
@@ -109,11 +160,11 @@ def _resume(request: Request, config: RunConfig, checkpoint: Path, feedback: Fee
     check_steps_are_left(manifest, config, corpus, run)
 
     checkpoint, names = earlier or checkpoint, data_names(request.data) if request.data else accepted.corpus.names
-    start = at_checkpoint(checkpoint, config, corpus, run, names)
+    start = _with_frozen_parent(at_checkpoint(checkpoint, config, corpus, run, names), request, manifest, run, feedback)
     notices = list(start.notices)
     if has_diverged(checkpoint):
         notices.append(("resume", f"Warning: {checkpoint.name} had diverged, and the run goes on from it."))
-    if moved := moved_notice(request, manifest):
+    if not start.parent and (moved := moved_notice(request, manifest)):
         notices.append(("parent", moved))
     remember_corpus(run, corpus, records_of(checkpoint, manifest), feedback.say)
     if earlier:
@@ -138,6 +189,7 @@ def _branch(request: Request, given: str, config: RunConfig, feedback: Feedback)
     check_steps_are_left(manifest, config, corpus, parent)
 
     start = at_checkpoint(draft, config, corpus, run, data_names(request.data) if request.data else inherited.names)
+    start = _with_frozen_parent(start, request, manifest, Path(origin.run), feedback)
     forget(run)
     remember_corpus(run, corpus, records_of(step_directory(Path(origin.run), origin.step), manifest), feedback.say)
     _write_record(request, start)  # first, so that no kill leaves the checkpoint without the branch's settings
@@ -148,7 +200,8 @@ def _branch(request: Request, given: str, config: RunConfig, feedback: Feedback)
 
 
 def _write_record(request: Request, start: Start) -> None:
-    write_record(request.out / RUN_RECORD, start.record.replace(request=request.sources()))
+    record = start.record.replace(request=request.sources(), parallelism=lasting_parallelism(request))
+    write_record(request.out / RUN_RECORD, record)
     pending.settle(request.out)
 
 

@@ -10,10 +10,11 @@ from nexa_ds.checkpoint.manifest import read_manifest
 from nexa_ds.cluster.datasheets import datasheet_flops
 from nexa_ds.cluster.ranks import World
 from nexa_ds.config.nexa_section import Nexa
+from nexa_ds.model.families import family_of
 from nexa_ds.model.spec import model_sizes
 from nexa_ds.planning.length import Epochs, count_epochs
 from nexa_ds.run.position import Start
-from nexa_ds.telemetry.logs import read_log
+from nexa_ds.telemetry.logs import gain_and_forgetting, read_log
 
 if TYPE_CHECKING:  # DeepSpeed must not be imported before the device is chosen
     from nexa_ds.engine.engine import Engine
@@ -52,6 +53,15 @@ def run_summary(start: Start, world: World, engine: "Engine", precision: str, un
         "experts": _EXPERT_KERNELS[engine.kernels.experts],
         "compile": engine.compilation,
     }
+    if not sizes.expert_layers:
+        lines["model"] = f"{sizes.total / 1e6:,.1f}M parameters, as a {family_of(nexa.model.architecture).title}"
+        del lines["experts"]
+    if added := nexa.model.added:
+        trained = [expert.domain for expert in added.experts if expert.is_trained]
+        lines["model"] = f"{sizes.trained / 1e6:,.1f}M parameters to train, beside {sizes.frozen / 1e6:,.1f}M frozen"
+        lines["experts"] = f"one for each of: {', '.join(trained[:12])}" if added.routed else "one, which is always on"
+    if not nexa.model.packed:
+        lines["attention"] = "the model's own, with a row for each document, since packed ones could see each other"
     if world.device.type == "cuda":
         peak = datasheet_flops(device)
         lines["MFU"] = "against " + (f"the datasheet's {peak / 1e12:,.0f} TFLOP/s" if peak else "a measured matmul")
@@ -101,6 +111,11 @@ def verdict(run: Path, has_parent: bool) -> list[str]:
     step = read_manifest(choice.directory).step
     if has_parent and step and step in rows:
         sentences.append(_against_parent(rows.get(0), rows[step]))
+        gain, forgetting = gain_and_forgetting(rows.get(0, {}), rows[step])
+        figures = {"Gain on held-out text": gain, "Forgetting on general text": forgetting}
+        sentences += [
+            f"{name}: {share:z.1%} of the parent's loss." for name, share in figures.items() if share is not None
+        ]
     return sentences
 
 

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from nexa_ds.batching.packing import NO_DOMAIN, MicroBatch
 from nexa_ds.checkpoint.trained_text import FOLDER, skip_trained_validation
-from nexa_ds.corpus.chunks import IGNORED, Chunk
+from nexa_ds.corpus.chunks import IGNORED, Chunk, make_chunk
 from nexa_ds.dispatch.order import validation_chunks
 from nexa_ds.errors import InputError
 from nexa_ds.inference.multiple_choice import Benchmark
 from nexa_ds.inference.scores import Scores
 from nexa_ds.ingest.questions import check_unseen, read_benchmarks
 from nexa_ds.keys import key64
+from nexa_ds.model.spec import routing_shape
 from nexa_ds.run.job import Job
 from nexa_ds.telemetry import logs
 
@@ -33,10 +34,7 @@ class Validation:
         self._sample = f"{key64(*(chunk.labels.tobytes() for chunk in self._chunks)):016x}"
         present = {chunk.domain for chunk in self._chunks}
         self.unvalidated = [name for index, name in enumerate(self._corpus.domains) if index not in present]
-        model = job.start.config.nexa.model
-        self._scores = Scores(
-            self._corpus.tokenizer, self._corpus.domains, (model.num_hidden_layers, model.num_experts)
-        )
+        self._scores = Scores(self._corpus.tokenizer, self._corpus.domains, routing_shape(job.start.config.nexa.model))
 
     def measure(self) -> dict[str, Any]:
         """The fields of a line in evals.jsonl."""
@@ -51,6 +49,12 @@ class Validation:
             self._job.world.team.sum(torch.from_numpy(values))
         evaluation = scores.result()
         evaluation["sample"] = self._sample
+        if texts := self._job.start.record.general_text:
+            length = self._job.start.config.nexa.batch.seq_len
+            chunks = [make_chunk(0, own, np.zeros(len(own), np.uint8), len(own)) for own in np.array(texts)[:, :length]]
+            evaluation["general_loss"] = -sum(self._log_likelihoods(chunks)) / sum(
+                len(one.tokens) - 1 for one in chunks
+            )
         for exam in self._exams:
             evaluation.setdefault("benchmarks", {})[exam.name] = exam.grade(self._log_likelihoods(exam.chunks))
         return evaluation

@@ -99,3 +99,16 @@ def finite_only(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [finite_only(inner) for inner in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def gain_and_forgetting(parent: dict[str, Any], own: dict[str, Any]) -> tuple[float | None, float | None]:
+    """From the evaluations of step 0 and a later one: the fall in validation loss and the rise on general text.
+
+    Both are fractions of the parent's loss, or None where the two cannot be compared.
+    """
+
+    def rise(key: str) -> float | None:
+        return own[key] / parent[key] - 1 if own.get(key) and parent.get(key) else None
+
+    worse = rise("val_loss") if parent.get("sample") == own.get("sample") else None
+    return None if worse is None else -worse, rise("general_loss")

@@ -11,7 +11,14 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-_ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
+}
+REASONING_KEYS = ("reasoning", "rationale", "chain_of_thought", "reasoning_content", "thinking", "thought", "thoughts")
+_TEXT_KEYS = ("content", "value", "text", "parts")
+_TEXT_TYPES = ("text", "input_text", "output_text")
 Message = dict[str, str]
 
 _LAST_ENDS = "{% if loop.last and message.role == 'assistant' %}{{ eos_token }}{% else %}{{ '\\n' }}{% endif %}"
@@ -78,21 +85,43 @@ def checked_conversation(messages: Sequence[Any]) -> list[Message]:
 
 
 def checked_message(message: Any) -> Message:
+    return split_message(message)[0]
+
+
+def split_message(message: Any) -> tuple[Message, list[tuple[str, Any]]]:
+    """A message in the form that chat templates take; and the other keys of it and of its parts, with their values."""
     if not isinstance(message, dict):
         raise ValueError("a message is not an object with a role and a content")
-    role = str(message.get("role") or message.get("from")).strip().lower()
-    content = message.get("content", message.get("value"))
-    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-        content = "".join(str(part["text"]) for part in content)
+    if len(message) == 2 and message.get("role") in ("user", "assistant") and isinstance(message.get("content"), str):
+        return dict(message), []  # most are this plain, and a corpus has millions
+    rest = {key: value for key, value in message.items() if value is not None}
+    role = str(rest.pop("role", None) or rest.pop("from", None)).strip().lower()
     for key in ("tool_calls", "function_call"):
-        if message.get(key):
+        if rest.get(key):
             raise ValueError(f"a message has {key}, which Nexa does not format")
     if role not in _ROLES:
         raise ValueError(f"a message needs text and a role of system, user or assistant, not {role!r}")
-    if not isinstance(content, str):
-        raise ValueError(f"a message of the {_ROLES[role]} has no text as its content, or more than text")
-    reasoning = _ROLES[role] == "assistant" and (message.get("reasoning") or message.get("reasoning_content"))
-    return {"role": _ROLES[role], "content": content} | ({"reasoning_content": str(reasoning)} if reasoning else {})
+    role, content = _ROLES[role], _pop_first(rest, _TEXT_KEYS)
+    keys = [key for key in REASONING_KEYS if role == "assistant" and isinstance(rest.get(key), str)]
+    texts, thoughts, others = list[str](), [rest.pop(key) for key in keys], list[tuple[str, Any]]()
+    for part in content if isinstance(content, list) else [content]:
+        own = dict(part) if isinstance(part, dict) else {"text": part}
+        kind = own.pop("type", None) or "text"
+        is_thought = role == "assistant" and kind in REASONING_KEYS
+        if not is_thought and kind not in _TEXT_TYPES:
+            raise ValueError(f"a message of the {role} has a part of the type {kind!r:.40}, which is more than text")
+        if not isinstance(text := _pop_first(own, (kind, *_TEXT_KEYS)), str):
+            raise ValueError(f"a message of the {role} has no text as its content, or more than text")
+        (thoughts if is_thought else texts).append(text)
+        others += own.items()
+    checked = {"role": role, "content": "".join(texts)}
+    if reasoning := "\n\n".join(filter(None, dict.fromkeys(thoughts))):
+        checked["reasoning_content"] = reasoning
+    return checked, [*rest.items(), *others]
+
+
+def _pop_first(values: dict[str, Any], keys: Sequence[str]) -> Any:
+    return next((values.pop(key) for key in keys if values.get(key) is not None), None)
 
 
 def _thinking(message: Message) -> str:

@@ -68,6 +68,10 @@ def _read_by_stock(source: str) -> tuple[Backend, dict[str, Any]]:
         optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
         found = [cached_file(source, name, **optional) for name in _GENERATION]
         folder = Path(next(filter(None, found), source)).parent
+    if backend.token_to_id(settings.get("image_token", "")) == _json_in(folder / "config.json").get("vocab_size", -1):
+        definition = json.loads(backend.to_str())  # Gemma 3's text-only models have no embedding for this last token
+        definition["added_tokens"].pop()
+        backend, settings["image_token"] = Backend.from_str(json.dumps(definition)), None
     return backend, _with_stops(backend, settings, folder)
 
 

@@ -219,15 +219,15 @@ def test_no_corpus_lends_another_a_part(corpus, tmp_path, capsys):
 
 
 def test_an_export_has_one_writer_and_outlasts_pruning(reference, tmp_path, monkeypatch, capsys):
-    out, model, write = shutil.copytree(reference, tmp_path / "run"), tmp_path / "model", exporting._write
+    out, model, write = shutil.copytree(reference, tmp_path / "run"), tmp_path / "model", exporting.write_model
 
     def meanwhile(*arguments):
         with pytest.raises(InputError, match="model is in use by another job"):
             export(reference, model)
         prune(out, Checkpoint(keep=1, keep_best=False))
-        write(*arguments)
+        return write(*arguments)
 
-    monkeypatch.setattr(exporting, "_write", meanwhile)
+    monkeypatch.setattr(exporting, "write_model", meanwhile)
     export(out / "checkpoints/step-00000005", model)
     assert 5 in kept_steps(out) and 10 not in kept_steps(out) and sorted(tmp_path.iterdir()) == [model, out]
     prune(out, Checkpoint(keep=1, keep_best=False))

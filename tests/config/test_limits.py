@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 import sys
 from contextlib import suppress
@@ -51,6 +52,10 @@ SAMPLES = {
     r"\begin{document}\section{A} Let $\R{x}$ be \emph{so}\cite{b}.\end{document}",
     "a.xml": "<article><body><sec><title>A</title><p>So <sup>2</sup> <xref>1</xref>.</p></sec></body></article>",
     "a.html": "<html><body><main><h1>A</h1><p>So <math><mi>x</mi></math>.</p><table><tr><td>1</td></tr></table></main>",
+    "a.ris": "TY  - JOUR\nTI  - One\nAB  - So <sup>2</sup>\nand so.\nER  - \nTY  - BOOK\nN2  - Two.\nER  - \n",
+    "a.nbib": "PMID- 1\nTI  - One\nAB  - So\n      and so.\n\nPMID- 2\nAB  - Two.\n",
+    "a.ciw": "FN Science\nPT J\nTI One\nAB So\n   and so.\nER\nEF\n",
+    "a.bib": '@string{t = "One"}\n@article{a, title = t,\n abstract = {5\\% of $x$ \\emph{caf\\\'e}}}\n',
     "a.ipynb": '{"cells": [{"cell_type": "markdown", "source": ["# A"]}, '
     '{"cell_type": "code", "source": "x", "outputs": []}]}',
 }
@@ -77,6 +82,8 @@ def scratch(tmp_path_factory):
 def test_each_limit_refuses_under_a_cap_on_memory_and_time(exported):
     done = run(sys.executable, ROOT / "benchmarks/limits.py", exported)
     assert done.stdout.count("status 2") >= 20 and "Traceback" not in done.text
+    for name in ("long.docx", "wide.docx", "long.ris", "long.nbib", "long.ciw", "long.bib", "long.tei.xml"):
+        assert re.search(rf"status 2 .*{name}.* exceeds the limit", done.stdout)
 
 
 @given(st.sampled_from(KEYS), VALUES)

@@ -65,7 +65,7 @@ def test_the_stock_recipe_never_runs_beside_other_parts(benchmark_module, monkey
 @pytest.mark.slow
 def test_a_failure_and_a_hang_hide_no_other_part(report):
     text = report("--minutes", 0.8, status=1)
-    assert "No GPU was used" in text and "torch 2." in text and text.count(": passed in") == 10
+    assert "No GPU was used" in text and "torch 2." in text and text.count(": passed in") == 11
     assert "## oom: FAILED after" in text and "RuntimeError: the cause" in text
     assert "## resume: FAILED: out of time" in text and "what resume found" in text
     child = int(text.split("child ")[1].split()[0])

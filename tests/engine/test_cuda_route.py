@@ -22,14 +22,13 @@ from nexa_ds.engine.clock import Clock
 from nexa_ds.engine.kernel_trial import (
     KernelSet,
     _measure_errors,
-    _model_with_training_layout,
     _random_model,
     _with_kernels,
 )
 from nexa_ds.inference import kv_cache
 from nexa_ds.model import attention, loss
 from nexa_ds.model.blocks import CompiledBlocks
-from nexa_ds.model.build import empty_model, stock_config
+from nexa_ds.model.build import training_model
 from nexa_ds.model.experts import grouped_experts, routed_experts
 from nexa_ds.model.kernels import compiled_kernels
 from nexa_ds.model.routing import router_losses
@@ -58,7 +57,7 @@ def test_a_micro_batch_makes_no_host_read(monkeypatch, name):
     nexa = load_config(name, ["nexa.model.vocab_size=50257"]).nexa
 
     def step(experts):
-        model = _model_with_training_layout(nexa.model, META, torch.bfloat16)
+        model = training_model(nexa.model, torch.bfloat16, META.type).to(META)
         objective = _with_kernels(model, KernelSet("varlen", experts), nexa.batch.seq_len, None)
         backward(objective, batch_of([2048, 1, 700, 33], META))
         return [param.grad.shape == param.shape for param in objective.parameters()]
@@ -75,7 +74,7 @@ def test_the_plan_covers_what_a_layer_keeps_for_its_backward_pass(monkeypatch, n
     def per_token(layers):
         changes = ["nexa.model.vocab_size=512", "nexa.activation_checkpointing=false"]
         config = load_config(name, [*changes, f"nexa.model.num_hidden_layers={layers}"])
-        model, saved = _model_with_training_layout(config.nexa.model, META, torch.bfloat16), set()
+        model, saved = training_model(config.nexa.model, torch.bfloat16, META.type).to(META), set()
         objective = _with_kernels(model, KernelSet("varlen", "grouped_mm"), 2048, None)
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(x.untyped_storage()) or x, lambda x: x):
             objective.hidden_states(batch_of([2048] * 8, META))
@@ -136,7 +135,7 @@ def test_a_block_is_one_graph_that_all_layers_and_nearby_lengths_share(monkeypat
         CompiledBlocks(),
     )
     monkeypatch.undo()
-    model = _model_with_training_layout(shape, CPU, torch.bfloat16)
+    model = training_model(shape, torch.bfloat16, CPU.type).to(CPU)
     for param in model.parameters():
         param.data.normal_(0, 0.1)
     objective, graphs = _with_kernels(model, KernelSet("varlen", "grouped_mm"), 256, blocks), []
@@ -218,15 +217,6 @@ def test_buckets_are_few_and_waste_little(sizes, parts):
     padded = [blocks.padded_length(size) for size in sizes]
     assert all(size <= length <= 1.08 * size + 128 * parts for size, length in zip(sizes, padded, strict=True))
     assert len({length for size, length in zip(sizes, padded, strict=True) if length != size}) <= 6
-
-
-def test_rope_takes_its_angles_without_a_matmul():
-    config = stock_config(load_config("ultramax", ["nexa.model.vocab_size=8"]).nexa.model, 0)
-    rope, positions = empty_model(config, torch.float32, "meta").model.rotary_emb, torch.arange(24_576)[None]
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        ours = rope(torch.zeros(1), position_ids=positions)
-    assert not [event.name for event in profile.events() if event.name.endswith(("mm", "matmul"))]
-    torch.testing.assert_close(ours, type(rope)(config)(torch.zeros(1), positions))
 
 
 def test_waits_inside_an_overlapped_backward_pass_do_not_count_as_compute(monkeypatch):

@@ -11,7 +11,6 @@ from nexa_ds import evaluate
 from nexa_ds.errors import InputError, NexaError
 from nexa_ds.hf import export as exporting
 from nexa_ds.hf.stored import open_model
-from nexa_ds.model.spec import ARCHITECTURES
 
 
 def test_it_loads_and_generates_without_nexa(exported):
@@ -41,11 +40,18 @@ def test_every_element_is_exported_once_and_reads_back(exported, expert_parallel
         )
 
 
-@pytest.mark.parametrize(
-    "names", [{"w1": "up_proj", "w2": "down_proj", "w3": "gate_proj"}, {"w1": "gate_proj", "w3": "up_proj"}]
-)
-def test_a_wrong_mapping_is_caught_before_success(reference, tmp_path, monkeypatch, names):
-    monkeypatch.setitem(ARCHITECTURES, "qwen3_moe", ARCHITECTURES["qwen3_moe"]._replace(experts=names))
+@pytest.mark.parametrize("fault", ["swaps", "drops"])
+def test_a_wrong_mapping_is_caught_before_success(reference, tmp_path, monkeypatch, fault):
+    swapped, right = {"w1": "w3", "w3": "w1"}, exporting.hub_tensors
+
+    def wrong(model):
+        for tensor in right(model):
+            if fault == "swaps":
+                yield tensor._replace(name=tensor.name[:-2] + swapped.get(tensor.name[-2:], tensor.name[-2:]))
+            elif not tensor.name.endswith("w2"):
+                yield tensor
+
+    monkeypatch.setattr(exporting, "hub_tensors", wrong)
     with pytest.raises(NexaError, match="failed its check"):
         exporting.export(reference, tmp_path / "model")
     assert not any(tmp_path.iterdir())

@@ -24,6 +24,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nexa_ds import Generator, Sampling, Trainer, evaluate, export, prepare
+from nexa_ds.config.nexa_section import Rope
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.order import validation_chunks
 from nexa_ds.errors import InputError
@@ -71,31 +72,38 @@ def test_training_and_generation_compute_what_the_parent_does(upcycled, family):
     ("family", "change", "name"),
     [
         ("qwen3_moe", {"hidden_act": "gelu"}, "hidden_act"),
-        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 8}, "use_sliding_window"),
-        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
-        ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
-        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
-        ("llama", {"attention_bias": True}, "attention_bias"),
         ("llama", {"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
-        ("llama", {"rope_scaling": YARN, "original_max_position_embeddings": 32}, "original_max_position_embeddings"),
-        ("llama", {"mlp_bias": True}, "mlp_bias"),
-        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling.*dynamic"),
-        ("llama", {"rope_scaling": YARN | {"attention_factor": 1.0}}, "attention_factor"),
-        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
-        ("llama", {"model_type": "gemma"}, "model_type is 'gemma'"),
+        ("llama", {"model_type": "newer"}, "model_type is 'newer'"),
+        ("llama", {"model_type": "t5"}, "not a causal language model"),
+        ("llama", {"attention_bias": True}, "0 values of model.layers.0.self_attn.q_proj.bias"),
         ("llama", {"hidden_size": "wide"}, "hidden_size"),
         ("llama", {"tie_word_embeddings": True}, "tie_word_embeddings"),
         ("llama", {"num_hidden_layers": 1}, "holds model.layers.1"),
         ("llama", {"num_hidden_layers": 3}, "0 values of model.layers.2"),
-        ("mistral", {"sliding_window": 32}, "sliding_window; set nexa.batch.seq_len to 32"),
     ],
 )
 def test_a_setting_that_is_not_computed_is_refused_by_name(upcycled, raw, tmp_path, family, change, name):
     edit_config(shutil.copytree(upcycled(family) / "source", tmp_path / "source"), **change)
     with pytest.raises(InputError, match=name):
         untrained_run(tmp_path / "source", raw, tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 8}),
+        ("llama", {"rope_scaling": YARN, "original_max_position_embeddings": 32}),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}),
+        ("llama", {"rope_scaling": YARN | {"attention_factor": 1.0}}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("mistral", {"sliding_window": 32}),
+    ],
+)
+def test_an_unusual_setting_is_honoured(upcycled, raw, tmp_path, family, change):
+    edit_config(source := shutil.copytree(upcycled(family) / "source", tmp_path / "source"), **change)
+    assert (stock_logits(untrained_export(source, raw, tmp_path)) - stock_logits(source)).abs().max() < 1e-4
 
 
 def test_a_mistral_whose_layers_are_all_full_has_no_window(upcycled, raw, tmp_path):
@@ -106,7 +114,7 @@ def test_a_mistral_whose_layers_are_all_full_has_no_window(upcycled, raw, tmp_pa
 
 def test_a_misread_setting_is_caught_at_start(upcycled, raw, tmp_path, monkeypatch):
     assert "logits are within" in events(upcycled("llama", True) / "run", "start")[0]
-    monkeypatch.setattr(stock_settings, "_rope", lambda settings: {"rope_theta": 500.0})
+    monkeypatch.setattr(stock_settings, "plain_rope", lambda config: Rope(rope_theta=500.0))
     with pytest.raises(InputError, match="differ from stock transformers"):
         untrained_run(upcycled("llama", True) / "source", raw, tmp_path / "run")
     monkeypatch.setattr(source_check, "device_bytes", lambda *_: 1000)
@@ -136,9 +144,12 @@ def test_the_experts_and_recipe_that_a_source_gets(upcycled, raw, tmp_path):
         return nexa.model.num_experts, nexa.model.num_experts_per_tok, nexa.optimizer.lr
 
     dense = upcycled("llama") / "source"
-    assert loaded(dense) == loaded(dense.with_name("run")) == loaded(dense.with_name("export")) == (4, 2, 1e-4)
+    assert config_of(Request(tmp_path / "new", None, init_from=dense)).nexa.model.added
+    assert (
+        loaded(dense, "upcycle") == loaded(dense.with_name("run")) == loaded(dense.with_name("export")) == (4, 2, 1e-4)
+    )
     for source, rate in ((dense, 30), (dense.with_name("run"), 1), (upcycled("mixtral") / "source", 1)):
-        assert config_of(Request(tmp_path / "new", None, init_from=source)).nexa.optimizer.rates.router == rate
+        assert config_of(Request(tmp_path / "new", "upcycle", init_from=source)).nexa.optimizer.rates.router == rate
     assert loaded(dense, None, "nexa.model.num_experts=1") == (1, 1, 1e-4)
     assert loaded(dense, "mini", "nexa.model.num_experts=8", "nexa.model.num_experts_per_tok=3")[:2] == (8, 3)
     with pytest.raises(InputError, match="num_experts: 4 there, 8 here"):
@@ -154,7 +165,7 @@ def test_the_experts_and_recipe_that_a_source_gets(upcycled, raw, tmp_path):
             stock_logits(export(made, tmp_path / "export", overwrite=True)) - stock_logits(dense)
         ).abs().max() < 1e-4
     assert "### 1. Open model: source" in (tmp_path / "export/README.md").read_text()
-    planned = json.loads(nexa("plan", "--init-from", dense, "--json").stdout)["parameters"]
+    planned = json.loads(nexa("plan", "--config", "upcycle", "--init-from", dense, "--json").stdout)["parameters"]
     assert planned == AutoModelForCausalLM.from_pretrained(dense.with_name("export")).num_parameters()
 
 
@@ -162,6 +173,7 @@ def test_the_experts_and_recipe_that_a_source_gets(upcycled, raw, tmp_path):
 def learning(upcycled, raw, tmp_path_factory):
     """The arguments of an upcycled run that learns, and its unbroken run on one rank."""
     settings = SHORT | {"nexa.optimizer.lr": 2e-3, "nexa.routing.domain_weight": 0.5}
+    settings["nexa.model.num_experts"] = 4
     arguments = {"data": raw, "steps": 20, "overrides": settings, "init_from": upcycled("llama", True, True) / "source"}
     Trainer(out=(out := tmp_path_factory.mktemp("learning")), **arguments).train()
     return arguments, out

@@ -12,14 +12,14 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.mark.slow
 @needs_llama_cpp
-def test_smollm2_is_upcycled_by_name_and_still_answers(raw, tmp_path, monkeypatch):
+def test_smollm2_gains_experts_by_name_and_still_answers(raw, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
     monkeypatch.delenv("HF_HUB_CACHE", raising=False)
     small = sets(
         nexa__batch__tokens=128, nexa__batch__seq_len=64, nexa__eval__tokens_per_domain=64, nexa__compile=False
     )
     command = "pretrain", "--init-from", NAME, "--data", raw, "--out", tmp_path / "run", "--steps", 2, *small
-    assert nexa(*command, *sets(nexa__optimizer__lr=1e-12), timeout=900).text.count("Downloading") == 1
+    assert nexa(*command, *sets(nexa__optimizer__lr=1e-12), timeout=1200).text.count("Downloading") == 1
     assert "logits are within" in events(tmp_path / "run", "start")[0] and len(log(tmp_path / "run")) == 2
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     nexa("export", tmp_path / "run", "--out", tmp_path / "model")

@@ -134,7 +134,7 @@ def test_every_layout_of_a_benchmark_reads_alike(tmp_path):
         ("A C G T", ["C", "B"], [2, 1]),
         ("A C G T", ["C", "A"], "could be a choice's text or a letter"),
         ("A C G T", ["(C)", "(A)"], [2, 0]),
-        ("w x y z", [1, 4], r"quiz.jsonl:2: the answer '4' is none of the 4 choices.*index from 0"),
+        ("w x y z", [1, 5], r"quiz.jsonl:2: the answer '5' is none of the 4 choices.*an index"),
         ("alone", [0], "fewer than two choices"),
     ],
 )

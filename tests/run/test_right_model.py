@@ -29,8 +29,12 @@ from prose import paper
 from safetensors.numpy import load_file
 
 from nexa_ds import Generator, InputError, Trainer, evaluate, export, prepare
+from nexa_ds.checkpoint.manifest import read_run_record, write_record
 from nexa_ds.cli import main
 from nexa_ds.corpus.store import Corpus
+from nexa_ds.run import pending
+from nexa_ds.run.recipe import config_of
+from nexa_ds.run.request import Request
 
 QUIET = {"bf16.enabled": False, "nexa.batch.adaptive": False}
 
@@ -218,3 +222,25 @@ def test_a_run_without_a_checkpoint_keeps_its_config(config, corpus, tmp_path):
         Trainer(data=corpus, out=tmp_path)
     with Trainer(out=tmp_path) as trainer:
         assert trainer.config.nexa.model.hidden_size == 32
+
+
+@pytest.mark.parametrize("allow_changes", [False, True])
+def test_a_refused_command_leaves_an_interrupted_change_in_place(allow_changes, config, corpus, tmp_path):
+    Trainer(config, corpus, tmp_path, 4, stop_after=2).train()
+    pending.record_early(Request(tmp_path, overrides=("nexa.optimizer.lr=0.002",), allow_changes=True))
+    with pytest.raises(InputError, match="holds another model"):
+        Trainer(config, corpus, tmp_path, 4, {"nexa.model.num_hidden_layers": 5}, allow_changes=allow_changes)
+    with Trainer(out=tmp_path) as trainer:
+        assert trainer.config.nexa.optimizer.lr == 0.002
+
+
+def test_a_resume_on_fewer_ranks_does_not_shrink_the_parallelism_for_good(config, corpus, tmp_path):
+    Trainer(config, corpus, tmp_path, 4, stop_after=1).train()
+    record = read_run_record(tmp_path)
+    write_record(
+        tmp_path / "run.json", record.replace(config=record.config.updated({"expert_parallel.autoep_size": 2}))
+    )
+    Trainer(out=tmp_path, stop_after=2).train()
+    assert config_of(Request(tmp_path), ranks=2).expert_parallel.autoep_size == 2
+    Trainer(out=tmp_path, stop_after=3, overrides={"expert_parallel.autoep_size": 1}).train()
+    assert config_of(Request(tmp_path), ranks=2).expert_parallel.autoep_size == 1

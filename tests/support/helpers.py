@@ -171,6 +171,15 @@ def wait_until(condition, seconds=120):
         time.sleep(0.01)
 
 
+def kill_after_step(step, out, *arguments):
+    """Run a command of Nexa's on two ranks, and kill both once the run in `out` is past `step`."""
+    ranks = start_ranks(2, *NEXA, *arguments)
+    wait_until(lambda: len(log(out)) > step or ranks[0].poll() is not None)
+    for rank in ranks:
+        rank.kill()
+    assert finish(ranks)[0] == [-9, -9], printed(ranks[0])
+
+
 def log(run_directory, name="metrics"):
     path = run_directory / f"{name}.jsonl"
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
@@ -199,7 +208,9 @@ def state(run_directory, step):
         assert [first for first, _ in parts] == [0, *np.cumsum([len(values) for _, values in parts])[:-1]]
         whole[name] = np.concatenate([values for _, values in parts]).reshape(shapes[name.partition("/")[2]])
     of_muon = {f"exp_avg_sq/{name}" for name in shapes if re.search(r"_proj|\.experts\.", name)}
-    missing = {f"{kind}/{name}" for kind in ("weight", "exp_avg", "exp_avg_sq") for name in shapes} ^ whole.keys()
+    trained = [name for name in shapes if not name.endswith(("correction_bias", ".router"))]
+    moments = {f"{kind}/{name}" for kind in ("exp_avg", "exp_avg_sq") for name in trained}
+    missing = (moments | {f"weight/{name}" for name in shapes}) ^ whole.keys()
     optimizer = manifest["config"]["nexa"]["optimizer"]
     base = optimizer.get("base") if optimizer["name"] == "azure_sky" else optimizer["name"]
     assert missing == (of_muon if base == "muon" else set())

@@ -12,7 +12,7 @@ import pytest
 import torch
 from helpers import ROOT, free_port, printed, run, sample_records, start, wait_until
 from open_models import TURNS
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 _FOUND = shutil.which("llama-server", path=f"{ROOT}/.venv/llama.cpp/bin:{os.environ['PATH']}")
 needs_llama_cpp = pytest.mark.skipif(not _FOUND and not os.environ.get("CI"), reason="needs `make .venv/llama.cpp`")
@@ -32,7 +32,7 @@ def documents(count=100):
 
 
 @contextmanager
-def served(file):
+def served(file, *flags):
     """Yields a function that posts to the server."""
     port = free_port()
     server = start(
@@ -50,6 +50,7 @@ def served(file):
         "--threads",
         1,
         "--jinja",
+        *flags,
     )
 
     def post(path, **body):
@@ -96,3 +97,21 @@ def assert_same_ids(file, folder, with_turns=True):
         expected = tokenizer.apply_chat_template(TURNS[:3], add_generation_prompt=True).input_ids
         asked = post("apply-template", messages=TURNS[:3])["prompt"]
         assert not with_turns or post("tokenize", content=asked, add_special=True)["tokens"] == expected
+
+
+@torch.no_grad()
+def largest_error(file, folder, text, length=60, prompts=4):
+    """The most that a likely next token's log probability differs from stock's. A perplexity would average it out."""
+    ids = torch.tensor(AutoTokenizer.from_pretrained(folder)(text).input_ids[: length * prompts]).view(prompts, length)
+    expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(ids).logits[:, -1].log_softmax(-1)
+    errors = []
+    with served(file, "--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off") as post:
+        for prompt, row in zip(ids.tolist(), expected, strict=True):
+            # The grammar makes the reply a whole character, without which the server reports nothing.
+            reply = post(
+                "completion", prompt=prompt, n_predict=1, n_probs=20, cache_prompt=False, grammar='root ::= "a"'
+            )
+            errors += [
+                abs(one["logprob"] - row[one["id"]]) for one in reply["completion_probabilities"][0]["top_logprobs"]
+            ]
+    return float(max(errors))

@@ -133,10 +133,15 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps({key: settings[key] for key in settings if key not in removed}))
 
 
-def untrained_run(source, data, out, **overrides):
+def untrained_run(source, data, out, config="upcycle", **overrides):
     """A run of one step, too small to change it."""
     Trainer(
-        data=data, out=out, steps=1, init_from=source, overrides=SHORT | {"nexa.optimizer.lr": 1e-12} | overrides
+        config,
+        data=data,
+        out=out,
+        steps=1,
+        init_from=source,
+        overrides=SHORT | {"nexa.optimizer.lr": 1e-12} | overrides,
     ).train()
     return out
 
