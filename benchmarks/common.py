@@ -79,15 +79,19 @@ def nexa_contender(config: str, corpus: Path, out: Path, settings: dict[str, Any
     return Contender([*command, *sets(quiet | settings)], env={"GLIBC_TUNABLES": TUNABLES}, **options)
 
 
-def stock_contender(config: str, corpus: Path, settings: dict[str, Any], **options: Any) -> Contender:
-    """The tuned stock recipe, with the allocator settings that Nexa gives itself."""
-    env = {
+def stock_environment() -> dict[str, str]:
+    """For a rival: the allocator settings that Nexa gives itself."""
+    return {
         "GLIBC_TUNABLES": f"{TUNABLES}:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}",
         "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "2048",
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
     }
+
+
+def stock_contender(config: str, corpus: Path, settings: dict[str, Any], **options: Any) -> Contender:
+    """The tuned stock recipe."""
     command = [HERE / "stock_recipe.py", corpus, config, *(f"{key}={value}" for key, value in settings.items())]
-    return Contender(command, env=env, warm_up=2, **options)
+    return Contender(command, env=stock_environment(), warm_up=2, **options)
 
 
 def race(contenders: dict[str, Contender], steps: int) -> dict[str, Rows]:

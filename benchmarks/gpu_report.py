@@ -32,6 +32,7 @@ _STAGES = {
     ("cot",): 95,
     ("ultramax",): 70,
     ("choices",): 45,
+    ("experts",): 80,
 }
 _PARTS = [part for stage in _STAGES for part in stage]
 _PACKAGES = ("torch", "triton", "transformers", "deepspeed", "flash-attn", "flash-attn-3", "flash-attn-4")

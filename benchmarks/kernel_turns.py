@@ -12,8 +12,9 @@ from turns import await_turn
 from nexa_ds.batching.packing import pack
 from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.corpus.chunks import make_chunk
-from nexa_ds.engine.kernel_trial import KernelSet, _model_with_training_layout, _with_kernels
+from nexa_ds.engine.kernel_trial import KernelSet, _with_kernels
 from nexa_ds.model.blocks import CompiledBlocks
+from nexa_ds.model.build import training_model
 from nexa_ds.model.kernels import compiled_kernels
 
 _TOKENS = 16_384 if ON_GPU else 1024
@@ -21,7 +22,7 @@ _TOKENS = 16_384 if ON_GPU else 1024
 
 def _micro_batch_of(name: str, precision: str, kernels: KernelSet) -> Callable[[], object]:
     nexa = config_of(name, settings_of(name, {"nexa.model.num_hidden_layers": 1})).nexa
-    model = _model_with_training_layout(nexa.model, DEVICE, DTYPES[precision])
+    model = training_model(nexa.model, DTYPES[precision], DEVICE.type).to(DEVICE)
     for param in model.parameters():
         param.data.fill_(1) if param.ndim == 1 else param.data.normal_(0, 0.02)
     blocks, length = CompiledBlocks() if kernels.fusion == "blocks" else None, nexa.batch.seq_len

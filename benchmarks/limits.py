@@ -6,6 +6,7 @@ import os
 import resource
 import sys
 import time
+import zipfile
 from contextlib import redirect_stderr
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -36,6 +37,33 @@ SETTINGS += [
     "seed=" + "[" * 9999,
 ]
 
+LINK = '<Relationships><Relationship Type="a/officeDocument" Target="document.xml"/></Relationships>'
+CELL = '<tc><tcPr><gridSpan val="2000000000"/></tcPr><p><r><t>1</t></r></p></tc>'
+
+
+def papers() -> list[str]:
+    """Write a file past each limit of Word documents, citation exports and TEI."""
+    bodies = {
+        "long.docx": "<p/>" * (2**24 + 1),
+        "deep.docx": "<ins>" * 10_000 + "</ins>" * 10_000,
+        "wide.docx": f"<tbl><tr>{CELL}</tr></tbl>",
+    }
+    for name, body in bodies.items():
+        with zipfile.ZipFile(name, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as packed:
+            packed.writestr("_rels/.rels", LINK)
+            packed.writestr("document.xml", f"<document><body>{body}</body></document>")
+    words = "word " * 1000 + "\n"
+    texts = {
+        "long.ris": "TY  - JOUR\nAB  - " + words * 1000,
+        "long.nbib": "PMID- 1\nAB  - " + words * 1000,
+        "long.ciw": "PT J\nAB " + words * 1000,
+        "long.bib": "@article{a, abstract = {" + words * 1000,
+        "long.tei.xml": '<TEI xmlns="http://www.tei-c.org/ns/1.0"><text><body>' + f"<p>{words}</p>" * 14_000,
+    }
+    for name, text in texts.items():
+        Path(name).write_text(text)
+    return [*bodies, *texts]
+
 
 def cases(model: str) -> list[list[str]]:
     for name, text in CONFIGS.items():
@@ -54,6 +82,7 @@ def cases(model: str) -> list[list[str]]:
         ["prepare", "prompt.txt", "--out", "corpus", "--part", f"0/{10**8}"],
         ["prepare", "prompt.txt", "--out", "corpus", "--vocab-size", str(10**400)],
         ["prepare", "prompt.txt", "--out", "corpus", "--workers", "100000"],
+        *(["prepare", name, "--out", f"{name}.corpus"] for name in papers()),
     ]
 
 

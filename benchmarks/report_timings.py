@@ -10,15 +10,19 @@ from statistics import median
 from typing import Any
 
 import torch
+from added_speed import beside_lora
 from common import ADAMW, HERE, Contender, Rows, log, nexa, nexa_contender, race, rate, ratio, stock_contender
 from report_sizes import DEVICE, ON_GPU, against_plan, config_of, print_table, settings_of
 
 from nexa_ds.cluster.precision import choose_precision, has_fast_bf16
+from nexa_ds.corpus.store import Corpus
 from nexa_ds.engine.kernel_choice import _check_kernels, _kernel_choices
 from nexa_ds.engine.kernel_trial import KernelSet
 
 _TURNS, _PROFILED_STEP = 3, 2
 _RIVALS = ("mini", "cot")
+_QWEN3_1_7B = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "vocab_size": 151_936}
+_QWEN3_1_7B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "tie_word_embeddings": True}
 
 
 def _beside_stock(name: str, folder: Path, corpus: Path) -> None:
@@ -90,6 +94,25 @@ def ultramax(folder: Path, corpus: Path) -> None:
         print(f"- Muon's update took {row['optimizer_seconds'][0]:.2f} s of step {row['step']}.")
     print(f"- Memory: {against_plan('ultramax', settings, step['peak_bytes'])}")
     assert "skipped" not in first, first
+
+
+def experts(folder: Path, corpus: Path) -> None:
+    """The recipe add-experts beside LoRA. The parent is random, so that nothing is downloaded."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    shape = _QWEN3_1_7B if ON_GPU else {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2}
+    config = AutoConfig.for_model(
+        "qwen3", **{"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 32_768} | shape
+    )
+    with DEVICE:
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "parent")
+    torch.cuda.empty_cache()
+    text = Corpus([corpus])
+    text.tokenizer.save(folder / "parent")
+    sizes = (16_384, 2048, 8192) if ON_GPU else (1024, 256, 1024)
+    settings = {f"nexa.data.repeat.{name}": 0 for name in text.domains[1:]}  # LoRA reads the first
+    for line in beside_lora(folder / "parent", corpus, folder / "run", sizes, _TURNS, settings):
+        print(f"- {line}")
 
 
 def _kernel_contenders(checked: bool) -> dict[str, Contender]:
