@@ -208,7 +208,7 @@ def test_cached_attention_on_a_gpu_equals_grouped_heads(new):
     query, (keys, values) = torch.randn(3, new, 6, 8).transpose(1, 2), torch.randn(2, 3, 2, 11, 8)
     visible = torch.rand(3, 1, new, 11) < 0.7
     expected = torch.nn.functional.scaled_dot_product_attention(query, keys, values, visible, enable_gqa=True)
-    torch.testing.assert_close(kv_cache._attend_on_gpu(query, keys, values, visible), expected)
+    torch.testing.assert_close(kv_cache._attend_in_groups(query, keys, values, visible), expected)
 
 
 @given(st.lists(st.integers(1, 300_000), max_size=60), st.sampled_from([1, 3, 8]))
