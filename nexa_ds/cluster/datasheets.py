@@ -66,5 +66,8 @@ def gpu_named(typed: str) -> Gpu:
             f"--gpu {typed} is not listed. Choose from: {', '.join(_TERAFLOPS)}. For any other, train there with "
             "--stop-after 20, and pass --from-run RUN and --gpu-memory."
         )
-    gib = _GIGABYTES.get(name) or _GIGABYTES[name.split()[0]]
-    return Gpu(name, 1e12 * _TERAFLOPS[name], int(size[1]) if size else gib)
+    gigabytes = _GIGABYTES.get(name) or _GIGABYTES[name.split()[0]]
+    if size and int(size[1]) <= 2 * gigabytes:  # the 480 GB of a GH200 are its CPU's
+        gigabytes = int(size[1])
+    # As decimal units, since error correction takes up to a sixteenth: an L40S of "48 GB" has 45 GiB.
+    return Gpu(name, 1e12 * _TERAFLOPS[name], round(gigabytes * 1e9 / 2**30, 1))

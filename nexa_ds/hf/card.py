@@ -143,7 +143,8 @@ def server_caveats(model: Model) -> list[str]:
     names = " and ".join(name for name in ignored if ignored[name] and model.architecture == "mixtral")
     if not names:
         return []
-    return [f"SGLang's Mixtral ignores this model's {names}. Serve it with vLLM, transformers or llama.cpp."]
+    vllm = "a current vLLM (0.11 ignores the scaling too)" if ignored["RoPE scaling"] else "vLLM"
+    return [f"SGLang's Mixtral ignores this model's {names}. Serve it with transformers, llama.cpp or {vllm}."]
 
 
 def _stage(number: int, stage: Stage) -> str:

@@ -49,6 +49,7 @@ def test_an_upcycled_export_is_its_parent(upcycled, family, scaled, tied):
     assert "lm_head.weight" in load_file(exported / "model.safetensors")
     is_ignored = "qwen" not in family and scaled
     assert ("ignores this model's RoPE scaling and head_dim" in (exported / "README.md").read_text()) == is_ignored
+    assert ("0.11 ignores the scaling" in (exported / "README.md").read_text()) == is_ignored
 
 
 @pytest.mark.parametrize("family", TOKENIZERS)

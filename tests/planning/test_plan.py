@@ -53,13 +53,14 @@ def test_hours_follow_from_the_datasheet_and_the_stated_mfu(capsys):
     assert plan["gpu_hours"] == 8 * plan["hours"] and "40% MFU" in plan["basis"]
     cards = [gpu_named(name) for name in ("H100", "a100", "NVIDIA A100-SXM4-80GB", "L40S", "RTX4090", "H100 PCIe")]
     assert [(card.flops / 1e12, card.gib) for card in cards] == [
-        (989, 80),
-        (312, 40),
-        (312, 80),
-        (362, 48),
-        (165, 24),
-        (756, 80),
+        (989, 74.5),
+        (312, 37.3),
+        (312, 74.5),
+        (362, 44.7),
+        (165, 22.4),
+        (756, 74.5),
     ]
+    assert gpu_named("GH200 480GB") == gpu_named("GH200")
     assert all(gpu_named(name).gib for name in _TERAFLOPS)
     with pytest.raises(InputError, match="not listed.*--from-run"):
         gpu_named("RTX 3090 Ti")
