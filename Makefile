@@ -14,7 +14,7 @@ install: .venv/.installed
 .venv/.installed: setup.py requirements.lock
 	$(PYTHON) -m venv .venv
 	$(INSTALL) setuptools wheel torch
-	$(INSTALL) --editable ".[test,int8,s3,tensorboard,wandb]"
+	$(INSTALL) --editable ".[test,int8,s3,server,tensorboard,wandb]"
 	touch $@
 
 .venv/.clients: .venv/.installed

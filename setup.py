@@ -50,6 +50,7 @@ setup(
         "flash-attn": ["flash-attn>=2.7"],
         "int8": ["torchao>=0.14"],
         "s3": ["s3fs>=2024.9"],
+        "server": ["openai>=1.40"],
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb"],
         "test": [

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from nexa_ds.errors import InputError, Interrupted, NexaError
 
 if TYPE_CHECKING:
-    from nexa_ds.api import evaluate, export, merge, prepare
+    from nexa_ds.api import evaluate, export, merge, prepare, study
     from nexa_ds.inference.generator import Generator
     from nexa_ds.inference.sampling import Sampling
     from nexa_ds.model.objective import TokenOutputs
@@ -29,6 +29,7 @@ __all__ = [
     "export",
     "merge",
     "prepare",
+    "study",
 ]
 _HOMES = {
     "Trainer": "trainer",
@@ -36,6 +37,7 @@ _HOMES = {
     "evaluate": "api",
     "export": "api",
     "merge": "api",
+    "study": "api",
     "Generator": "inference.generator",
     "Sampling": "inference.sampling",
     "AzureSky": "optim.azure_sky",

@@ -1,11 +1,11 @@
-"""`prepare`, `evaluate`, `export` and `merge`: the commands of these names, as functions. See docs/python.md."""
+"""`prepare`, `study`, `evaluate`, `export` and `merge`: these commands, as functions. See docs/python.md."""
 
 import json
 import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from nexa_ds.errors import InputError, did_you_mean
 from nexa_ds.run.registry import bring_up_to_date
 from nexa_ds.storage.files import write_json
 from nexa_ds.storage.locks import exclusive
-from nexa_ds.terminal import ProgressBar, printable, say
+from nexa_ds.terminal import ProgressBar, print_table, printable, say
 
 _AnyPath = str | os.PathLike[str]
 # For each format, the default comes first.
@@ -83,10 +83,7 @@ def prepare(
     check_number("vocab_size", vocab_size, 257, MAX_VOCABULARY)
     check_number("validation_fraction", validation_fraction, 0.0, 0.5)
     check_number("workers", workers, 1, 4096)
-    try:
-        "".encode(encoding or "utf-8")
-    except LookupError:
-        raise InputError(f"--encoding {encoding} is unknown. Use a Python name, such as latin2 or shift_jis.") from None
+    _check_encoding(encoding)
     given_inputs, whole, (index, parts) = as_paths("inputs", inputs or ()), as_path("out", out), _parse_part(part)
     if part and is_corpus(whole):
         raise InputError(f"{whole} is a whole corpus, which would hide parts inside it. Choose another --out.")
@@ -132,6 +129,44 @@ def prepare(
     return whole
 
 
+def study(
+    inputs: _AnyPath | Sequence[_AnyPath],
+    out: _AnyPath,
+    *,
+    writer: _AnyPath,
+    writer_model: str | None = None,
+    times: int = 1,
+    text_field: str | Sequence[str] | None = None,
+    domain_field: str | None = None,
+    encoding: str | None = None,
+    skip_broken: bool = False,
+) -> Path:
+    """Turn papers into material to train on and an exam, and return the study's path.
+
+    The options are the flags of `nexa study`. A second call asks the writer only for what is missing.
+    """
+    papers, target = as_paths("inputs", inputs or ()), as_path("out", out)
+    name = writer if isinstance(writer, str) and writer else str(as_path("writer", writer))
+    check_number("times", times, 1, 1000)
+    _check_encoding(encoding)
+    with library_call():
+        from nexa_ds.cluster.process import torch_defaults
+        from nexa_ds.ingest.documents import Reading
+        from nexa_ds.ingest.fields import Fields
+        from nexa_ds.material.study import write_study
+
+        reading = Reading(Fields(as_names(text_field), domain_field), encoding, skip_broken)
+        with torch_defaults(), _in_turn(target):
+            record = write_study(papers, target, name, writer_model, times, reading)
+    questions = record["questions"]
+    kept = {"questions to train on": questions["trained"], "questions for the exam": questions["exam"]}
+    kept |= {"questions that follow the run": questions["checks"], "rewrites": record["rewrites"]}
+    dropped = {f"dropped: {reason}": count for reason, count in record["dropped"].items()}
+    print_table([f"By {record['writer']}", "count"], (kept | dropped).items())
+    print(f"Wrote {target}. Next: nexa pretrain --init-from MODEL --data {target} --out RUN")
+    return target
+
+
 def evaluate(
     model: _AnyPath,
     data: _AnyPath | Sequence[_AnyPath] | None = None,
@@ -141,6 +176,7 @@ def evaluate(
     dtype: str = "float32",
     split: str = "validation",
     benchmarks: _AnyPath | Sequence[_AnyPath] | None = None,
+    sources: _AnyPath | Sequence[_AnyPath] | None = None,
     question_field: str | None = None,
     choices_field: str | Sequence[str] | None = None,
     answer_field: str | None = None,
@@ -150,7 +186,8 @@ def evaluate(
     """Measure a run, an export or any causal model. Returns `nexa eval --json`'s object.
 
     `data` is a corpus or raw files, and by default the corpus that the run trained on. `split` is validation,
-    test or all. `benchmarks` are files of multiple-choice questions, and the options after it name their fields.
+    test or all. `benchmarks` are files of questions, and `sources` papers to search for each. The other options name
+    the questions' fields.
     """
     source, paths, files = as_path("model", model), as_paths("data", data), as_paths("benchmarks", benchmarks or None)
     check_number("seq_len", seq_len, 2)
@@ -164,8 +201,9 @@ def evaluate(
         bring_up_to_date(source)
         with torch_defaults():
             name = str(dtype).removeprefix("torch.")
-            (result,) = evaluate_models([source], paths, name, seq_len, tokens_per_domain, split, files, fields)
-    return result
+            papers = as_paths("sources", sources or None)
+            (one,) = evaluate_models([source], paths, name, seq_len, tokens_per_domain, split, files, fields, papers)
+    return one.result
 
 
 def export(
@@ -263,12 +301,24 @@ def _write_once(target: Path, result: Path, job: list[Any], write: Callable[[], 
     """
     folder, is_shared = target.resolve(), _has_other_ranks()
     note = folder.with_name(f".{folder.name}.made-from")
-    with exclusive(folder.parent, math.inf, f".{folder.name}.turn") if is_shared else nullcontext():
+    with _in_turn(target):
         if (is_shared or not again) and note.exists() and json.loads(note.read_bytes()) == [job, _stamps(result)]:
             return False
         write()
         write_json(note, [job, _stamps(result)])
     return True
+
+
+def _in_turn(target: Path) -> AbstractContextManager[None]:
+    folder = target.resolve()
+    return exclusive(folder.parent, math.inf, f".{folder.name}.turn") if _has_other_ranks() else nullcontext()
+
+
+def _check_encoding(encoding: str | None) -> None:
+    try:
+        "".encode(encoding or "utf-8")
+    except LookupError:
+        raise InputError(f"--encoding {encoding} is unknown. Use a Python name, such as latin2 or shift_jis.") from None
 
 
 def _stamps(*files: Path) -> list[list[int]]:

@@ -49,9 +49,10 @@ def choose(given: Path, unusable: Collection[Path] = ()) -> Choice | None:
             raise InputError(f"No checkpoint of {run} has a validation loss, so none is the best. Name {run}@last.")
         return Choice(places[best], scope.strip())
     if best is not None and (latest := _latest_loss(run, manifests)) > _CLEARLY_WORSE * losses[best]:
+        measure = "the loss on held-out questions" if manifests[best].questions else "validation loss"
         return Choice(
             places[best],
-            f"{run} means step {best}, its best: validation loss was {losses[best]:.3f} there, and has risen to "
+            f"{run} means step {best}, its best: {measure} was {losses[best]:.3f} there, and has risen to "
             f"{latest:.3f} by step {max(manifests)}. {run}@last names the last step.{scope}",
         )
     if healthy[0] != found[0]:
@@ -65,5 +66,5 @@ def _latest_loss(run: Path, manifests: Mapping[int, Manifest]) -> float:
     last = max(manifests)
     if (own := manifests[last].progress.val_loss) is not None:
         return own
-    earlier = [row["val_loss"] for row in read_log(run, "evals") if row["step"] <= last]
+    earlier = [row.get("recall_loss", row["val_loss"]) for row in read_log(run, "evals") if row["step"] <= last]
     return (earlier[-1] if earlier else None) or 0.0

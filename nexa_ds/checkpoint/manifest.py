@@ -45,7 +45,7 @@ class TrainState:
     tokens: int = 0
     history: History = History()
     loss_scale: dict[str, int | float] = field(default_factory=dict)
-    val_loss: float | None = None  # if measured at this step
+    val_loss: float | None = None  # if measured at this step. With held-out questions, it is their `recall_loss`
     health: Health = Health()
     bridge: Bridge | None = None
     rollbacks: int = 0
@@ -131,6 +131,7 @@ class RunRecord(_Stored):
     fitted: dict[str, Any] = {}  # the settings that followed the corpus and the parent
     parent_folder: str | None = None  # where the frozen parent of added experts lies, unless that is the Hub
     general_text: list[list[int]] = []  # tokens that the parent wrote, on which forgetting is measured
+    questions: list[tuple[str, str]] = []  # that a study has held out, each with the right reply
     request: Sources | None = None  # in run.json alone
     parallelism: dict[str, int] = {}  # in run.json alone: as it was asked for, where a job on fewer ranks had less
 

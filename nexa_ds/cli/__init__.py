@@ -16,6 +16,7 @@ from nexa_ds.errors import NexaError, from_os_error
 COMMANDS = (
     "prepare",
     "inspect",
+    "study",
     "pretrain",
     "export",
     "merge",

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from nexa_ds.cli.options import Dtype, Model
+from nexa_ds.cli.options import Dtype, Model, Sources
 from nexa_ds.errors import InputError
 
 _HELP = "Type a message. /reset starts over, Ctrl-C stops a reply, and /exit or Ctrl-D leaves."
@@ -20,18 +20,22 @@ def command(
     top_p: Annotated[float, Option(min=0, max=1)] = 1.0,
     seed: int = 0,
     dtype: Dtype = "auto",
+    sources: Sources = None,
 ) -> None:
     """Talk to a model. From a pipe, each line is one message of the conversation.
 
-    Example: nexa chat models/papers --temperature 0.6
+    Example: nexa chat models/papers --sources papers/
     """
     from nexa_ds.terminal import quiet_libraries, say, show_line
 
     quiet_libraries()
     from nexa_ds import Generator, Sampling
     from nexa_ds.inference.generator import Conversation
+    from nexa_ds.inference.sources import Sources as Index
+    from nexa_ds.inference.sources import with_passages
 
     sampling, is_live = Sampling(max_new_tokens, temperature, top_k, top_p, seed), sys.stdin.isatty()
+    index = Index.read(sources) if sources else None
     conversation = Conversation(Generator(model, dtype), sampling, system, say)
     if is_live:
         say(_HELP)
@@ -45,8 +49,12 @@ def command(
             conversation.turns.clear()
             continue
         try:
-            for piece in conversation.reply(line):
+            passages = index.search(line) if index else []
+            for piece in conversation.reply(line, with_passages(line, passages)):
                 show_line(piece, end="")
+            if index:
+                papers = "; ".join(dict.fromkeys(passage.paper for passage in passages))
+                show_line(f"Sources: {papers or 'none shares a word with the question'}")
         except (InputError, KeyboardInterrupt) as error:
             if not is_live:
                 raise

@@ -1,12 +1,25 @@
 import json
 from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from nexa_ds.cli.options import AnswerField, AnswersFrom, ChoicesField, DistractorField, Dtype, Json, QuestionField
+from nexa_ds.cli.options import (
+    AnswerField,
+    AnswersFrom,
+    ChoicesField,
+    DistractorField,
+    Dtype,
+    Json,
+    QuestionField,
+    Sources,
+)
 from nexa_ds.errors import InputError
+
+if TYPE_CHECKING:
+    from nexa_ds.inference.free_answers import Column
 
 
 def command(
@@ -30,37 +43,75 @@ def command(
         Option(help="test is a data set's own test split. all is every document, even if it was trained on."),
     ] = "validation",
     benchmark: Annotated[
-        list[str] | None, Option(metavar="FILE", help="Multiple-choice questions to score. Repeatable.")
+        list[str] | None, Option(metavar="FILE", help="Questions to score, with or without choices. Repeatable.")
     ] = None,
+    sources: Sources = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a page with the replies side by side.")] = None,
     question_field: QuestionField = None,
     choices_field: ChoicesField = None,
     answer_field: AnswerField = None,
     distractor_field: DistractorField = None,
     answers_from: AnswersFrom = None,
 ) -> None:
-    """Compare models by bits per byte, overall and by domain, and on multiple-choice questions.
+    """Compare models by bits per byte, overall and by domain, and on questions.
 
-    Example: nexa eval runs/mini distilbert/distilgpt2 --benchmark questions.jsonl
+    Example: nexa eval runs/papers --benchmark study/exam.jsonl --sources papers/
     """
     from nexa_ds.telemetry.logs import finite_only
-    from nexa_ds.terminal import quiet_libraries
+    from nexa_ds.terminal import quiet_libraries, say
 
     models = [Path(path).expanduser() for path in model]
     if file := next(filter(Path.is_file, models), None):
         raise InputError(f"{file} is a file, not a model's folder. Give --data and --benchmark once for each file.")
     quiet_libraries()
+    from nexa_ds.dashboard.replies_page import replies_page
     from nexa_ds.inference.evaluation import evaluate_models
     from nexa_ds.ingest.choices import question_fields
+    from nexa_ds.ingest.questions import read_benchmarks
+    from nexa_ds.storage.pages import check_page_path, write_page
 
     fields = question_fields(question_field, choices_field, answer_field, distractor_field, answers_from)
     texts, files = ([str(Path(one).expanduser()) for one in given or ()] for given in (data, benchmark))
-    results = []
-    for result in evaluate_models(models, texts, dtype, seq_len, tokens_per_domain, split, files, fields):
+    if html:
+        check_page_path(html := html.expanduser())
+        if not read_benchmarks(files, lambda notice: None, fields).free:
+            raise InputError("--html shows replies to questions without choices. Pass a --benchmark that has some.")
+    results, columns = [], []
+    for result, own in evaluate_models(
+        models, texts, dtype, seq_len, tokens_per_domain, split, files, fields, sources or (), with_parent=not as_json
+    ):
         results.append(result)
+        columns += own
         if as_json:
             print(json.dumps(finite_only(result)), flush=True)
     if not as_json:
-        _print_one(results[0]) if len(results) == 1 else _print_several(results)
+        _print_one(results[0]) if len(models) == 1 else _print_several(results)
+        for name in dict.fromkeys(column.benchmark for column in columns):
+            _print_answers(name, [column for column in columns if column.benchmark == name])
+    if html:
+        write_page(html, replies_page(columns))
+        say(f"Wrote {html}")
+
+
+def _print_answers(name: str, columns: Sequence["Column"]) -> None:
+    from nexa_ds.inference.free_answers import can_be_told_apart
+    from nexa_ds.terminal import print_table, printable
+
+    rows: list[list[str]] = []
+    for column in columns:
+        if not column.has_sources:
+            rows.append([column.model])
+        rows[-1].append(_accuracy(column.score(), "_with_sources" if column.has_sources else ""))
+    header = [f"{name} ({len(columns[0].replies):,} questions)", "closed-book", "with sources"]
+    print_table(header[: len(rows[0])], rows)
+    print("A reply is right if its first 40 tokens hold an answer's words. ± is one standard error.")
+    for first, second in combinations(columns, 2):
+        if not can_be_told_apart(first, second):
+            print(printable(f"Too close to tell on these questions: {first.label}, and {second.label}."))
+
+
+def _with_choices(result: dict[str, Any]) -> dict[str, Any]:
+    return {name: score for name, score in result.get("benchmarks", {}).items() if "chance" in score}
 
 
 def _print_one(result: dict[str, Any]) -> None:
@@ -85,7 +136,7 @@ def _print_one(result: dict[str, Any]) -> None:
                 f"busiest expert {result['busiest_expert_load']:.2f} x the mean load; dead experts: {dead}"
             )
         print(_scope([result]))
-    if benchmarks := result.get("benchmarks"):
+    if benchmarks := _with_choices(result):
         rows = [
             [name, _accuracy(one), f"{one['accuracy_norm']:.1%}", f"{one['chance']:.1%}", one["examples"]]
             for name, one in benchmarks.items()
@@ -103,12 +154,13 @@ def _print_several(results: Sequence[dict[str, Any]]) -> None:
         rows += [[f"  {name}", *(_bits(result, name) for result in results)] for name in domains]
         rows.append(["bytes scored", *(result["val_bytes"] for result in results)])
         rows.append(["context in tokens", *(result["seq_len"] for result in results)])
-    for name, first in results[0].get("benchmarks", {}).items():
+    for name, first in _with_choices(results[0]).items():
         rows.append(
             [f"{name} (chance {first['chance']:.0%})", *(_accuracy(one["benchmarks"][name]) for one in results)]
         )
-    print_table(["", *(result["model"] for result in results)], rows)
-    print(_scope(results) if "val_loss" in results[0] else "± is one standard error.")
+    if rows:
+        print_table(["", *(result["model"] for result in results)], rows)
+        print(_scope(results) if "val_loss" in results[0] else "± is one standard error.")
 
 
 def _scope(results: Sequence[dict[str, Any]]) -> str:
@@ -127,5 +179,6 @@ def _bits(result: dict[str, Any], domain: str | None = None) -> str:
     return "" if value is None else f"{value:.3f} ± " + ("    ?" if error is None else f"{error:.3f}")
 
 
-def _accuracy(score: dict[str, Any]) -> str:
-    return f"{score['accuracy']:.1%}" + ("" if score["stderr"] is None else f" ± {score['stderr']:.1%}")
+def _accuracy(score: dict[str, Any], suffix: str = "") -> str:
+    accuracy, error = score[f"accuracy{suffix}"], score[f"stderr{suffix}"]
+    return f"{accuracy:.1%}" + ("" if error is None else f" ± {error:.1%}")

@@ -33,11 +33,15 @@ Model = Annotated[
         show_default=False,
     ),
 ]
+Sources = Annotated[
+    list[str] | None,
+    Option(metavar="CORPUS_OR_FILES", help="Papers, a corpus or a study, to search for each question. Repeatable."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Dtype = Annotated[Literal["auto", "float32", "bfloat16", "int8"], Option(help="The weights' format in memory.")]
-QuestionField = Annotated[str | None, Option(help="The field with a multiple-choice question.")]
+QuestionField = Annotated[str | None, Option(help="The field with the question.")]
 ChoicesField = Annotated[list[str] | None, Option(help="The field with its choices. Repeat it if each has its own.")]
-AnswerField = Annotated[str | None, Option(help="The field with the right choice's index, letter or text.")]
+AnswerField = Annotated[str | None, Option(help="The field with the answer, or the right choice's index or letter.")]
 DistractorField = Annotated[
     list[str] | None, Option(help="A field with wrong answers, to shuffle with the right one. Repeatable.")
 ]

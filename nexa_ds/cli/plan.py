@@ -62,7 +62,7 @@ def command(
     from nexa_ds.planning.cost import ASSUMED_MFU, cost_report, data_report, measure_run
     from nexa_ds.planning.layout import Cluster, assess, recommend
     from nexa_ds.planning.memory import HOST_RUNTIME_BYTES, vocabulary
-    from nexa_ds.run.recipe import InitSource, keys_to_fit, new_config
+    from nexa_ds.run.recipe import InitSource, keys_to_fit, new_config, recipe_for
     from nexa_ds.terminal import quiet_libraries
 
     quiet_libraries()
@@ -79,6 +79,7 @@ def command(
         open_keys = []
     else:
         parent = InitSource.at(source) if source else None
+        config = recipe_for(config, texts, parent, settings)
         open_keys = keys_to_fit(config, settings, parent)
         loaded = new_config(config, settings, parent)
     report: dict[str, Any] = {}

@@ -181,6 +181,8 @@ class Data(Section):
     mixture: _Mixture = {}
     repeat: _Mixture = {}  # multiplies a domain's weight, in every phase
     phases: list[Phase] = []
+    general_share: Annotated[float, Field(ge=0, le=0.9)] = 0  # of `unlabelled`, where added experts match their parent
+    epochs: Positive = 4  # the most that a recipe's length reads the text
     vocab_size: Annotated[int, Field(ge=257, le=MAX_VOCABULARY)] = 32_768
 
     @field_validator("phases")
@@ -402,6 +404,10 @@ class Nexa(Section):
                 f"batch.seq_len ({self.batch.seq_len}) exceeds the positions that the model has; "
                 f"set nexa.batch.seq_len to {model.position_limit} or less"
             )
+        if self.data.general_share and not model.added:
+            raise ValueError("data.general_share is for added experts; set it to 0, or use nexa.data.mixture")
+        if self.data.general_share and self.sequence_parallel > 1:
+            raise ValueError("the chunks of a run with data.general_share are not split; set sequence_parallel to 1")
         if model.num_key_value_heads % self.sequence_parallel:
             raise ValueError(f"sequence_parallel must divide model.num_key_value_heads ({model.num_key_value_heads})")
         if routing.general_experts != "auto" and routing.general_experts >= model.num_experts:

@@ -22,6 +22,7 @@ _RECIPE = (
     "nexa.data.mixture",
     "nexa.data.phases",
     "nexa.data.repeat",
+    "nexa.data.general_share",
     "nexa.batch.tokens",
     "nexa.batch.seq_len",
     "nexa.optimizer",

@@ -95,6 +95,10 @@ def _overlays(runs: Sequence[FollowedRun]) -> list[dict[str, Any]]:
         elif differ_in(runs, "corpus"):
             validation["notes"].append(_OTHER_TEXT)
             bits["notes"].append(_OTHER_TEXT)
+    if any("recall" in row for run in runs for row in run.evals.rows):
+        charts.append(
+            _curves("Recall on held-out questions", each(_evaluated, "recall"), "chance of the right reply", runs)
+        )
     if any("general_loss" in row for run in runs for row in run.evals.rows):
         charts.append(
             _curves("Forgetting: loss on general text", each(_evaluated, "general_loss"), "nats a token", runs)

@@ -173,19 +173,23 @@ class FollowedRun:
 
     def _quality(self) -> list[tuple[str, str]]:
         """The latest evaluation, and beside it the one of step 0, which a run from a parent has to beat."""
-        if not self.evals.rows or not (latest := self.evals.rows[-1]).get("val_tokens", 1):
+        if not self.evals.rows or not ((latest := self.evals.rows[-1]).get("val_tokens", 1) or "recall" in latest):
             return []
         shown = [latest]
         if latest["step"] and not self.evals.rows[0]["step"]:
             shown.append(self.evals.rows[0])
-        figures = [(f"validation loss, step {row['step']:,}", _shown(row.get("val_loss"))) for row in shown]
+        has_text = latest.get("val_tokens", 1)
+        figures = [(f"validation loss, step {row['step']:,}", _shown(row.get("val_loss"))) for row in shown if has_text]
+        figures += [
+            (f"recall, step {row['step']:,}", f"{row['recall']:.1%}") for row in shown if row.get("recall") is not None
+        ]
         changes = gain_and_forgetting(shown[-1], latest) if len(shown) > 1 else (None, None)
         figures += [
             (name, f"{change:z.1%}")
             for name, change in zip(("gain", "forgetting"), changes, strict=True)
             if change is not None
         ]
-        if "bits_per_byte" in latest:
+        if has_text and "bits_per_byte" in latest:
             figures.append(("bits per byte", _shown(latest["bits_per_byte"])))
         if latest.get("specialisation") is not None:
             figures += [

@@ -34,9 +34,15 @@ class Mixtures:
 def mixtures_of(nexa: Nexa, domains: Sequence[str], tokens: Sequence[int], known: Collection[str] = ()) -> Mixtures:
     """Resolve the config's weights. Those of `known` domains, which the run once had, may outlive their corpus."""
 
-    repeat = nexa.data.repeat
-    if nexa.model.added and nexa.model.added.routed and UNLABELLED in domains and len(domains) > 1:
-        repeat = repeat | {UNLABELLED: 0}  # it is general text, which the frozen parent takes alone
+    repeat, general = nexa.data.repeat, nexa.data.general_share
+    has_general = UNLABELLED in domains and len(domains) > 1
+    if general and not has_general:
+        raise InputError(
+            f"nexa.data.general_share needs general text, as the domain {UNLABELLED} beside others. Give --data a "
+            f"study or {UNLABELLED}=PATH, or set it to 0."
+        )
+    if nexa.model.added and has_general and (general or nexa.model.added.routed):
+        repeat = repeat | {UNLABELLED: 0}  # it is general text, which no expert learns
 
     def shares(mixture: Mapping[str, float]) -> list[float]:
         own = {name: weight for name, weight in mixture.items() if name in domains or name not in known}
@@ -44,7 +50,8 @@ def mixtures_of(nexa: Nexa, domains: Sequence[str], tokens: Sequence[int], known
         if not repeat:
             return plain
         weights = {name: share * repeat.get(name, 1) for name, share in zip(domains, plain, strict=True)}
-        return mixture_shares(domains, tokens, weights)
+        learned = zip(domains, mixture_shares(domains, tokens, weights), strict=True)
+        return [general if general and name == UNLABELLED else share * (1 - general) for name, share in learned]
 
     for name in nexa.data.repeat:
         if name not in domains and name not in known:
@@ -56,6 +63,14 @@ def mixtures_of(nexa: Nexa, domains: Sequence[str], tokens: Sequence[int], known
         except InputError as error:
             raise InputError(str(error).replace("nexa.data.", f"nexa.data.phases.{index}.")) from None
     return Mixtures(shares(nexa.data.mixture), dict(sorted(phases.items())))
+
+
+def learned_domains(
+    nexa: Nexa, domains: Sequence[str], tokens: Sequence[int], known: Collection[str] = ()
+) -> list[str]:
+    """Those that a run reads at some step, without any general text that only holds it to its parent."""
+    used = (domains[index] for index in mixtures_of(nexa, domains, tokens, known).used)
+    return [name for name in used if not (nexa.data.general_share and name == UNLABELLED)]
 
 
 def on_new_shares(cursor: Sequence[Position]) -> tuple[Position, ...]:

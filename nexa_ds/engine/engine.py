@@ -49,7 +49,8 @@ class Engine:
     """Wraps DeepSpeed for gradient accumulation, optimizer steps, evaluation, and access to the sharded state.
 
     `config` has its vocabulary size filled in, and `owned` says which experts belong to which domain. `choice` is the
-    result of the start-up check. The last two arguments are a Trainer's.
+    result of the start-up check.
+    `optimizer` and `extra_losses` are a Trainer's, and `general_domain` is for `Objective`.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class Engine:
         choice: KernelChoice,
         optimizer: ExternalOptimizer | None = None,
         extra_losses: Mapping[str, Callable[[TokenOutputs], Tensor]] | None = None,
+        general_domain: int | None = None,
     ) -> None:
         nexa, self.device, self.clock = config.nexa, device, Clock(device)
         self._config, self._domains = config, len(owned) - 1
@@ -84,7 +86,8 @@ class Engine:
         model = model_of(nexa.model, DTYPES[precision], str(device) if nexa.model.added else "cpu", end_id)
         if nexa.model.added:
             freeze_parent(model)
-        self.objective = Objective(model, bind if nexa.model.packed else None, owned.to(device), extra_losses)
+        packed = bind if nexa.model.packed else None
+        self.objective = Objective(model, packed, owned.to(device), extra_losses, general_domain)
         settings = deepspeed_settings(config, precision, device.type, dist.get_world_size())
         if device.type == "cuda" and settings["zero_optimization"]["overlap_comm"]:
             self.clock.most_backward_to_forward = 3.0 if nexa.activation_checkpointing else 2.0

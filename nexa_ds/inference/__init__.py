@@ -1,1 +1,1 @@
-"""Use a trained model: preloading, generation and evaluation."""
+"""Use a trained model: generation, retrieval and evaluation."""

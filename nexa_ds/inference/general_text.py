@@ -18,7 +18,7 @@ from nexa_ds.tokenizer.tokenizer import Tokenizer
 
 _COMMON_TOKENS = 20_000  # a text begins with one of the first so many, which spreads the texts over many subjects
 _SAMPLING = Sampling(temperature=1.0, top_k=1000)
-_EVERYDAY = """Hello! How are you today?
+EVERYDAY = """Hello! How are you today?
 Write a short poem about the sea.
 What should I cook for dinner tonight?
 Give me three tips for a job interview.
@@ -61,7 +61,7 @@ class Writer:
 
     def conversations(self, length: int) -> list[list[int]]:
         """Everyday requests in the chat template, each with `length` tokens of the model's reply."""
-        prompts = [self._tokenizer.chat_ids([{"role": "user", "content": request}]) for request in _EVERYDAY]
+        prompts = [self._tokenizer.chat_ids([{"role": "user", "content": request}]) for request in EVERYDAY]
         return self._continued(prompts, range(-len(prompts), 0), length)
 
     def _continued(self, prompts: list[list[int]], numbers: range, length: int) -> list[list[int]]:

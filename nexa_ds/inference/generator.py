@@ -10,12 +10,14 @@ import torch
 from nexa_ds.arguments import check_number
 from nexa_ds.cluster.environment import release_freed_pages
 from nexa_ds.errors import InputError
+from nexa_ds.hf.stored import StoredModel, open_model
 from nexa_ds.inference.kv_cache import KeyValuePool
-from nexa_ds.inference.loading import preload
+from nexa_ds.inference.loading import check_dtype, load_on_device
 from nexa_ds.inference.sampling import Sampling, cut_at_stop, forcing, pick, settled
 from nexa_ds.keys import key64
 from nexa_ds.model.families import is_tested
 from nexa_ds.model.loss import Head
+from nexa_ds.terminal import say
 from nexa_ds.tokenizer.tokenizer import check_prompt
 
 _PASS_TOKENS = 1024  # chunked prefill: this many tokens per forward pass, which bounds activations
@@ -52,13 +54,15 @@ class Generator:
     completions.
     """
 
-    def __init__(self, path: str | Path, dtype: str = "auto", cache_tokens: int | None = None) -> None:
+    def __init__(self, path: str | Path | StoredModel, dtype: str = "auto", cache_tokens: int | None = None) -> None:
         check_number("--cache-tokens", cache_tokens or None, 1, _MAX_CACHE_TOKENS)
         # The CPU's matmul library keeps code for each shape that it has met, 300 MB of it by default. It reads
         # these limits at the process's first matmul.
         for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(variable, str(_MATMUL_SHAPES))
-        self.model, stored = preload(Path(path), dtype)
+        check_dtype(dtype)
+        stored = path if isinstance(path, StoredModel) else open_model(Path(path), say)
+        self.model = load_on_device(stored, dtype)
         self.tokenizer, self.context = stored.tokenizer, stored.model.longest_chunk
         self._cache_tokens, self._uses_pool = cache_tokens or max(16_384, self.context), is_tested(stored.model)
         if self._uses_pool:
@@ -66,14 +70,29 @@ class Generator:
             self._pool = KeyValuePool(self.model, cache_tokens or min(self._cache_tokens, _ALLOCATED_TOKENS))
             self._warm_up()
 
-    def generate(self, prompts: Sequence[str], sampling: Sampling = _GREEDY, chat: bool = False) -> list[Completion]:
-        """Complete the prompts, in the order given. `chat` formats each as a user turn, for a fine-tuned model."""
+    def generate(
+        self, prompts: Sequence[str], sampling: Sampling = _GREEDY, chat: bool = False, thinks: bool = True
+    ) -> list[Completion]:
+        """Complete the prompts, in the order given. `chat` formats each as a user turn, for a fine-tuned model.
+
+        Without `thinks`, a model whose chat template allows it replies with no reasoning first.
+        """
         prompts = [prompts] if isinstance(prompts, str) else prompts
-        encoded = [self._encode(prompt, index, sampling, chat) for index, prompt in enumerate(prompts)]
-        results = [Completion(prompt) for prompt in prompts]
+        encoded = [self._encode(prompt, index, sampling, chat, thinks) for index, prompt in enumerate(prompts)]
+        return self.complete(encoded, list(map(Completion, prompts)), range(len(prompts)), sampling, chat)
+
+    def complete(
+        self,
+        encoded: list[list[int]],
+        results: list[Completion],
+        numbers: Sequence[int],
+        sampling: Sampling,
+        chat: bool,
+    ) -> list[Completion]:
+        """Fill in the `results` of encoded prompts. Each prompt's number keys its random draws."""
         for batch in batch_by_length(list(map(len, encoded)), sampling.max_new_tokens, self._cache_tokens):
-            own = [results[index] for index in batch]
-            for _ in self._decode([encoded[index] for index in batch], own, batch, sampling, chat):
+            own, keys = [results[index] for index in batch], [numbers[index] for index in batch]
+            for _ in self._decode([encoded[index] for index in batch], own, keys, sampling, chat):
                 pass
         release_freed_pages()  # gaps in the heap would otherwise add up over requests
         return results
@@ -100,11 +119,11 @@ class Generator:
                 ids = [key64(place) % self.tokenizer.size for place in range(length)]
                 list(self._decode([ids], [Completion("")], [0], Sampling(max_new_tokens=2)))
 
-    def chat_ids(self, messages: list[dict[str, str]]) -> list[int]:
+    def chat_ids(self, messages: list[dict[str, str]], thinks: bool = True) -> list[int]:
         for message in messages:
             check_prompt(message["content"])
         try:
-            return self.tokenizer.chat_ids(messages)
+            return self.tokenizer.chat_ids(messages, thinks)
         except ValueError as error:
             raise InputError(f"Cannot ask: {error}. If it has no system role, leave out --system.") from None
 
@@ -113,9 +132,11 @@ class Generator:
         ids = [token for token in result.token_ids if token not in self.tokenizer.stop_ids]
         return self.tokenizer.decode_after_text(ids) if result.prompt and not chat else self.tokenizer.decode(ids)
 
-    def _encode(self, prompt: str, index: int, sampling: Sampling, chat: bool) -> list[int]:
+    def _encode(self, prompt: str, index: int, sampling: Sampling, chat: bool, thinks: bool = True) -> list[int]:
         check_prompt(prompt)
-        ids = self.chat_ids([{"role": "user", "content": prompt}]) if chat else self.tokenizer.prompt_ids(prompt)
+        ids = (
+            self.chat_ids([{"role": "user", "content": prompt}], thinks) if chat else self.tokenizer.prompt_ids(prompt)
+        )
         for limit, what in ((self.context, "the model's context"), (self._cache_tokens, "the cache (--cache-tokens)")):
             if len(ids) + sampling.max_new_tokens > limit:
                 raise InputError(
@@ -144,17 +165,7 @@ class Generator:
         firsts = torch.tensor([width - len(ids) for ids in prompts], device=device)
         tokens = torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts], device=device)
         memory = self._pool.lend(len(prompts), width + sampling.max_new_tokens)
-        hidden, row = [], 0
-        while row < len(prompts):
-            # Rows are sorted by length, so prefilling a few at a time wastes little on padding.
-            rows = slice(row, row + max(1, _PASS_TOKENS // len(prompts[row])))
-            for start in range(width - len(prompts[row]), width, _PASS_TOKENS):
-                last = self._forward(
-                    tokens[rows, start : start + _PASS_TOKENS], start, firsts[rows], memory[:, :, rows]
-                )
-            hidden.append(last)
-            row = rows.stop
-        last = torch.cat(hidden)
+        last = self._prefill(prompts, tokens, firsts, memory)
         for count in range(sampling.max_new_tokens):
             chosen = self._pick(head.logits(self.model.lm_head, last), numbers, count, sampling)
             for result, token in zip(results, chosen.tolist(), strict=True):
@@ -164,6 +175,30 @@ class Generator:
             if all(result.finish_reason for result in results):
                 return
             last = self._forward(chosen[:, None], width + count, firsts, memory)
+
+    def _prefill(
+        self, prompts: list[list[int]], tokens: torch.Tensor, firsts: torch.Tensor, memory: torch.Tensor
+    ) -> torch.Tensor:
+        """Fill the cache, and return each prompt's last hidden state. An opening that all share is read once."""
+        width = len(prompts[0])
+
+        def read(rows: slice, first: int) -> torch.Tensor:
+            for start in range(first, width, _PASS_TOKENS):
+                last = self._forward(
+                    tokens[rows, start : start + _PASS_TOKENS], start, firsts[rows], memory[:, :, rows]
+                )
+            return last
+
+        shared = len(os.path.commonprefix([ids[:-1] for ids in prompts]))  # type: ignore[type-var]
+        hidden, row = [read(slice(0, 1), 0)], 1
+        for other, ids in enumerate(prompts[1:], 1):
+            memory[:, :, other].narrow(-2, width - len(ids), shared).copy_(memory[:, :, 0, :, :shared])
+        while row < len(prompts):
+            # Rows are sorted by length, so prefilling a few at a time wastes little on padding.
+            rows = slice(row, row + max(1, _PASS_TOKENS // (len(prompts[row]) - shared)))
+            hidden.append(read(rows, width - len(prompts[row]) + shared))
+            row = rows.stop
+        return torch.cat(hidden)
 
     def _decode_in_stock(self, ids: list[int], result: Completion, number: int, sampling: Sampling, chat: bool) -> None:
         """For a family that Nexa has not tested: the model's own cache and loop, with Nexa's choice of each token."""
@@ -219,10 +254,13 @@ class Conversation:
         self._count = 0
         self.turns: list[dict[str, str]] = []
 
-    def reply(self, text: str) -> Iterator[str]:
-        """Yield the reply in pieces. If the caller stops early, the part so far is what the model has said."""
+    def reply(self, text: str, in_full: str = "") -> Iterator[str]:
+        """Yield the reply in pieces. If the caller stops early, the part so far is what the model has said.
+
+        The model reads `in_full` in place of the text, if that is given, but for this reply alone.
+        """
         room, wanted = self._generator.context, self._sampling.max_new_tokens
-        turns = [*self.turns, {"role": "user", "content": text}]
+        turns = [*self.turns, {"role": "user", "content": in_full or text}]
         while len(ids := self._generator.chat_ids(self._system + turns)) > room - min(wanted, room // 2) and turns[1:]:
             turns = turns[2:]
         if len(ids) >= room:
@@ -231,7 +269,7 @@ class Conversation:
             self._notify(f"The context is full, so the model forgets the oldest {dropped} exchange(s).")
         sampling = replace(self._sampling, max_new_tokens=min(wanted, room - len(ids)))
         result, answer = Completion(text), {"role": "assistant", "content": ""}
-        self.turns, self._count = [*turns, answer], self._count + 1
+        self.turns, self._count = [*turns[:-1], {"role": "user", "content": text}, answer], self._count + 1
         for piece in self._generator.stream_reply(ids, result, self._count - 1, sampling, chat=True):
             answer["content"] += piece
             yield piece

@@ -1,7 +1,6 @@
 """Load a run or an export for inference, in fp32, in bf16 or, through torchao, in int8."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,25 +9,15 @@ from torch import Tensor, nn
 from nexa_ds.cluster.devices import usable_gpus
 from nexa_ds.cluster.precision import has_fast_bf16
 from nexa_ds.errors import InputError, did_you_mean, require
-from nexa_ds.hf.stored import StoredModel, load_stock_model, open_model
+from nexa_ds.hf.stored import StoredModel, load_stock_model
 from nexa_ds.model.spec import has_expert_matrices
-from nexa_ds.terminal import say
 
 DTYPES = ("auto", "float32", "bfloat16", "int8")
 _SMALL_BYTES = 2**28
 
 
-def preload(path: Path, dtype: str) -> tuple[Any, StoredModel]:
-    """Load a model in `dtype`, onto the GPU if there is one. Returns the model and its description on disk.
-
-    `auto` is bfloat16 where the hardware has it, unless the model is too small for that to save much.
-    """
-    check_dtype(dtype)
-    stored = open_model(path, say)
-    return load_on_device(stored, dtype), stored
-
-
 def load_on_device(stored: StoredModel, dtype: str) -> Any:
+    """Onto the GPU if there is one. `auto` is bfloat16 where the hardware has it, unless that saves little."""
     device = torch.device("cuda" if usable_gpus() else "cpu")
     if dtype == "auto":
         dtype = "bfloat16" if has_fast_bf16(device) and 4 * stored.parameters > _SMALL_BYTES else "float32"

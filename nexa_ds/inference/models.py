@@ -17,7 +17,7 @@ from nexa_ds.corpus.chunks import IGNORED, Chunk
 from nexa_ds.errors import InputError
 from nexa_ds.hf.hub import hub_model, hub_settings, is_hub_name
 from nexa_ds.hf.settings import context_of, model_in, read_settings
-from nexa_ds.hf.stored import open_model
+from nexa_ds.hf.stored import StoredModel, open_model
 from nexa_ds.inference.loading import load_on_device
 from nexa_ds.model.attention import attention_named, choose_attention
 from nexa_ds.model.families import is_tested
@@ -38,6 +38,7 @@ class EvaluatedModel:
     """
 
     micro_tokens = 4096
+    source: StoredModel | Path  # for a Generator
     _model: Any
     _objective: Any
 
@@ -46,7 +47,7 @@ class EvaluatedModel:
         self.path, self.tokenizer, self.manifest = stored.path, stored.tokenizer, stored.manifest
         self.is_nexas, self.context = stored.is_nexas, stored.model.longest_chunk
         self.seq_len = stored.seq_len if stored.is_nexas else min(self.context, _OPEN_SEQ_LEN)
-        self.routing = routing_shape(stored.model)
+        self.source, self.routing = stored, routing_shape(stored.model)
 
     def unload(self) -> None:
         self._model = self._objective = None
@@ -95,7 +96,7 @@ class _StockModel(EvaluatedModel):
         with self._explained():
             config = AutoConfig.from_pretrained(self.path, trust_remote_code=False).get_text_config()
         self.tokenizer, self.manifest, self.is_nexas = load_tokenizer(self.path), None, False
-        self.context = context_of(config)
+        self.source, self.context = self.path, context_of(config)
         self.seq_len, self.routing = min(self.context, _OPEN_SEQ_LEN), (0, 0)
 
     def load(self, dtype: str) -> None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nexa_ds.corpus.chunks import IGNORED, Chunk
 from nexa_ds.model.build import decoder_layers
 from nexa_ds.tokenizer.tokenizer import Tokenizer
 
@@ -23,6 +24,8 @@ _THRESHOLD = 0.35
 # The scores grow with the width. Scaled and shifted like this, general text has a small sigmoid, and any two domains
 # that both score high have about the same.
 _SCALE_TIMES_WIDTH, _SHIFT = 115, 4.0
+# A study's experts are strong, so a small weight on other text already does harm. From g to m its score rises by this.
+_SHARP_THRESHOLD, _SHARP_SPAN = 0.6, 10
 _QUESTION, _REPLY = 24, 56  # tokens
 _BATCH_TOKENS = 2048
 
@@ -47,13 +50,29 @@ def as_used(texts: Sequence[list[int]], tokenizer: Tokenizer, context: int, coun
     A domain's text and general text are wrapped alike, so that being a conversation speaks for neither. The template's
     own opening belongs to no domain.
     """
-    opening = _shared(*(tokenizer.chat_ids([{"role": "user", "content": text}]) for text in ("A", "B")))
-    samples = list(texts)
+    opening, samples = _opening(tokenizer), list(texts)
     for text in texts[::3]:
         if len(text) > _QUESTION and _shared(text, opening) != opening[: max(1, len(opening))]:
             question = tokenizer.chat_ids([{"role": "user", "content": tokenizer.decode(text[:_QUESTION])}])
             samples.append(question + text[_QUESTION : _QUESTION + _REPLY])
     return [Sample(text[:context], 0 if counts_template else len(_shared(text, opening))) for text in samples]
+
+
+def as_studied(chunks: Sequence[Chunk], tokenizer: Tokenizer, is_general: bool) -> list[Sample]:
+    """A study's material is mostly conversations. Its general text is mostly plain, with half of those that it has.
+
+    So being a conversation speaks for the expert, and little plain text reaches it. A question's first words do not
+    tell its subject, and there the expert must learn by itself when to change nothing.
+    """
+    opening = _opening(tokenizer)
+    if not is_general:
+        return [Sample(text, len(_shared(text, opening))) for text in (chunk.tokens.tolist() for chunk in chunks)]
+    plain, chats = ([one for one in chunks if (one.labels[0] == IGNORED) == is_chat] for is_chat in (False, True))
+    return [Sample(chunk.tokens.tolist()) for chunk in plain + chats[::2]]
+
+
+def _opening(tokenizer: Tokenizer) -> list[int]:
+    return _shared(*(tokenizer.chat_ids([{"role": "user", "content": text}]) for text in ("A", "B")))
 
 
 def _shared(first: list[int], second: list[int]) -> list[int]:
@@ -98,14 +117,26 @@ def _batches(samples: Sequence[Sample], device: torch.device) -> Iterator[tuple[
         yield torch.tensor(tokens, device=device), torch.tensor(counted, device=device)
 
 
-def router_rows(general: Moments, means: Tensor) -> Tensor:
-    """From each domain's `means` [domains, layers, hidden], its two rows as [domains, layers, 2, hidden]."""
-    rows = []
+def router_rows(general: Moments, domain: Moments) -> Tensor:
+    """A domain's two rows in each layer, as [layers, 2, hidden].
+
+    Where the domain has products of its own, as a study does, G is the mean of both, and the scores are sharp.
+    """
+    rows, is_sharp = [], bool(domain.products.numel())
     for layer, products in enumerate(general.products):
-        g, m, products = general.mean[layer].double(), means[:, layer].double(), products.double()
-        products.diagonal().add_(_RIDGE * products.diagonal().mean())
-        solved = torch.linalg.solve(products, torch.cat([g[None], m - g]).T).T
-        constant, directions = solved[0] / (solved[0] @ g), solved[1:]
-        own = directions - (directions * (g + _THRESHOLD * (m - g))).sum(1, keepdim=True) * constant
-        rows.append(torch.stack([torch.zeros_like(own), own * _SCALE_TIMES_WIDTH / len(g)], 1) - _SHIFT * constant)
-    return torch.stack(rows, 1).bfloat16().float().cpu()  # so that an export in bf16 routes the same
+        g, m, products = general.mean[layer].double(), domain.mean[layer].double(), products.double()
+        constant = _solve(products, g)
+        constant /= constant @ g
+        if is_sharp:
+            direction = _solve((products + domain.products[layer]) / 2, m - g)
+            threshold, scale = _SHARP_THRESHOLD, _SHARP_SPAN / float(direction @ (m - g))
+        else:
+            direction, threshold, scale = _solve(products, m - g), _THRESHOLD, _SCALE_TIMES_WIDTH / len(g)
+        own = direction - direction @ (g + threshold * (m - g)) * constant
+        rows.append(torch.stack([torch.zeros_like(own), own * scale]) - _SHIFT * constant)
+    return torch.stack(rows).bfloat16().float().cpu()  # so that an export in bf16 routes the same
+
+
+def _solve(products: Tensor, target: Tensor) -> Tensor:
+    ridge = _RIDGE * products.diagonal().mean()
+    return torch.linalg.solve(products.diagonal_scatter(products.diagonal() + ridge), target)

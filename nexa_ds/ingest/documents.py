@@ -80,7 +80,7 @@ def read_file(
                     _check(document, source, record.line)
                     understood = True
                     split = source.split or document.split * has_split_column
-                    outcomes += _formatted(
+                    outcomes += formatted(
                         document._replace(split=split) if split != document.split else document, template
                     )
                 except ValueError as error:
@@ -112,7 +112,7 @@ def _answers(source: Source, fields: Fields, encoding: str | None) -> Iterator[t
                         yield record.line, answer
 
 
-def _formatted(document: Document, template: ChatTemplate | None) -> list[Document]:
+def formatted(document: Document, template: ChatTemplate | None) -> list[Document]:
     """Apply the model's chat template. If that ends only the last reply, each reply gets a document of its own."""
     if not document.messages or not template or not any(span.trained for span in document.spans):
         return [document]

@@ -14,7 +14,7 @@ from nexa_ds.corpus.store import SPLITS, Corpus, corpus_parts, is_corpus
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.builtin import builtin_file
 from nexa_ds.ingest.fields import as_settings
-from nexa_ds.ingest.inputs.listing import all_files, find_sources, input_files, list_inputs
+from nexa_ds.ingest.inputs.listing import all_files, find_sources, input_files, list_inputs, studies_among
 from nexa_ds.ingest.prepare import Options, describe_job, prepare
 from nexa_ds.ingest.remote.mirror import content_id, mirrored, with_urls
 from nexa_ds.ingest.report import read_inputs
@@ -89,7 +89,7 @@ def _prepared_in(
                 first = min(omitted, key=lambda row: row["status"] == "left out")
                 example = printable(f"{first['file']}: {first['reason']}")
                 notify(f"Left out {len(omitted):,} file(s), such as {example}. `nexa inspect {out}` names the rest.")
-            if manifest["unused_fields"] and not name:
+            if manifest["unused_fields"] and not name and len(studies_among(inputs)) < len(inputs):
                 notify(printable(f"Fields that are not used: {', '.join(manifest['unused_fields'])}."))
     return out
 

@@ -1,9 +1,10 @@
 """Small experts beside the MLPs of a frozen parent: each layer computes `parent's MLP + the chosen experts`.
 
-In training a token's domain chooses its expert, so each expert learns alone, whatever others there are. Everywhere else
-the router chooses, as it does in an export. Each domain brings two rows to it: one for its expert, and one for general
-text, which stands for an expert of zeros. A token takes the two highest scores, with weights that add up to 1. So text
-between two close subjects gets both their experts, which does better than either, and general text gets none.
+In training on plain text a token's domain chooses its expert, so each expert learns alone, whatever others there are.
+On a study, and after training, the router chooses, as it does in an export. Each domain brings two rows to it: one for
+its expert, and one for general text, which stands for an expert of zeros. A token takes the two highest scores, with
+weights that add up to 1. So text between two close subjects gets both their experts, which does better than either, and
+general text gets none.
 """
 
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ class Assignment:
     """During training, the tokens of the micro-batch that each expert takes. All layers share it."""
 
     rows: list[Tensor | slice | None] | None = None
+    is_off: bool = False  # the model is then its parent
 
 
 class _Expert(nn.Module):
@@ -53,6 +55,8 @@ class AddedExperts(nn.ModuleList):
 
     def forward(self, x: Tensor, out: Tensor, activation: Any) -> Tensor:
         """Add the experts' output for x to the parent's `out`. Both are [tokens, hidden]."""
+        if self.assignment.is_off:
+            return out
         rows = self.assignment.rows if self.is_routed else [slice(None)]
         if not rows:
             return self._routed(x, out, activation)
@@ -76,6 +80,12 @@ class AddedExperts(nn.ModuleList):
             best, chosen = scores.topk(2, sorted=False)
             shares = best.softmax(-1)
         weights = torch.zeros_like(scores).scatter(1, chosen, shares)[:, len(self) :].to(x.dtype)
+        if len(self) == 1:  # every token takes both rows, so there is nothing to gather, and no host sync
+            return out + self[0](x, activation) * weights
+        return self._gathered(x, out, weights, activation)
+
+    @torch.compiler.disable  # its shapes depend on the router
+    def _gathered(self, x: Tensor, out: Tensor, weights: Tensor, activation: Any) -> Tensor:
         for expert, own, is_used in zip(self, weights.T, weights.any(0).tolist(), strict=True):
             if is_used or expert.gate.requires_grad:  # under ZeRO-3 every rank must call a trained expert
                 tokens = own.nonzero()[:, 0]

@@ -5,6 +5,7 @@ transposed or has very long rows. So the logits are kept as [vocabulary, tokens]
 vocabulary takes it in panels. The softmax is never normalised: the smaller matrices beside it are scaled instead.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -42,10 +43,23 @@ class Head(NamedTuple):
         def block_losses(block: Tensor, targets: Tensor) -> Tensor:
             return torch.nn.functional.cross_entropy(self.logits(module, block).float(), targets, reduction="none")
 
-        rows = _block_rows(hidden, module.weight)
-        blocks = zip(hidden.split(rows), labels.split(rows), strict=True)
-        losses = torch.cat([checkpoint(block_losses, *block, use_reentrant=False) for block in blocks])
+        losses = _by_blocks(block_losses, hidden, labels, module.weight)
         return losses.sum(), losses.detach()
+
+    def divergence(self, module: Any, hidden: Tensor, teacher: Tensor) -> Tensor:
+        """For each token, the KL divergence of what `hidden` predicts from what `teacher` does."""
+
+        def block_losses(*states: Tensor) -> Tensor:
+            own, taught = (self.logits(module, one).float().log_softmax(-1) for one in states)
+            return (taught.exp() * (taught - own)).sum(-1)
+
+        return _by_blocks(block_losses, hidden, teacher, module.weight)
+
+
+def _by_blocks(losses: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
+    rows = _block_rows(hidden, weight)
+    blocks = zip(hidden.split(rows), targets.split(rows), strict=True)
+    return torch.cat([checkpoint(losses, *block, use_reentrant=False) for block in blocks])
 
 
 def _block_rows(hidden: Tensor, weight: Tensor) -> int:
@@ -57,7 +71,11 @@ def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, T
 
     hidden is [tokens, width], weight [vocabulary, width] and labels [tokens].
     """
-    return _HeadLoss.apply(hidden, weight, labels, torch.is_grad_enabled())
+    if not hidden.is_cpu or weight.requires_grad or (rows := (labels >= 0).nonzero()[:, 0]).numel() in (0, len(labels)):
+        return _HeadLoss.apply(hidden, weight, labels, torch.is_grad_enabled())
+    # Prompts need no logits. A GPU computes them anyway, since finding those rows would make the host wait.
+    loss, own = _HeadLoss.apply(hidden[rows], weight, labels[rows], torch.is_grad_enabled())
+    return loss, own.new_zeros(len(labels)).index_copy(0, rows, own)
 
 
 class _HeadLoss(torch.autograd.Function):

@@ -13,6 +13,7 @@ from nexa_ds.corpus.chunks import IGNORED
 from nexa_ds.model.added import AddedExperts, rows_by_domain
 from nexa_ds.model.attention import Bind
 from nexa_ds.model.build import expert_layers
+from nexa_ds.model.kernels import compiled_kernels
 from nexa_ds.model.loss import Head
 from nexa_ds.model.routing import TERMS, count_choices, router_losses
 
@@ -65,7 +66,8 @@ class Objective(torch.nn.Module):
     """The module that DeepSpeed trains: `model` with its losses. It changes `model`, whose head then gives no logits.
 
     `owned` is the mask of each domain's experts, from `ownership`. Without `bind_attention`, the model keeps its own
-    attention, and reads each chunk as a row of its own.
+    attention, and reads each chunk as a row of its own. On the text of `general_domain`, added experts learn to predict
+    what their parent does. They then train under their router, whose mistakes are what that text is there to mend.
     """
 
     def __init__(
@@ -74,9 +76,10 @@ class Objective(torch.nn.Module):
         bind_attention: Bind | None,
         owned: Tensor,
         extra_losses: Mapping[str, Callable[[TokenOutputs], Tensor]] | None = None,
+        general_domain: int | None = None,
     ) -> None:
         super().__init__()
-        self._extra_losses = extra_losses or {}
+        self._extra_losses, self._general_domain = extra_losses or {}, general_domain
         self.config, self.bind_attention, self._owned = model.config, bind_attention, owned
         for name, child in model.named_children():  # so that parameters keep their stock names
             self.add_module(name, child)
@@ -131,8 +134,13 @@ class Objective(torch.nn.Module):
         `load` is the previous step's expert load. `weights` scales the cross-entropy and each further term. Without
         them, as in evaluation, it returns each token's cross-entropy, and its experts as [layers, tokens, used].
         """
-        hidden, logits, chosen = self._with_added(batch, weights is not None) if self._added else self._routed(batch)
-        loss, token_losses = self.parts.head(hidden, batch.labels)
+        general = None if weights is None else self._general_domain
+        by_domain = weights is not None and general is None
+        hidden, logits, chosen = self._with_added(batch, by_domain) if self._added else self._routed(batch)
+        if general is None:
+            loss, token_losses = self.parts.head(hidden, batch.labels)
+        else:
+            loss, token_losses = self._held_to_parent(hidden, batch, batch.domains == general)
         if load is None or weights is None:
             return token_losses, chosen
         router = (
@@ -164,6 +172,24 @@ class Objective(torch.nn.Module):
         hidden = self.hidden_states(batch)
         chosen = torch.stack([assigned if by_domain else layer.chosen for layer in self._added])
         return hidden, hidden.new_zeros(0, len(hidden), 1), chosen[..., None]
+
+    def _held_to_parent(self, hidden: Tensor, batch: MicroBatch, is_general: Tensor) -> tuple[Tensor, Tensor]:
+        """As the head's loss, but on general text it is the divergence from the parent, which reads that text too."""
+        loss, token_losses = self.parts.head(hidden, batch.labels.masked_fill(is_general, IGNORED))
+        lengths = tuple(len(chunk) for chunk in is_general.cpu().split(batch.lengths) if chunk[0])
+        if not lengths:
+            return loss, token_losses
+        tokens, labels, positions, domains = (values[is_general] for values in batch[:4])
+        assignment = next(module.assignment for module in self.modules() if isinstance(module, AddedExperts))
+        assignment.is_off = True
+        try:
+            with torch.no_grad(), compiled_kernels(False):
+                parent = self.hidden_states(MicroBatch(tokens, labels, positions, domains, lengths))
+        finally:
+            assignment.is_off = False
+        rows = (is_general & (batch.labels != IGNORED)).nonzero()[:, 0]
+        divergence = Head.of(self.config).divergence(self.parts.head, hidden[rows], parent[labels != IGNORED])
+        return loss + divergence.sum(), token_losses.index_add(0, rows, divergence.detach().to(token_losses.dtype))
 
     def _extra_loss(self, name: str, outputs: TokenOutputs) -> Tensor:
         return self._extra_losses[name](outputs).float().where(outputs.domains != NO_DOMAIN, 0).sum()

@@ -11,7 +11,7 @@ from nexa_ds.arguments import split_step
 from nexa_ds.cluster.datasheets import Gpu
 from nexa_ds.config import RunConfig, parse_config
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.schedule import mixtures_of, step_sizes
+from nexa_ds.dispatch.schedule import learned_domains, mixtures_of, step_sizes
 from nexa_ds.errors import InputError
 from nexa_ds.hf.hub import is_hub_name
 from nexa_ds.ingest.locate import check_tokenizer, locate_corpus, passing_notice
@@ -62,7 +62,8 @@ def data_report(
         vocab_size, sizes = nexa.model.vocab_size or corpus.tokenizer.size, corpus.split("train", 1).tokens
         config = fitted(config, open_keys, corpus, bool(source))
     if (added := nexa.model.added) and added.routed and not added.parent.digest:  # each domain will have an expert
-        experts = [{"domain": name, "width": nexa.model.moe_intermediate_size} for name in corpus.domains]
+        names = learned_domains(nexa, corpus.domains, sizes)
+        experts = [{"domain": name, "width": nexa.model.moe_intermediate_size} for name in names]
         config = config.updated({"nexa.model.added.experts": experts})
     nexa = config.nexa
     epochs = count_epochs(nexa, mixtures_of(nexa, corpus.domains, sizes), corpus.domains, sizes)

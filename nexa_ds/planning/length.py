@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nexa_ds.config import RunConfig, load_config
-from nexa_ds.config.nexa_section import Batch, Nexa
+from nexa_ds.config.nexa_section import UNLABELLED, Batch, Nexa
 from nexa_ds.corpus.conversations import longest_conversation
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.dispatch.schedule import Mixtures, mixtures_of
+from nexa_ds.dispatch.schedule import Mixtures, learned_domains
 from nexa_ds.model.spec import model_sizes
 
 MOST_EPOCHS = 4  # up to here, repeated text is nearly as good as new (Muennighoff et al., arXiv:2305.16264)
@@ -25,7 +25,7 @@ STEPS, TOKENS, SEQ_LEN = "nexa.steps", "nexa.batch.tokens", "nexa.batch.seq_len"
 RATE, EVERY, CONTEXT = "nexa.optimizer.lr", "nexa.eval.every", "nexa.model.max_position_embeddings"
 FITTED_KEYS = (STEPS, TOKENS, SEQ_LEN, RATE, EVERY, CONTEXT)
 _FEWEST_STEPS = 10  # to reach them, the batch shrinks
-_MOST_EVALUATIONS = 10  # that are added to catch the best step
+_FEWEST_EVALUATIONS, _MOST_EVALUATIONS = 4, 10  # that are added to catch the best step
 _LONGEST_CHUNK, _MOST_GROWTH = 16_384, 4  # for conversations: in tokens, and as a multiple of the parent's context
 
 
@@ -64,8 +64,11 @@ def count_epochs(
             tokens = tokens_by_step(nexa.batch, last) - tokens_by_step(nexa.batch, step)
             taken += tokens * np.array(mixtures.at(last))
             step = last
-    by_domain = {name: own / size for name, own, size in zip(domains, taken.tolist(), sizes, strict=True) if size}
-    return Epochs(float(taken.sum()) / sum(sizes), by_domain)
+    counted = np.array([not (nexa.data.general_share and name == UNLABELLED) for name in domains]) * sizes
+    by_domain = {
+        name: own / size for name, own, size in zip(domains, taken.tolist(), counted.tolist(), strict=True) if size
+    }
+    return Epochs(float(taken[counted > 0].sum() / counted.sum()), by_domain)
 
 
 def repetition_warning(epochs: Epochs, repeat: Mapping[str, float]) -> str:
@@ -85,7 +88,7 @@ def repetition_warning(epochs: Epochs, repeat: Mapping[str, float]) -> str:
 
 def suggest_recipe(nexa: Nexa, epochs: Epochs, name: str, has_source: bool, vocab_size: int) -> _Suggestion:
     """The largest shipped model that the text can feed, at its mixture, and its steps. A given model stays."""
-    room = tokens_by_step(nexa.batch, nexa.steps) * MOST_EPOCHS / max(epochs.by_domain.values())
+    room = tokens_by_step(nexa.batch, nexa.steps) * nexa.data.epochs / max(epochs.by_domain.values())
     if not has_source:
         for name in _SIZES:
             nexa = load_config(name).nexa
@@ -100,16 +103,17 @@ def suggest_recipe(nexa: Nexa, epochs: Epochs, name: str, has_source: bool, voca
 def fitted(config: RunConfig, open_keys: Collection[str], corpus: Corpus, has_parent: bool) -> RunConfig:
     """The config of a new run on `corpus`. `open_keys` are those of FITTED_KEYS that the user has not set."""
     sizes = corpus.split("train", 1).tokens
-    used = mixtures_of(config.nexa, corpus.domains, sizes).used
-    tokens = sum(sizes[index] for index in used)
+    names, data = learned_domains(config.nexa, corpus.domains, sizes), config.nexa.data
+    tokens = sum(sizes[corpus.domains.index(name)] for name in names) / (1 - data.general_share)  # of an epoch
     if has_parent and SEQ_LEN in open_keys:
-        names = [corpus.domains[index] for index in used]
         config = config.updated(_room_for(longest_conversation(corpus, names), config, open_keys))
     if STEPS in open_keys:
         config = config.updated(_length(tokens, config, TOKENS in open_keys, has_parent))
     nexa = config.nexa
     if EVERY in open_keys and (has_parent or STEPS in open_keys):
-        every = max(1, round(tokens / nexa.batch.tokens), nexa.steps // _MOST_EVALUATIONS)
+        every = max(
+            1, round(tokens * data.epochs / _FEWEST_EVALUATIONS / nexa.batch.tokens), nexa.steps // _MOST_EVALUATIONS
+        )
         config = config.updated({EVERY: min(nexa.eval.every, every)})
     return config
 
@@ -130,18 +134,18 @@ def _room_for(conversation: int, config: RunConfig, open_keys: Collection[str]) 
     return {SEQ_LEN: seq_len, TOKENS: max(batch.tokens, seq_len), CONTEXT: max(context, seq_len)}
 
 
-def _length(tokens: int, config: RunConfig, may_shrink: bool, has_parent: bool) -> dict[str, Any]:
+def _length(tokens: float, config: RunConfig, may_shrink: bool, has_parent: bool) -> dict[str, Any]:
     """The recipe's steps, or fewer if they would read the text too often. A parent reads all of it at least once."""
-    batch, steps = config.nexa.batch, config.nexa.steps
+    batch, steps, most = config.nexa.batch, config.nexa.steps, config.nexa.data.epochs
 
-    def steps_within(epochs: int) -> int:
+    def steps_within(epochs: float) -> int:
         return bisect_right(range(1, 10**12), float(epochs * tokens), key=lambda step: tokens_by_step(batch, step))
 
-    while may_shrink and not batch.tokens_warmup and steps_within(MOST_EPOCHS) < _FEWEST_STEPS:
+    while may_shrink and not batch.tokens_warmup and steps_within(most) < _FEWEST_STEPS:
         if batch.tokens // 2 < batch.seq_len:
             break
         batch = batch.model_copy(update={"tokens": batch.tokens // 2})
     if has_parent:
         steps = max(steps, steps_within(1) + 1)
     # The rate ends at zero, so a single step would learn nothing.
-    return {STEPS: max(2, min(steps, steps_within(MOST_EPOCHS))), TOKENS: batch.tokens}
+    return {STEPS: max(2, min(steps, steps_within(most))), TOKENS: batch.tokens}

@@ -11,17 +11,18 @@ from nexa_ds.checkpoint.manifest import RunRecord
 from nexa_ds.checkpoint.store import is_export
 from nexa_ds.checkpoint.tensors import RangeReader
 from nexa_ds.config import RunConfig
-from nexa_ds.config.nexa_section import UNLABELLED, Added, Expert, Model, Nexa, Parent
+from nexa_ds.config.nexa_section import UNLABELLED, Added, Expert, Nexa, Parent
+from nexa_ds.corpus.chunks import Chunk
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.order import validation_chunks
-from nexa_ds.dispatch.schedule import mixtures_of
+from nexa_ds.dispatch.schedule import learned_domains
 from nexa_ds.errors import InputError
 from nexa_ds.hf.carrier import weighing_of
 from nexa_ds.hf.frozen import Assembled, NewExperts, parent_digest
 from nexa_ds.hf.hub import is_hub_name
 from nexa_ds.hf.stored import StoredModel, find_parent, open_model, with_origins
 from nexa_ds.inference.general_text import Writer
-from nexa_ds.inference.router_fit import Sample, as_used, measure, router_rows
+from nexa_ds.inference.router_fit import Moments, Sample, as_studied, as_used, measure, router_rows
 from nexa_ds.keys import key64
 from nexa_ds.privacy import Redactor
 from nexa_ds.run.corpora import Feedback
@@ -30,6 +31,7 @@ _ALL = "all"  # the domain of an expert that is always on
 _DOCUMENTS, _LENGTH, _REPLY = 64, 128, 64  # of the text that a router is fitted on
 _WIDTH = 768  # a parent writes that many documents for each so much of its width, which the covariance must span
 _DOMAIN_TOKENS = 16_384  # in short chunks, since the number of documents counts for more than their length
+_STUDY_TOKENS, _STUDY_LENGTH = 32_768, 256
 
 
 def with_experts(config: RunConfig, corpus: Corpus, source: StoredModel, name: Path) -> RunConfig:
@@ -54,8 +56,7 @@ def with_experts(config: RunConfig, corpus: Corpus, source: StoredModel, name: P
 def trained_domains(nexa: Nexa, corpus: Corpus, known: Sequence[str] = ()) -> list[str]:
     if not (nexa.model.added and nexa.model.added.routed):
         return [_ALL]
-    used = mixtures_of(nexa, corpus.domains, corpus.split("train", 1).tokens, known).used
-    return [corpus.domains[index] for index in used]
+    return learned_domains(nexa, corpus.domains, corpus.split("train", 1).tokens, known)
 
 
 def check_each_has_an_expert(nexa: Nexa, corpus: Corpus, run: Path, known: Sequence[str]) -> None:
@@ -96,7 +97,8 @@ def first_weights(nexa: Nexa, corpus: Corpus, source: StoredModel, parent: Any, 
     new = [index for index, expert in enumerate(added.experts) if expert.domain not in was]
     routers = {}
     if added.routed and new:
-        rows = _fit_routers(parent, nexa.model, corpus, [added.experts[index].domain for index in new], feedback)
+        fit = _fit_study_routers if nexa.data.general_share else _fit_routers
+        rows = fit(parent, nexa, corpus, [added.experts[index].domain for index in new], feedback)
         routers = dict(zip(new, rows, strict=True))
     fresh = NewExperts(source.weights, nexa.model, [key64(nexa.seed, one.domain) for one in added.experts], routers)
     return Assembled(
@@ -108,19 +110,38 @@ def first_weights(nexa: Nexa, corpus: Corpus, source: StoredModel, parent: Any, 
     )
 
 
-def _fit_routers(parent: Any, model: Model, corpus: Corpus, domains: list[str], feedback: Feedback) -> torch.Tensor:
-    tokenizer, context, progress = corpus.tokenizer, model.longest_chunk, feedback.progress
+def _fit_routers(parent: Any, nexa: Nexa, corpus: Corpus, domains: list[str], feedback: Feedback) -> torch.Tensor:
+    model, tokenizer, progress = nexa.model, corpus.tokenizer, feedback.progress
     feedback.say("Fitting the router, on the corpus and on general text that the parent writes.")
-    length = min(_LENGTH, context)
-    texts: dict[str, list[list[int]]] = {}
-    for chunk in validation_chunks(corpus.split("train", length), _DOMAIN_TOKENS, corpus.domains):
-        texts.setdefault(corpus.domains[chunk.domain], []).append(chunk.tokens.tolist())
+    context, length = model.longest_chunk, min(_LENGTH, model.longest_chunk)
+    texts = {
+        name: [one.tokens.tolist() for one in own] for name, own in _sample(corpus, length, _DOMAIN_TOKENS).items()
+    }
     writer = Writer(parent, tokenizer, progress, (model.added or Added()).parent.digest)
     firsts = range(0, _DOCUMENTS * max(1, round(model.hidden_size / _WIDTH)), _DOCUMENTS)
     documents = [text for first in firsts for text in writer.documents(range(first, first + _DOCUMENTS), length)]
     documents += [] if UNLABELLED in domains else texts.get(UNLABELLED, [])
-    samples = as_used(documents, tokenizer, context, counts_template=True)
-    samples += [Sample(text[:context]) for text in writer.conversations(_REPLY)]
-    general = measure(parent, samples, True, progress)
+    chats = [Sample(text[:context]) for text in writer.conversations(_REPLY)]
+    general = measure(parent, as_used(documents, tokenizer, context, counts_template=True) + chats, True, progress)
     own = (as_used(texts[domain], tokenizer, context, counts_template=False) for domain in domains)
-    return router_rows(general, torch.stack([measure(parent, samples, False, progress).mean for samples in own]))
+    return torch.stack([router_rows(general, measure(parent, samples, False, progress)) for samples in own])
+
+
+def _fit_study_routers(parent: Any, nexa: Nexa, corpus: Corpus, domains: list[str], feedback: Feedback) -> torch.Tensor:
+    """On the corpus alone: the run trains under its router, and what a parent writes follows the device."""
+    feedback.say("Fitting the router, on the corpus.")
+    chunks = _sample(corpus, min(_STUDY_LENGTH, nexa.model.longest_chunk), _STUDY_TOKENS)
+
+    def moments(domain: str) -> Moments:
+        samples = as_studied(chunks[domain], corpus.tokenizer, is_general=domain == UNLABELLED)
+        return measure(parent, samples, True, feedback.progress)
+
+    general = moments(UNLABELLED)
+    return torch.stack([router_rows(general, moments(domain)) for domain in domains])
+
+
+def _sample(corpus: Corpus, length: int, tokens: int) -> dict[str, list[Chunk]]:
+    chunks: dict[str, list[Chunk]] = {}
+    for chunk in validation_chunks(corpus.split("train", length), tokens, corpus.domains):
+        chunks.setdefault(corpus.domains[chunk.domain], []).append(chunk)
+    return chunks

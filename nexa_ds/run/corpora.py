@@ -12,7 +12,8 @@ from nexa_ds.corpus.manifest import encoding_difference, read_corpus_manifest
 from nexa_ds.corpus.store import Corpus, corpus_parts, is_corpus
 from nexa_ds.errors import InputError
 from nexa_ds.hf.stored import StoredModel
-from nexa_ds.ingest.inputs.listing import all_files
+from nexa_ds.ingest.inputs.listing import all_files, studies_among
+from nexa_ds.ingest.inputs.studies import CHECKS, read_study_file
 from nexa_ds.ingest.locate import SOURCES, check_tokenizer, extended_corpus, locate_corpus, note_sources
 from nexa_ds.ingest.prepare import Options
 from nexa_ds.ingest.remote.mirror import mirrored
@@ -106,6 +107,12 @@ def take_parents_corpus(text: CorpusRecord, parent: Path, run: Path, is_needed: 
             raise
     own_paths = [run / "corpus" / path.name if path.parent == parent / "corpus" else path for path in paths]
     return text.replace(paths=[str(path.resolve()) for path in own_paths], run=str(run.resolve()))
+
+
+def held_out_questions(data: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Those of the studies among the data, each with its right reply."""
+    rows = (row for study in studies_among(data) for row in read_study_file(study, CHECKS, ("question", "quotation")))
+    return [(question, reply) for question, reply in rows]
 
 
 def data_names(data: tuple[str, ...]) -> list[str]:

@@ -106,7 +106,8 @@ def open_job(request: Request, config: RunConfig, world: World, process: Process
 def announce_end(job: Job, state: TrainState, stop: Stop = Stop.NONE) -> str:
     """Log and print why training has ended, and what to do next. Returns that message."""
     step, nexa = state.step, job.start.config.nexa
-    steps, worse = nexa.steps, state.health.worse_than_it_began(state.val_loss, job.start.corpus.tokenizer.size)
+    val_loss = None if job.start.record.questions else state.val_loss
+    steps, worse = nexa.steps, state.health.worse_than_it_began(val_loss, job.start.corpus.tokenizer.size)
     if step < job.last_step:
         kind, message = "stop", f"Stopped by {_REASONS[stop]} and saved at step {step}. The same command resumes."
     elif step < steps:

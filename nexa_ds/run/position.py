@@ -16,7 +16,7 @@ from nexa_ds.config.nexa_section import Nexa
 from nexa_ds.corpus.conversations import check_conversations
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.order import Position
-from nexa_ds.dispatch.schedule import mixtures_of, on_new_shares, shares_text
+from nexa_ds.dispatch.schedule import learned_domains, mixtures_of, on_new_shares, shares_text
 from nexa_ds.dispatch.shuffle import DomainHistory
 from nexa_ds.errors import InputError
 from nexa_ds.model.build import InitialWeights
@@ -62,8 +62,11 @@ def at_step_zero(
         for name, own in experts.items()
         if trained.get(name, own) != own
     ]
-    used = [corpus.domains[index] for index in mixtures.used]
-    if experts and (general := [name for name in used if name not in experts and name not in known]):
+    used, learned = (
+        [corpus.domains[index] for index in mixtures.used],
+        learned_domains(nexa, corpus.domains, split.tokens, known),
+    )
+    if experts and (general := [name for name in learned if name not in experts and name not in known]):
         message = "Trained experts keep their domains. " if trained else ""
         message += "These domains get none of their own, and use the general experts and any others that suit them"
         notices.append(("experts", f"{message}: {', '.join(general)}. nexa.routing.experts can assign some."))
@@ -113,6 +116,7 @@ def at_checkpoint(
         branch_from=manifest.branch_from,
         lineage=manifest.lineage_so_far,
         fitted=manifest.fitted,
+        questions=manifest.questions,
         parent_folder=manifest.parent_folder,
         general_text=manifest.general_text,
     )

@@ -18,16 +18,17 @@ from nexa_ds.errors import InputError, require
 from nexa_ds.hf.carrier import carrier_of, parent_of
 from nexa_ds.hf.hub import hub_settings, is_hub_name, no_model
 from nexa_ds.hf.settings import has_stock_settings, model_in, read_settings, upcyclable
+from nexa_ds.ingest.inputs.listing import studies_among
 from nexa_ds.model.families import family_of, is_tested
 from nexa_ds.planning.length import CONTEXT, FITTED_KEYS, RATE, SEQ_LEN, TOKENS
 from nexa_ds.run.branch import branch_points
 from nexa_ds.run.request import Request
 
-_FULL_RECIPE, _ADDED_RECIPE = "upcycle", "add-experts"
+_FULL_RECIPE, _ADDED_RECIPE, _STUDY_RECIPE = "upcycle", "add-experts", "study"
 _EXPERTS, _EXPERTS_USED = 4, 2  # made of a dense model, unless the user says otherwise
 _COUNT, _KIND = "nexa.model.num_experts", "nexa.model.architecture"
 _ROUTED = "nexa.model.added.routed"
-_ADDED_RATE_TIMES_WIDTH, _HIGHEST_ADDED_RATE = 1.44, 0.0025
+_MEASURED_WIDTH = 576  # of the parent on which the rates of added experts are tuned
 _ADDED_SHARE, _WIDEST_ADDED = 8, 256  # an added expert is an eighth of its parent's MLP, up to this width
 _BLIND_SHARE = 7  # in the first seventh of the layers, a router sees little but the token, and cannot tell a domain
 _UNSET = 2**31 - 1
@@ -50,10 +51,11 @@ def config_of(request: Request, ranks: int = 1) -> RunConfig:
         else:
             source = InitSource.at(request.init_from) if request.init_from else None
         begun = manifest.config.nexa.recipe_version if manifest else recipe_version_in(request.out / "config.json")
-        config = new_config(request.config, request.overrides, source, begun, manifest.fitted if manifest else None)
-    for name in ("tensorboard", "wandb"):
-        if getattr(config, name).enabled:
-            require(name, name)
+        name = recipe_for(request.config, request.data, source, request.overrides)
+        config = new_config(name, request.overrides, source, begun, manifest.fitted if manifest else None)
+    for monitor in ("tensorboard", "wandb"):
+        if getattr(config, monitor).enabled:
+            require(monitor, monitor)
     return config
 
 
@@ -124,8 +126,8 @@ class InitSource(NamedTuple):
         written = written_settings(_recipe_name(name, self, overrides), overrides, version)
         sizes = {key: value for key, value in written.items() if type(value) is int and value > 1}
         rate = min(_RATE_TIMES_WIDTH / self.model.hidden_size, _HIGHEST_OPEN_RATE if self.is_open else 1)
-        if _ROUTED in written:  # an expert starts from nothing, and its parent cannot forget
-            rate = min(_ADDED_RATE_TIMES_WIDTH / self.model.hidden_size, _HIGHEST_ADDED_RATE)
+        if _ROUTED in written and type(written.get(RATE)) is float:  # an expert starts from nothing
+            rate = written[RATE] * min(1, _MEASURED_WIDTH / self.model.hidden_size)
         seq_len = self.seq_len if self.seq_len and not name and not self.is_open else sizes.get(SEQ_LEN, 256)
         limits = (sizes.get(key, seq_len) for key in (TOKENS, "nexa.batch.micro_tokens", CONTEXT))
         return {RATE: float(f"{rate:.2g}"), SEQ_LEN: min(seq_len, self.model.longest_chunk, *limits)}
@@ -210,7 +212,7 @@ def new_config(
     overrides = [*(f"{key}={json.dumps(fitted[key])}" for key in left), *overrides]
     if source:
         return source.config(_recipe_name(name, source, overrides), overrides, version or 1)
-    if name in (_FULL_RECIPE, _ADDED_RECIPE):
+    if name in (_FULL_RECIPE, _ADDED_RECIPE, _STUDY_RECIPE):
         raise InputError(f"The config {name} has no model of its own. Pass --init-from MODEL.")
     return load_config(_recipe_name(name, None, overrides), overrides, recipe_version=version)
 
@@ -219,6 +221,15 @@ def keys_to_fit(name: str | None, overrides: Sequence[str], source: InitSource |
     """Those of the keys that follow the corpus and the parent which the user has left to the recipe."""
     own = own_keys(_recipe_name(name, source, overrides), overrides)
     return [key for key in FITTED_KEYS if key not in own]
+
+
+def recipe_for(
+    name: str | None, data: Sequence[str], source: InitSource | None, overrides: Sequence[str]
+) -> str | None:
+    """The config that the user has named or, for added experts on a study, the recipe that teaches facts."""
+    if name is None and _recipe_name(None, source, overrides) == _ADDED_RECIPE and studies_among(data):
+        return _STUDY_RECIPE
+    return name
 
 
 def _recipe_name(name: str | None, source: InitSource | None, overrides: Sequence[str]) -> str:

@@ -23,6 +23,7 @@ from nexa_ds.checkpoint.tensors import RangeReader, RankFiles
 from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.cluster.ranks import Ranks
 from nexa_ds.cluster.stopping import Stop
+from nexa_ds.config.nexa_section import UNLABELLED
 from nexa_ds.corpus.chunks import Chunk
 from nexa_ds.dispatch.dataloader import DataLoader
 from nexa_ds.dispatch.order import Shuffled, Step
@@ -68,12 +69,14 @@ class Run:
 
         owned = ownership(corpus.domains, start.record.experts, routing_shape(nexa.model)[1])
         kernels = _check_kernels(job)
-        added = extensions.optimizer, extensions.extra_losses
+        general = corpus.domains.index(UNLABELLED) if nexa.data.general_share else None
+        added = extensions.optimizer, extensions.extra_losses, general
         self.engine = Engine(config, job.precision, world.device, corpus.tokenizer.end_id, owned, kernels, *added)
         job.watchdog.tick()
+        self._monitors = resources.enter_context(closing(Monitors(config, job.out, not world.team.rank)))
+        recorder.monitor = self._monitors.write
         self._load(start, job.files)
 
-        recorder.monitor = resources.enter_context(closing(Monitors(config, job.out))).write
         saving, step = Ranks("saving"), self.state.step
         self.saver = Saver(
             job.out, nexa.checkpoint, saving, corpus.tokenizer, self.engine.shapes, step, self._report_save
@@ -184,7 +187,7 @@ class Run:
         evaluation = self._validation.measure()
         loss = finite_only(evaluation["val_loss"])
         health = state.health.validated(state.step, loss, self.start.corpus.tokenizer.size)
-        self.state = replace(state, val_loss=loss, health=health)
+        self.state = replace(state, val_loss=finite_only(evaluation.get("recall_loss", loss)), health=health)
         try:
             for name, own in self._evaluations.items():
                 evaluation.setdefault("custom", {})[name] = measure_probe(name, own, self._validation.score)
@@ -242,6 +245,7 @@ class Run:
                 reader.close()
         self.engine.loss_scale = start.state.loss_scale
         self.state = replace(start.state, loss_scale=self.engine.loss_scale)
+        self._monitors.go_on_from(self.state.step)
 
     def _forward(self, chunks: Sequence[Chunk]) -> Iterator[tuple[Sequence[Chunk], MicroBatch, Tensor, Tensor]]:
         micro_batches = self.shaper.micro_batches(chunks)

@@ -25,7 +25,7 @@ from nexa_ds.planning.length import fitted
 from nexa_ds.run import branch, pending
 from nexa_ds.run.added import added_notices, check_each_has_an_expert, first_weights, is_parent, with_experts
 from nexa_ds.run.changes import check_resume, check_steps_are_left, other_changes, recipe_changes
-from nexa_ds.run.corpora import Feedback, data_names, first_corpus, next_corpus, take_parents_corpus
+from nexa_ds.run.corpora import Feedback, data_names, first_corpus, held_out_questions, next_corpus, take_parents_corpus
 from nexa_ds.run.parent import (
     check_layout,
     initial_weights,
@@ -83,6 +83,7 @@ def _begin(request: Request, config: RunConfig, device: torch.device, feedback: 
     start = start.recording(
         corpus=start.record.corpus.replace(names=data_names(request.data)),
         fitted=_fitted_settings(request, config, open_keys),
+        questions=held_out_questions(request.data),
     )
     notices = [*start.notices, *_fitting_notices(asked.nexa, config.nexa)]
     inherited = records_of(parent.path, parent.manifest) if parent else []
@@ -124,6 +125,10 @@ def _after_running(parent: StoredModel, start: Start, device: torch.device, feed
     return replace(start, weights=weights, parent=weights, notices=[*start.notices, *added_notices(added, parent)])
 
 
+def _with_questions(start: Start, request: Request) -> Start:
+    return start.recording(questions=held_out_questions(request.data)) if request.data else start
+
+
 def _with_frozen_parent(start: Start, request: Request, saved: Manifest, owner: Path, feedback: Feedback) -> Start:
     """For added experts that go on from a checkpoint of the run `owner`."""
     if not start.config.nexa.model.added:
@@ -160,7 +165,8 @@ def _resume(request: Request, config: RunConfig, checkpoint: Path, feedback: Fee
     check_steps_are_left(manifest, config, corpus, run)
 
     checkpoint, names = earlier or checkpoint, data_names(request.data) if request.data else accepted.corpus.names
-    start = _with_frozen_parent(at_checkpoint(checkpoint, config, corpus, run, names), request, manifest, run, feedback)
+    start = _with_questions(at_checkpoint(checkpoint, config, corpus, run, names), request)
+    start = _with_frozen_parent(start, request, manifest, run, feedback)
     notices = list(start.notices)
     if has_diverged(checkpoint):
         notices.append(("resume", f"Warning: {checkpoint.name} had diverged, and the run goes on from it."))
@@ -189,7 +195,7 @@ def _branch(request: Request, given: str, config: RunConfig, feedback: Feedback)
     check_steps_are_left(manifest, config, corpus, parent)
 
     start = at_checkpoint(draft, config, corpus, run, data_names(request.data) if request.data else inherited.names)
-    start = _with_frozen_parent(start, request, manifest, Path(origin.run), feedback)
+    start = _with_frozen_parent(_with_questions(start, request), request, manifest, Path(origin.run), feedback)
     forget(run)
     remember_corpus(run, corpus, records_of(step_directory(Path(origin.run), origin.step), manifest), feedback.say)
     _write_record(request, start)  # first, so that no kill leaves the checkpoint without the branch's settings

@@ -59,6 +59,8 @@ def run_summary(start: Start, world: World, engine: "Engine", precision: str, un
     if added := nexa.model.added:
         trained = [expert.domain for expert in added.experts if expert.is_trained]
         lines["model"] = f"{sizes.trained / 1e6:,.1f}M parameters to train, beside {sizes.frozen / 1e6:,.1f}M frozen"
+        if share := nexa.data.general_share:
+            lines["recipe"] += f"; {share:.0%} is general text, held to the parent"
         lines["experts"] = f"one for each of: {', '.join(trained[:12])}" if added.routed else "one, which is always on"
     if not nexa.model.packed:
         lines["attention"] = "the model's own, with a row for each document, since packed ones could see each other"
@@ -120,14 +122,20 @@ def verdict(run: Path, has_parent: bool) -> list[str]:
 
 
 def _against_parent(parent: dict[str, Any] | None, own: dict[str, Any]) -> str:
+    if own.get("recall") is not None:
+        before = f", against the parent's {parent['recall']:.1%}" if parent and parent.get("recall") is not None else ""
+        return (
+            f"Recall of the papers' own words, on the study's held-out questions: {own['recall']:.1%}{before}. "
+            "`nexa eval RUN --benchmark STUDY/exam.jsonl --sources STUDY` gives the exam."
+        )
     if not own["val_loss_by_domain"]:
         return "No text is held out, so it is not known whether the model beats its parent."
     if not parent or parent.get("sample") != own.get("sample"):
         return "The parent was not evaluated on this validation text. `nexa eval RUN PARENT` compares the two."
-    before, after = (row["val_loss"] if row["val_loss"] is not None else float("inf") for row in (parent, own))
-    figures = f"validation loss {after:.3f} against {before:.3f}"
+    earlier, after = (row["val_loss"] if row["val_loss"] is not None else float("inf") for row in (parent, own))
+    figures = f"validation loss {after:.3f} against {earlier:.3f}"
     if parent.get("bits_per_byte") and own.get("bits_per_byte"):
         figures += f", and {own['bits_per_byte']:.3f} bits per byte against {parent['bits_per_byte']:.3f}"
-    if after < before:
+    if after < earlier:
         return f"Step {own['step']} beats its parent on held-out text: {figures}."
     return f"Step {own['step']} does not beat its parent on held-out text: {figures}."

@@ -1,5 +1,6 @@
 """What a run measures at each evaluation: loss, bits per byte, expert use and benchmarks. The ranks share the work."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,11 +15,14 @@ from nexa_ds.dispatch.order import validation_chunks
 from nexa_ds.errors import InputError
 from nexa_ds.inference.multiple_choice import Benchmark
 from nexa_ds.inference.scores import Scores
+from nexa_ds.ingest.conversations import from_messages
+from nexa_ds.ingest.documents import formatted
 from nexa_ds.ingest.questions import check_unseen, read_benchmarks
 from nexa_ds.keys import key64
 from nexa_ds.model.spec import routing_shape
 from nexa_ds.run.job import Job
 from nexa_ds.telemetry import logs
+from nexa_ds.tokenizer.encoding import Encoder
 
 # From chunks to this rank's micro-batches of them: each one's chunks, its tensors, and the engine's evaluation.
 Forward = Callable[[Sequence[Chunk]], Iterator[tuple[Sequence[Chunk], MicroBatch, Tensor, Tensor]]]
@@ -33,7 +37,9 @@ class Validation:
             self._chunks, self._exams, self.skipped = job.world.team.from_first(self._read)
         self._sample = f"{key64(*(chunk.labels.tobytes() for chunk in self._chunks)):016x}"
         present = {chunk.domain for chunk in self._chunks}
-        self.unvalidated = [name for index, name in enumerate(self._corpus.domains) if index not in present]
+        self._questions = self._encoded(job.start.record.questions)
+        absent = [name for index, name in enumerate(self._corpus.domains) if index not in present]
+        self.unvalidated = [] if self._questions else absent
         self._scores = Scores(self._corpus.tokenizer, self._corpus.domains, routing_shape(job.start.config.nexa.model))
 
     def measure(self) -> dict[str, Any]:
@@ -55,6 +61,10 @@ class Validation:
             evaluation["general_loss"] = -sum(self._log_likelihoods(chunks)) / sum(
                 len(one.tokens) - 1 for one in chunks
             )
+        if self._questions:
+            likelihoods = torch.tensor(self._log_likelihoods(self._questions))
+            evaluation["recall_loss"] = math.log(len(likelihoods)) - float(likelihoods.logsumexp(0))
+            evaluation["recall"] = math.exp(-evaluation["recall_loss"])
         for exam in self._exams:
             evaluation.setdefault("benchmarks", {})[exam.name] = exam.grade(self._log_likelihoods(exam.chunks))
         return evaluation
@@ -85,6 +95,17 @@ class Validation:
             raise InputError("The ranks gave score different pairs. Give each the same list, in the same order.")
         return self._log_likelihoods(chunks) if chunks else []
 
+    def _encoded(self, questions: Sequence[tuple[str, str]]) -> list[Chunk]:
+        """Each question with its right reply, as a conversation in the corpus would be."""
+        if not questions:
+            return []
+        tokenizer, length, documents = self._corpus.tokenizer, self._job.start.config.nexa.batch.seq_len, []
+        for question, reply in questions:
+            messages = [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+            documents += formatted(from_messages(messages, ""), tokenizer.chat_template)
+        encoded = Encoder(tokenizer).encode(documents)
+        return [make_chunk(0, tokens, marks, len(tokens)) for tokens, marks in encoded if len(tokens) <= length]
+
     def _log_likelihoods(self, chunks: Sequence[Chunk]) -> list[float]:
         team, parts = self._job.world.team, self._job.start.config.nexa.sequence_parallel
         index, totals = {id(chunk): at for at, chunk in enumerate(chunks)}, torch.zeros(len(chunks) + 1).double()
@@ -99,7 +120,9 @@ class Validation:
         start, recorder, corpus = self._job.start, self._job.recorder, self._corpus
         nexa = start.config.nexa
         try:
-            benchmarks = read_benchmarks(nexa.eval.benchmarks, recorder.say)
+            benchmarks, free = read_benchmarks(nexa.eval.benchmarks, recorder.say)
+            if free:
+                raise InputError(f"The benchmark {min(free)} has no choices, and only `nexa eval` scores free answers.")
             check_unseen(nexa.eval.benchmarks, sorted((self._job.out / FOLDER).glob("*.grams")), "This run")
             exams = [Benchmark(name, own, corpus.tokenizer, nexa.batch.seq_len) for name, own in benchmarks.items()]
         except InputError as error:

@@ -105,6 +105,9 @@ class Recorder:
                 self.monitor(step, {"validation/bits_per_byte": bits})
                 line += f", {bits:.3f} bits per byte"
             self._bar.print(line)
+        if "recall" in evaluation:
+            self.monitor(step, {"questions/recall": evaluation["recall"]})
+            self._bar.print(f"step {step}: recall {evaluation['recall']:.1%} on held-out questions")
         for name, score in evaluation.get("benchmarks", {}).items():
             self.monitor(step, {f"benchmarks/{name}": score["accuracy"]})
             self._bar.print(f"step {step}: {name} {score['accuracy']:.1%} of {score['examples']:,} questions")

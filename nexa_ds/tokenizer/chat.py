@@ -153,15 +153,19 @@ class ChatTemplate:
     def mentions(self, token: str) -> bool:
         return token in re.sub(r"(?s)\{#.*?#\}", "", self.text)
 
-    def render(self, messages: Sequence[Message], asks: bool = False) -> str:
-        """Return the conversation's text. With `asks`, it ends where a reply begins. Raises ValueError if refused."""
+    def render(self, messages: Sequence[Message], asks: bool = False, thinks: bool = True) -> str:
+        """Return the conversation's text. With `asks`, it ends where a reply begins. Raises ValueError if refused.
+
+        Without `thinks`, a template that can is told to skip the reasoning before that reply.
+        """
         from transformers.utils.chat_template_utils import render_jinja_template
 
         if "reasoning_content" not in self.text:
             messages = [{"role": one["role"], "content": _thinking(one) + one["content"]} for one in messages]
+        named = self.named if thinks else {**self.named, "enable_thinking": False}
         try:
             return render_jinja_template(
-                [list(messages)], chat_template=self.text, add_generation_prompt=asks, **self.named
+                [list(messages)], chat_template=self.text, add_generation_prompt=asks, **named
             )[0][0]
         except Exception as error:  # a template is a program, which runs in Jinja's sandbox and may raise anything
             raise ValueError(f"the model's chat template refuses the conversation ({error})") from None

@@ -130,10 +130,11 @@ class Tokenizer:
         """Encode the beginning of a document. Never empty, since a model needs a token to go on from."""
         return self.start_ids + self.encode(text) or [self.end_id]
 
-    def chat_ids(self, messages: Sequence[dict[str, str]]) -> list[int]:
+    def chat_ids(self, messages: Sequence[dict[str, str]], thinks: bool = True) -> list[int]:
         """Encode a conversation, up to where the assistant's reply begins."""
         if not self.chat_template.is_nexas:
-            return self.served.encode(self.chat_template.render(messages, asks=True), add_special_tokens=False).ids
+            text = self.chat_template.render(messages, asks=True, thinks=thinks)
+            return self.served.encode(text, add_special_tokens=False).ids
         texts = [span.text for span in render([*messages, {"role": "assistant", "content": ""}])]
         if self.chat_template.ends_only_the_last:
             return self.encode("".join(texts))

@@ -157,7 +157,7 @@ def test_an_edited_input_gives_text_or_a_refusal(scratch, name, edits):
     (scratch / f"{name}.gz").write_bytes(gzip.compress(file.read_bytes()))
     assert texts_in(file) == texts_in(scratch / f"{name}.gz")
     with suppress(InputError):
-        assert all(one.choices[one.answer] for one in read_benchmarks([str(file)], print)["a"])
+        assert all(one.choices[one.answer] for one in read_benchmarks([str(file)], print).with_choices["a"])
 
 
 def test_names_stay_text(config, tmp_path, capsys):

@@ -23,6 +23,10 @@ from nexa_ds.ingest.questions import read_benchmarks
 from nexa_ds.tokenizer.tokenizer import train_tokenizer
 
 
+def results_of(*arguments):
+    return [one.result for one in evaluate_models(*arguments)]
+
+
 def quiz(count=60):
     rng, words = random.Random(0), " ".join(WORDS.values()).split()
 
@@ -89,7 +93,7 @@ def test_bits_per_byte_of_distilgpt2(tmp_path):
 
 
 def test_several_models_read_the_same_text(reference, gpt2, tmp_path, capsys):
-    ours, theirs = evaluate_models([reference, gpt2], (), "float32", None, 100)
+    ours, theirs = results_of([reference, gpt2], (), "float32", None, 100)
     assert (theirs["val_bytes"], theirs["seq_len"]) == (ours["val_bytes"], 64)
     assert ours["val_bytes"] < evaluate(reference)["val_bytes"] / 2
     assert evaluate(reference)["bits_per_byte"] == pytest.approx(log(reference, "evals")[-1]["bits_per_byte"], abs=1e-5)
@@ -106,7 +110,7 @@ def test_an_encoder_is_refused(raw, tmp_path):
 
 
 def read(path):
-    return read_benchmarks([str(path)], print)[path.stem]
+    return read_benchmarks([str(path)], print).with_choices[path.stem]
 
 
 def test_every_layout_of_a_benchmark_reads_alike(tmp_path):
@@ -162,7 +166,7 @@ def test_choices_keep_their_text_and_numbers_are_not_taken_for_indices(tmp_path)
 def test_text_that_a_model_is_not_scored_on_is_named(exported, gpt2, tmp_path, capsys):
     chats = [{"prompt": "the cell " * count, "response": "It divides."} for count in (1, 2, 40)]
     file = write_jsonl(tmp_path / "a.jsonl", chats)
-    ours, theirs = evaluate_models([exported, gpt2], [str(file)], "float32", None, None, "all")
+    ours, theirs = results_of([exported, gpt2], [str(file)], "float32", None, None, "all")
     assert ours["val_bytes"] == theirs["val_bytes"] == 2 * len("It divides.")
     assert "1 conversation(s) are over 64 tokens, and are left out for every model" in capsys.readouterr().err
 
@@ -172,11 +176,9 @@ def test_a_score_depends_neither_on_the_models_own_context_nor_on_their_order(re
     (longer / "checksums.json").unlink()
     edit_config(longer, nexa_seq_len=128)
     file = str(write_jsonl(tmp_path / "long.jsonl", [{"text": paper(seed, 3)} for seed in range(3)]))
-    short, long = evaluate_models([exported, longer], [file], "float32", None, None, "all")
+    short, long = results_of([exported, longer], [file], "float32", None, None, "all")
     assert short["bits_per_byte"] == long["bits_per_byte"] != evaluate(longer, file, split="all")["bits_per_byte"]
-    one, other = (
-        list(evaluate_models(own, [file], "float32", None, None, "all")) for own in permutations([gpt2, longer])
-    )
+    one, other = (list(results_of(own, [file], "float32", None, None, "all")) for own in permutations([gpt2, longer]))
     assert one == other[::-1] and one[0]["val_bytes"] == one[1]["val_bytes"]
 
 

@@ -101,7 +101,7 @@ def fields_of(options):
 
 
 def scored(file, notify=print, **options):
-    return read_benchmarks([str(file)], notify, fields_of(options))[file.stem]
+    return read_benchmarks([str(file)], notify, fields_of(options)).with_choices[file.stem]
 
 
 def trained(file, notify=print, **options):

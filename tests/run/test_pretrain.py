@@ -1,6 +1,7 @@
 """Whole runs, through the real launchers."""
 
 import json
+import shutil
 import sys
 
 import plain
@@ -23,6 +24,7 @@ from helpers import (
     write_jsonl,
 )
 
+from nexa_ds.checkpoint.store import step_directory
 from nexa_ds.config import parse_config
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.order import Position, Shuffled
@@ -124,14 +126,16 @@ def test_monitors_profile_warm_ups_and_a_missing_compiler(job, tmp_path):
         "WANDB_ERROR_REPORTING": "false",
         "CXX": "no-such-compiler",
     }
-    done = nexa(
-        "pretrain", *job, tmp_path / "run", "--steps", 5, *flags, *sets(nexa__optimizer__name="adam"), env=offline
-    )
+    flags += sets(nexa__optimizer__name="adam", nexa__checkpoint__every=3)
+    nexa("pretrain", *job, tmp_path / "run", "--steps", 5, *flags, env=offline)
+    shutil.rmtree(step_directory(tmp_path / "run", 5))  # so that two steps are taken again
+    done = nexa("pretrain", *job, tmp_path / "run", "--steps", 5, *flags, env=offline)
     assert "off: no-such-compiler is not installed" in done.stdout and "blocked matmuls" in done.stdout
     rows, board = log(tmp_path / "run"), EventAccumulator(str(tmp_path / "run/tensorboard/nexa")).Reload()
     assert [event.value for event in board.Scalars("train/loss")] == pytest.approx([row["loss"] for row in rows])
     assert rows[0]["tokens"] <= 64 < 400 < rows[-1]["tokens"]
-    assert b"train/loss" in next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    first, second = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert first.name == second.name and all(b"train/loss" in file.read_bytes() for file in (first, second))
     assert json.loads((tmp_path / "run/profile/step-00000002-rank-0.json").read_text())["traceEvents"]
 
 

@@ -207,7 +207,9 @@ def state(run_directory, step):
         parts.sort(key=lambda part: part[0])
         assert [first for first, _ in parts] == [0, *np.cumsum([len(values) for _, values in parts])[:-1]]
         whole[name] = np.concatenate([values for _, values in parts]).reshape(shapes[name.partition("/")[2]])
-    of_muon = {f"exp_avg_sq/{name}" for name in shapes if re.search(r"_proj|\.experts\.", name)}
+    of_muon = {
+        f"exp_avg_sq/{name}" for name in shapes if re.search(r"_proj|\.experts\.|\.added\.\d+\.(?!router)", name)
+    }
     trained = [name for name in shapes if not name.endswith(("correction_bias", ".router"))]
     moments = {f"{kind}/{name}" for kind in ("exp_avg", "exp_avg_sq") for name in trained}
     missing = (moments | {f"weight/{name}" for name in shapes}) ^ whole.keys()

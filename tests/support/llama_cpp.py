@@ -33,7 +33,7 @@ def documents(count=100):
 
 @contextmanager
 def served(file, *flags):
-    """Yields a function that posts to the server."""
+    """Yields a function that posts to the server, whose address is its `url`."""
     port = free_port()
     server = start(
         _FOUND,
@@ -57,6 +57,7 @@ def served(file, *flags):
         request = Request(f"http://127.0.0.1:{port}/{path}", json.dumps(body).encode())
         return json.load(build_opener(ProxyHandler({})).open(request, timeout=120))
 
+    post.url = f"http://127.0.0.1:{port}"
     try:
         wait_until(
             lambda: (

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.inputs.splits import given_splits, split_name
+from nexa_ds.ingest.inputs.studies import RECORD, TRAINED_FILES, check_finished, is_study
 from nexa_ds.ingest.papers.latex_files import LatexProject, figure_stems, is_main
 from nexa_ds.ingest.questions import is_benchmark
 from nexa_ds.ingest.source import Source, uncompressed_name
@@ -27,12 +28,16 @@ BENCHMARK = (
 
 def walk_folder(root: Path, left_out: list[tuple[Path, str]]) -> list[Path]:
     """A folder's files in sorted order. What is hidden or Nexa's own goes to `left_out`. No folder is entered twice."""
+    if is_study(root):
+        check_finished(root)
+        return [root / name for name in TRAINED_FILES]
     found, seen = [], set()
     for folder, folders, names in os.walk(root, followlinks=True, onerror=_raise):
         is_nexas = {"manifest.json", "tokenizer.json"} <= set(names) or {
             ".lock",
             "model.safetensors",
             "study.jsonl",
+            RECORD,
         } & set(names)
         if is_nexas or (real := os.path.realpath(folder)) in seen:
             left_out += [(Path(folder), "it is a corpus, a run, a model or a study")] if is_nexas else []
@@ -62,6 +67,8 @@ def not_data(files: Sequence[Path]) -> Iterator[str]:
     for file in files:
         if _ABOUT_THE_DATA.fullmatch(file.name) or file.parent.name.lower() in ("licenses", "licences"):
             yield "it describes the data, as a README or a licence does"
+        elif file.suffix in (".json", ".jsonl") and file.name not in TRAINED_FILES and is_study(file.parent):
+            yield "it is a part of a study that is never trained on"
         elif file.name.startswith("~$"):
             yield "it is Office's lock on an open file"
         elif not os.path.isfile(file):

@@ -20,6 +20,7 @@ from nexa_ds.ingest.inputs.folders import (
     without_benchmarks,
 )
 from nexa_ds.ingest.inputs.splits import GivenSplit, given_splits, unmatched_test_notices
+from nexa_ds.ingest.inputs.studies import is_general_text, is_study
 from nexa_ds.ingest.source import COMPRESSIONS, FORMATS, Reader, Source, domain_label, format_of
 from nexa_ds.privacy import without_credentials
 
@@ -74,7 +75,7 @@ def list_inputs(
         for source in sources:
             first = found.get(file := source.path.resolve())
             if not first or (name and (not first.is_labelled or _depth(source) > _depth(first))):
-                found[file] = replace(source, domain=name, is_labelled=bool(name))
+                found[file] = replace(source, domain=name, is_labelled=bool(name) and not is_general_text(file))
     sources, attached = attach_latex_parts(list(found.values()))
     explained = {path for source in sources for path in map(Path.resolve, (source.path, *source.parts))}
     omitted = [*listing.left_out, *attached, *((path, BENCHMARK) for path in benchmarks)]
@@ -113,6 +114,11 @@ def split_domain_name(given: str) -> tuple[str, str]:
     name, _, path = given.partition("=")
     is_named = domain_label(name) and path and "/" not in name and not _matches(Path(given).expanduser())
     return (domain_label(name), path) if is_named else ("", given)
+
+
+def studies_among(inputs: Sequence[str]) -> list[Path]:
+    folders = (Path(split_domain_name(given)[1]).expanduser() for given in inputs)
+    return [study for folder in folders for study in _matches(folder) if is_study(study)]
 
 
 def _known(own: Mapping[str, Reader]) -> str:

@@ -1,0 +1,1 @@
+"""`nexa study`: turn papers into varied material to learn from, and an exam."""

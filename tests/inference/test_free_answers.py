@@ -1,0 +1,143 @@
+"""Questions without choices, and --sources."""
+
+import csv
+import json
+
+import pytest
+from browser import BROWSER, chromium
+from families import family_model
+from helpers import nexa, printed_by, write_jsonl
+from studies import write_papers
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from nexa_ds import InputError, evaluate, prepare
+from nexa_ds.dashboard.replies_page import replies_page
+from nexa_ds.inference.free_answers import Column, Reply, can_be_told_apart
+from nexa_ds.inference.sources import Sources
+from nexa_ds.ingest.excerpts import Passage, sentences_of
+from nexa_ds.ingest.free_questions import FreeQuestion
+from nexa_ds.ingest.questions import read_benchmarks
+from nexa_ds.ingest.words import holds, words_of
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    settings = {"max_position_embeddings": 1024, "sliding_window": 24}
+    return family_model(tmp_path_factory.mktemp("free") / "model", "mistral", settings)
+
+
+@pytest.fixture(scope="module")
+def papers(tmp_path_factory):
+    return write_papers(tmp_path_factory.mktemp("free") / "papers")
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "is_right"),
+    [
+        ("It was KAWANN short, I think.", "Kawann Short", True),
+        ("in an Arctic lake", "the Arctic Lake.", True),
+        ("Tesla's lab", "Tesla", True),
+        ("about 1,000 years", "1000 years", True),
+        ("from 1990–1995", "1990-1995", True),
+        ("It fell to −5 °C", "-5°C", True),
+        ("CO₂ rises", "CO2", True),
+        ("vitamin A", "A", True),
+        ("short Kawann", "Kawann Short", False),
+        ("fourteen", "four", False),
+        ("2.5 or -5 or 50", "5", False),
+        ("anything", "the", False),
+        ("", "?", False),
+    ],
+)
+def test_a_reply_is_right_if_it_holds_the_answers_words_in_a_row(reply, answer, is_right):
+    assert holds(reply, answer) == is_right
+
+
+def test_answers_are_read_in_every_usual_form(tmp_path):
+    forms = [{"answer": ["308", "many"]}, {"answers": {"text": ["308", "many", "308"]}}, {"Answer": '["308", "many"]'}]
+    forms += [{"answers": [{"text": "308"}, {"text": "many"}]}, {"answer": 308}, {"answer": ""}]
+    notices, file = [], write_jsonl(tmp_path / "a.jsonl", [{"question": "How many?", **one} for one in forms])
+    read = read_benchmarks([str(file)], notices.append).free["a"]
+    assert [one.answers for one in read] == [("308", "many")] * 4 + [("308",)] and "line 6" in notices[0]
+    with open(tmp_path / "b.csv", "w", encoding="utf-8-sig", newline="") as table:
+        csv.writer(table, delimiter=";").writerows([["Question", "Answer"], ["How many?", "1,000"], ["Who?", "Ada"]])
+    assert [one.answers for one in read_benchmarks([table.name], print).free["b"]] == [("1,000",), ("Ada",)]
+
+
+def test_choices_that_are_not_found_are_never_scored_as_free_answers(tmp_path):
+    lost = [{"question": "Which?", "alternatives": ["x", "y"], "answer": answer} for answer in "AB"]
+    with pytest.raises(InputError, match="--choices-field"):
+        read_benchmarks([str(write_jsonl(tmp_path / "a.jsonl", lost))], print)
+    mixed = [{"question": "Which?", "choices": ["x", "y"], "answer": "x"}, {"question": "Who?", "answer": "Ada"}]
+    with pytest.raises(InputError, match="a.jsonl:2: there are fewer than two choices"):
+        read_benchmarks([str(write_jsonl(tmp_path / "a.jsonl", mixed))], print)
+
+
+def test_the_score_is_that_of_stock_greedy_replies(model, papers, tmp_path):
+    stock, tokenizer = AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)
+    questions, unused = [], list(range(len(tokenizer), stock.config.vocab_size))
+    for size in range(1, 9):
+        turns = [{"role": "user", "content": f"Is it known what the cell does with {'the beam ' * size}?"}]
+        prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+        ids = stock.generate(**prompt, max_new_tokens=40, suppress_tokens=unused)[0, prompt.input_ids.shape[1] :]
+        reply = " ".join(words_of(tokenizer.decode(ids, skip_special_tokens=True)))
+        questions.append({"question": turns[0]["content"], "answer": ["never", reply if size > 2 else "nor this"]})
+    score = evaluate(model, benchmarks=write_jsonl(tmp_path / "quiz.jsonl", questions), sources=papers)["benchmarks"]
+    assert score["quiz"]["accuracy"] == 0.75 and score["quiz"]["examples"] == 8
+    assert score["quiz"]["stderr"] == pytest.approx((0.75 * 0.25 / 7) ** 0.5)
+    assert score["quiz"]["accuracy_with_sources"] < 0.75
+
+
+def test_a_difference_counts_by_the_questions_on_which_two_models_differ():
+    def column(marks):
+        return Column("", "", False, [Reply(FreeQuestion(0, "", ("y",)), mark, []) for mark in marks])
+
+    assert can_be_told_apart(column("y" * 96), column("n" * 6 + "y" * 90))  # p = 0.031
+    assert not can_be_told_apart(column("y" * 5), column("n" * 5))  # p = 0.062
+    assert not can_be_told_apart(column("yn"), column("yn"))
+
+
+def test_the_passage_with_a_questions_words_is_found_in_files_and_in_a_corpus(papers, tmp_path):
+    sentence = sentences_of((papers / "beta.md").read_text())[5]
+    question = f'What (NEAR "of" *) {sentence.split(" is ")[1]}?'
+    found = Sources.read([str(papers)]).search(question)[0]
+    assert sentence in found.text and (found.paper, found.title) == ("beta.md", "On beta")
+    corpus = prepare(papers, tmp_path / "corpus", vocab_size=300, validation_fraction=0)
+    assert Sources.read([str(corpus)]).search(question)[0].text == found.text
+    assert Sources.read([str(papers)]).search("?! zebra") == Sources.read([str(papers)]).search("…") == []
+
+
+def test_sentences_do_not_end_at_abbreviations_or_wrapped_lines():
+    text = "As Li et al. (2020) show in Fig. 2, E. coli\ngrows by 2.5 mm. It stops.\n| a. B | 1 |\nThe end"
+    assert sentences_of(text) == [
+        "As Li et al. (2020) show in Fig. 2, E. coli grows by 2.5 mm.",
+        "It stops.",
+        "| a. B | 1 |",
+        "The end",
+    ]
+
+
+def test_chat_names_its_sources_and_shows_them_to_the_model(model, papers):
+    question = "What is " + sentences_of((papers / "gamma.md").read_text())[2].split(" is ")[1] + "\n"
+    plain, helped = (
+        nexa("chat", model, "--max-new-tokens", 12, *flags, input=question).stdout
+        for flags in ((), ("--sources", papers))
+    )
+    assert helped.splitlines()[-1].startswith("Sources: gamma.md") and not helped.startswith(plain)
+
+
+@pytest.mark.skipif(not BROWSER, reason="needs Chromium")
+def test_replies_stay_text_on_the_page(model, papers, tmp_path, capsys):
+    markup = "<img src=x onerror=\"document.title='run'\"></table><b>"
+    reply = Reply(FreeQuestion(1, markup, (markup,), markup, markup), markup, [Passage("", markup, "", "", markup)])
+    (tmp_path / "made.html").write_text(replies_page([Column(markup, markup, True, [reply])]))
+    quiz = write_jsonl(tmp_path / "quiz.jsonl", [{"question": "What is 107?", "answer": "a beam"}])
+    flags = "--benchmark", quiz, "--sources", papers, "--html", tmp_path / "real.html", "--json"
+    assert json.loads(printed_by(capsys, "eval", model, *flags))["benchmarks"]["quiz"]["examples"] == 1
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto((tmp_path / "made.html").as_uri())
+        assert page.title() == "Replies" and not page.locator("img").count()
+        assert page.locator("td.right p").inner_text() == markup
+        page.goto((tmp_path / "real.html").as_uri())
+        assert page.locator("tbody td").count() == 3 and "Found in alpha.md" in page.inner_text("body")
