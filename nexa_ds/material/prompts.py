@@ -52,7 +52,7 @@ def question_prompt(fact: Fact, number: int) -> Prompt:
 
 def checked_question(fact: Fact, written: Written) -> Asked:
     text = written.text.replace("**", "")
-    found = re.search(r"(?im)^\W*Q(?:uestion)?\W*: *(.+\?) *\s*A(?:nswer)?: *(.+)(\n)?", text)
+    found = re.search(r"(?im)^[\W\d]*Q(?:uestion)?\W*: *(.+\?) *\s*A(?:nswer)?: *(.+)(\n)?", text)
     if written.is_cut and not (found and found[3]):
         raise Dropped("the reply is cut short")
     if not found:

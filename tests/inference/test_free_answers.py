@@ -22,7 +22,7 @@ from nexa_ds.ingest.words import holds, words_of
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    settings = {"max_position_embeddings": 1024, "sliding_window": 24}
+    settings = {"max_position_embeddings": 1024, "sliding_window": 96}
     return family_model(tmp_path_factory.mktemp("free") / "model", "mistral", settings)
 
 
@@ -73,6 +73,11 @@ def test_choices_that_are_not_found_are_never_scored_as_free_answers(tmp_path):
         read_benchmarks([str(write_jsonl(tmp_path / "a.jsonl", mixed))], print)
 
 
+def test_a_title_is_taken_from_markdowns_front_matter(tmp_path):
+    (tmp_path / "paper.md").write_text("---\ntags: [ice]\ntitle: 'Ice: a survey'\n---\n\n# Summary\n\nIce is cold.\n")
+    assert [one.title for one in Sources.read([str(tmp_path)]).search("Is ice cold?")] == ["Ice: a survey"]
+
+
 def test_the_score_is_that_of_stock_greedy_replies(model, papers, tmp_path):
     stock, tokenizer = AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)
     questions, unused = [], list(range(len(tokenizer), stock.config.vocab_size))
@@ -80,7 +85,7 @@ def test_the_score_is_that_of_stock_greedy_replies(model, papers, tmp_path):
         turns = [{"role": "user", "content": f"Is it known what the cell does with {'the beam ' * size}?"}]
         prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
         ids = stock.generate(**prompt, max_new_tokens=40, suppress_tokens=unused)[0, prompt.input_ids.shape[1] :]
-        reply = " ".join(words_of(tokenizer.decode(ids, skip_special_tokens=True)))
+        reply = " ".join(words_of(tokenizer.decode(ids[ids != tokenizer.eos_token_id])))
         questions.append({"question": turns[0]["content"], "answer": ["never", reply if size > 2 else "nor this"]})
     score = evaluate(model, benchmarks=write_jsonl(tmp_path / "quiz.jsonl", questions), sources=papers)["benchmarks"]
     assert score["quiz"]["accuracy"] == 0.75 and score["quiz"]["examples"] == 8

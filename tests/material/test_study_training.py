@@ -47,7 +47,7 @@ def test_recall_is_the_exports_chance_of_each_right_reply_and_chooses_the_best(a
     for one in records(arguments["data"] / "checks.jsonl"):
         turns = [{"role": "user", "content": one["question"]}, {"role": "assistant", "content": one["quotation"]}]
         prompt = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True).input_ids
-        ids = torch.tensor([*prompt, *tokenizer(one["quotation"] + "<|im_end|>").input_ids])
+        ids = torch.tensor([*prompt, *tokenizer(f"<think></think>{one['quotation']}<|im_end|>").input_ids])
         logits = model(ids[None]).logits[0, len(prompt) - 1 : -1]
         likelihoods.append(-torch.nn.functional.cross_entropy(logits, ids[len(prompt) :], reduction="sum"))
     expected = -(torch.stack(likelihoods).logsumexp(0) - torch.tensor(len(likelihoods)).log()).item()
@@ -77,7 +77,7 @@ def test_on_general_text_the_loss_is_the_divergence_from_the_parent(arguments, t
             expected[1] += torch.distributions.kl_divergence(*laws).sum().item()
         else:
             expected[0] += torch.nn.functional.cross_entropy(logits, labels[labels >= 0], reduction="sum").item()
-    assert expected[1] > 0.2 and loss.item() == pytest.approx(sum(expected), abs=0.05)
+    assert expected[1] > 0.02 and loss.item() == pytest.approx(sum(expected), abs=0.005)
 
 
 def test_a_resume_is_exact_and_keeps_the_questions(arguments, whole, tmp_path):

@@ -9,6 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from nexa_ds.arguments import split_url
+from nexa_ds.config.nexa_section import UNLABELLED
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.inputs.domains import Input, with_domains
 from nexa_ds.ingest.inputs.folders import (
@@ -75,7 +76,8 @@ def list_inputs(
         for source in sources:
             first = found.get(file := source.path.resolve())
             if not first or (name and (not first.is_labelled or _depth(source) > _depth(first))):
-                found[file] = replace(source, domain=name, is_labelled=bool(name) and not is_general_text(file))
+                domain = UNLABELLED if name and is_general_text(file) else name
+                found[file] = replace(source, domain=domain, is_labelled=bool(name))
     sources, attached = attach_latex_parts(list(found.values()))
     explained = {path for source in sources for path in map(Path.resolve, (source.path, *source.parts))}
     omitted = [*listing.left_out, *attached, *((path, BENCHMARK) for path in benchmarks)]
