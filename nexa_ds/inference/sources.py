@@ -11,6 +11,7 @@ from nexa_ds.terminal import say
 
 _SHOWN = 2  # passages
 _MOST_TERMS = 256
+_COMMON = "a an and are as at be by did do does for from how in is it of on or that the to was were what which who with"
 
 
 class Sources:
@@ -34,9 +35,10 @@ class Sources:
             ) from None
 
     def search(self, question: str) -> list[Passage]:
-        """The best first. There are none if the question shares no word with the papers."""
+        """The best first. There are none if the question shares only common words with the papers."""
         terms = dict.fromkeys("".join(letter if letter.isalnum() else " " for letter in question.lower()).split())
-        query = " OR ".join(f'"{term}"' for term in list(terms)[:_MOST_TERMS]) or '""'
+        telling = [term for term in terms if term not in _COMMON.split()]
+        query = " OR ".join(f'"{term}"' for term in telling[:_MOST_TERMS]) or '""'
         found = self._index.execute(
             "SELECT rowid FROM passages WHERE passages MATCH ? ORDER BY rank, rowid LIMIT ?", (query, _SHOWN)
         )

@@ -28,6 +28,8 @@ _ANSWER = (
     *("cop", "label", "gold", "target"),
 )
 _CHOICES = ("choices", "options", "question.choices")
+# A quoted text, and any space before the next. NumPy writes no commas, and Python would join the two.
+_STRING = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?""")
 _CHOICE_COLUMN = re.compile(r"(?:(?:choice|option)_?|op(?=[a-h]$))([a-z]|[01]?\d)")
 _DISTRACTOR = re.compile(r"(distractor|incorrect_answer)(s|_?\d)")
 _TOO_MANY = "the choices must be a list of up to 26 texts, or an object by letter"
@@ -130,10 +132,12 @@ def _lettering(label: str, marks: str) -> re.Pattern[str]:
 
 
 def as_list(value: Any) -> Any:
-    """A list that is written out in a table's cell becomes that list. Any other value stays."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
+    """A list, or an object with one, that is written out in a table's cell becomes that. Any other value stays."""
+    if isinstance(value, str) and re.match(r"\s*(\[|\{\s*['\"]text\b)", value):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return json.loads(value) if value.lstrip("[ ").startswith('"') else literal_eval(value.strip())
+            return literal_eval(_STRING.sub(lambda one: one[1] + "," * bool(one[2]), value.strip()))
     return value
 
 

@@ -2,10 +2,13 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import yaml
 
 from nexa_ds.corpus.store import SPLITS, Corpus, corpus_parts
 from nexa_ds.errors import InputError
@@ -21,7 +24,7 @@ from nexa_ds.tokenizer.encoding import UNTRAINED
 _PASSAGE_WORDS, _TITLE_WORDS = 130, 30
 _LONGEST_WORD = 200  # characters. A script without spaces, or a sequence, is cut there
 _ABBREVIATION = re.compile(
-    r"(?:^|[\s(.])(?:[A-Z]|[Ff]igs?|[Ee]qs?|[Rr]efs?|[Ss]ec|Tab|No|Dr|Prof|Mrs?|St|al|vs|cf|ca|approx|e\.g|i\.e)\.$"
+    r"(?:^|[\s(.])(?:[A-Z]|[Ff]igs?|[Ee]qs?|[Rr]efs?|[Ss]ec|Tab|No|Dr|Prof|Mrs?|St|al|vs?|cf|ca|approx|e\.g|i\.e)\.$"
 )
 
 
@@ -75,10 +78,12 @@ def _in_corpus(folder: Path) -> Iterator[_Paper]:
 def _in_files(inputs: Sequence[str], reading: Reading, notify: Callable[[str], None]) -> Iterator[_Paper]:
     with mirrored(inputs) as files:
         listing = list_inputs(files)
+        counts = Counter(source.path.name for source in listing.sources)
         left_out, conversations = [(str(path), reason) for path, reason in listing.left_out], 0
         with closing(EntryReader(reading, {}).each(listing.sources, len(os.sched_getaffinity(0)))) as each:
             for entry in (entry for entries in each for entry in entries):
                 path, document = Path(entry.file), entry.document
+                name = f"{path.parent.name}/{path.name}" if counts[path.name] > 1 else path.name
                 if entry.kind in ("left out", "unusable", "damaged", "broken"):
                     left_out.append((entry.file, entry.text))
                 elif entry.kind == "notice":
@@ -87,13 +92,30 @@ def _in_files(inputs: Sequence[str], reading: Reading, notify: Callable[[str], N
                     conversations += 1
                 elif document and is_prose(format_of(path, {})[0]) and entry.line <= 1:
                     title = uncompressed_name(Path(path.name)).stem.replace("_", " ")
-                    yield _Paper(path.name, document.domain, document.text, "" if re.search(r"\d{3}", title) else title)
+                    yield _Paper(
+                        name,
+                        document.domain,
+                        _without_markup(document.text),
+                        "" if re.search(r"\d{3}", title) else title,
+                    )
                 elif document:
-                    yield _Paper(f"{path.name}:{entry.line}", document.domain, document.text)
+                    yield _Paper(f"{name}:{entry.line}", document.domain, document.text)
     if left_out:
         notify(f"Left out {len(left_out):,} file(s) or record(s), such as {': '.join(left_out[0])}.")
     if conversations:
         notify(f"Left out {conversations:,} conversation(s) or question(s), which are not papers.")
+
+
+def _without_markup(text: str) -> str:
+    """Markdown's citation keys and images' paths are no facts. Of its front matter, the title and the abstract are."""
+    text = re.sub(r"!\[([^\]]*)\]\([^)]*\)", r"\1", re.sub(r" ?\[@[^\]]+\]", "", text))
+    if front := re.match(r"(?s)\s*---\n(.*?)\n(?:---|\.\.\.) *\n", text):
+        with suppress(yaml.YAMLError, TypeError, KeyError):
+            fields = yaml.load(front[1], yaml.BaseLoader)
+            return (
+                f"# {' '.join(str(fields['title']).split())}\n\n{fields.get('abstract', '')}\n\n{text[front.end() :]}"
+            )
+    return text
 
 
 def _passages_of(paper: _Paper) -> Iterator[Passage]:
@@ -116,10 +138,8 @@ def _passages_of(paper: _Paper) -> Iterator[Passage]:
 
 
 def _title_of(paper: _Paper) -> str:
-    """A heading or a line by itself at the top, or the title in Markdown's front matter."""
+    """A heading, or a line by itself, at the top."""
     first, _, rest = paper.text.strip().partition("\n")
-    if first == "---" and (found := re.search(r"(?m)^title: *(.+)", rest.partition("\n---")[0])):
-        first = "#" + found[1].strip("'\" ")
     is_title = first.startswith("#") or (rest.startswith("\n") and not first.endswith("."))
     if not is_title or len(first) >= 10 * _TITLE_WORDS:
         return paper.usual_title

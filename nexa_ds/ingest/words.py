@@ -4,13 +4,25 @@ import re
 import unicodedata
 
 _NUMBER = r"(?:(?<![\w)])-(?=\d))?\d+(?:[.,]\d+)*"
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # in Chinese and Japanese each character counts as a word
+_INDIC = "\u0900-\u0963\u0980-\u0dff"  # their vowel signs are no letters to `re`
+_WORD = re.compile(rf"{_NUMBER}|[<>≤≥{_UNSPACED}]|(?:[^\W\d_{_UNSPACED}]|[{_INDIC}])+")
+# Ways to write one number: a dash as its sign, 1,000, .05 and 2.50. A power stays apart from its base.
+_SPELLINGS = (
+    (r"−|(?<!\S)–(?=\d)", "-"),
+    (r"(?<=\d),(?=\d{3}(?!\d))", ""),
+    (r"(?<![\w.)])\.(?=\d)", "0."),
+    (r"(?<![\d.])(\d+)(?:\.0+|(\.\d*[1-9])0+)(?!\.?\d)", r"\1\2"),
+    (r"(?<=[0-9])(?=[⁻⁰¹²³⁴-⁹])", " "),
+)
 _ARTICLES = ("a", "an", "the")
 
 
 def words_of(text: str) -> list[str]:
     """The words, without case and punctuation. A number keeps its sign and its point, so 5 is not found in -2.5."""
-    plain = unicodedata.normalize("NFKC", text.replace("−", "-")).casefold()
-    return re.findall(rf"{_NUMBER}|[^\W\d_]+", re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", plain))
+    for pattern, plain in _SPELLINGS:
+        text = re.sub(pattern, plain, text)
+    return _WORD.findall(unicodedata.normalize("NFKC", text).replace("−", "-").casefold())
 
 
 def numbers_in(text: str) -> set[str]:
@@ -18,8 +30,8 @@ def numbers_in(text: str) -> set[str]:
 
 
 def holds(text: str, answer: str) -> bool:
-    """Whether the text has the answer's words in a row. Articles count only if the answer is nothing else."""
+    """Whether the text has the answer's words in a row, apart from articles. The A of "vitamin A" is none."""
     wanted, found = words_of(answer), words_of(text)
-    if set(wanted) - set(_ARTICLES):
-        wanted, found = ([word for word in words if word not in _ARTICLES] for words in (wanted, found))
+    articles = set(_ARTICLES) - set(wanted[-1:])
+    wanted, found = ([word for word in words if word not in articles] for words in (wanted, found))
     return bool(wanted) and f" {' '.join(wanted)} " in f" {' '.join(found)} "

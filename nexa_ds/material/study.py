@@ -28,13 +28,14 @@ _Kept = TypeVar("_Kept")
 def write_study(
     inputs: Sequence[str], out: Path, writer_name: str, model: str | None, times: int, reading: Reading
 ) -> dict[str, Any]:
-    """Returns the study's record. An earlier study in `out` is replaced, and its replies are used again."""
+    """Returns the study's record. An earlier study in `out` is written anew, with the replies that it has."""
     _check_is_free(out)
     writer = open_writer(writer_name, model)
     passages = [_with_own_domain(passage) for passage in read_passages(inputs, reading, say)]
     facts = [fact for passage in passages for fact in facts_of(passage)]
     if not facts:
         raise InputError(f"No sentence of four words or more is in {', '.join(inputs)}. Check it with `nexa prepare`.")
+    times = _checked_against_earlier(out, passages, times)
     record = {"format_version": studies.FORMAT_VERSION, "finished": False, "writer": writer.name, "times": times}
     record |= {"papers": len({one.paper for one in passages}), "passages": len(passages), "facts": len(facts)}
     say("Studying {papers:,} paper(s): {facts:,} sentences and clauses, in {passages:,} passages.".format(**record))
@@ -58,7 +59,8 @@ def write_study(
             reasons = "; ".join(f"{reason}: {count:,}" for reason, count in dropped.most_common(3))
             raise NexaError(
                 f"{writer.name} wrote too few questions that the papers support ({reasons}). Use a larger writer that "
-                "is tuned to follow instructions, or give it more text."
+                "is tuned to follow instructions, or give it more text. To ask this one again, delete "
+                f"{out / studies.REPLIES}."
             )
         files = {
             studies.PAPERS: [passage._asdict() | {"split": "train"} for passage in passages],
@@ -82,6 +84,22 @@ def _check_is_free(out: Path) -> None:
     is_empty = not out.exists() or (out.is_dir() and all(path.name.startswith(".") for path in out.iterdir()))
     if not (is_empty or studies.is_study(out)):
         raise InputError(f"{out} exists, and is not a study. Choose another --out.")
+
+
+def _checked_against_earlier(out: Path, passages: Sequence[Passage], times: int) -> int:
+    """A finished study never loses a paper or material to a later command. Returns the `times` to use."""
+    try:
+        earlier = {paper for (paper,) in studies.read_study_file(out, studies.PAPERS, ["paper"])}
+    except (InputError, OSError):
+        return times
+    if lost := sorted(earlier - {passage.paper for passage in passages}):
+        raise InputError(
+            f"The study {out} has {len(lost):,} paper(s) that the input lacks, such as {lost[0]}. To add papers, give "
+            f"{out} as one more input. For a study without those, choose another --out."
+        )
+    if (before := json.loads((out / studies.RECORD).read_bytes())["times"]) > times:
+        say(f"{out} keeps its --times {before}. For less material, choose another --out.")
+    return max(times, before)
 
 
 def _with_own_domain(passage: Passage) -> Passage:

@@ -25,6 +25,7 @@ _BATCH = 64  # prompts. A kill loses at most one batch
 _REQUESTS_AT_ONCE, _RETRIES, _TIMEOUT_SECONDS = 8, 6, 300
 _THINKING_TOKENS = 2048
 _KEY = "OPENAI_API_KEY"
+_REFUSED_TEXT = ("content_filter", "content_policy_violation")  # codes of errors that concern one request alone
 
 
 class Prompt(NamedTuple):
@@ -67,7 +68,8 @@ def open_writer(given: str, model: str | None) -> Writer:
 
 
 def _without_thinking(text: str, is_cut: bool) -> Written:
-    return Written(without_reasoning(text).partition("<think>")[0].strip(), is_cut)
+    whole = text.encode(errors="ignore").decode()  # a reply may end in half a character
+    return Written(without_reasoning(whole).partition("<think>")[0].strip(), is_cut)
 
 
 class _Local:
@@ -158,6 +160,8 @@ class _Server:
             ).choices[0]
             written = _without_thinking(choice.message.content or "", choice.finish_reason == "length")
         except (self._openai.OpenAIError, AttributeError, TypeError, IndexError, ValueError) as error:
+            if getattr(error, "code", None) in _REFUSED_TEXT:
+                return Written("", False)
             raise self._explained(error) from None
         if written.is_cut and not written.text and not room:
             if not self._room_to_think:

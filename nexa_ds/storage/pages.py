@@ -23,7 +23,7 @@ def check_page_path(path: Path) -> None:
     """Raise if a page at `path` would replace anything of the user's. Call it before any slow work."""
     if path.is_dir():
         raise InputError(f"{path} is a folder, and a page is one file. Name the file, such as {path / 'page.html'}.")
-    if path.exists() and not _is_stream(path) and not _is_own_page(path):
+    if path.exists() and not _is_stream(path) and not is_own_page(path):
         raise InputError(f"{path} exists, and is not a page that Nexa wrote. Choose another name, or remove it.")
 
 
@@ -45,7 +45,7 @@ def _is_stream(path: Path) -> bool:
     return path.is_fifo() or path.is_char_device()
 
 
-def _is_own_page(path: Path) -> bool:
+def is_own_page(path: Path) -> bool:
     if not path.is_file():
         return False
     if not (size := path.stat().st_size):

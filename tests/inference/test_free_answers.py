@@ -18,6 +18,7 @@ from nexa_ds.ingest.excerpts import Passage, sentences_of
 from nexa_ds.ingest.free_questions import FreeQuestion
 from nexa_ds.ingest.questions import read_benchmarks
 from nexa_ds.ingest.words import holds, words_of
+from nexa_ds.storage.pages import write_page
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +43,15 @@ def papers(tmp_path_factory):
         ("It fell to −5 °C", "-5°C", True),
         ("CO₂ rises", "CO2", True),
         ("vitamin A", "A", True),
+        ("It is 8.", "8.0", True),
+        ("p = .050", "0.05", True),
+        ("at –40 °C", "-40", True),
+        ("首都是北京。", "北京", True),
+        ("vitamin C", "Vitamin A", False),
+        ("10²", "102", False),
+        ("100 or .1", "1", False),
+        ("p > 0.05", "p < 0.05", False),
+        ("काल", "किला", False),
         ("short Kawann", "Kawann Short", False),
         ("fourteen", "four", False),
         ("2.5 or -5 or 50", "5", False),
@@ -56,9 +66,11 @@ def test_a_reply_is_right_if_it_holds_the_answers_words_in_a_row(reply, answer, 
 def test_answers_are_read_in_every_usual_form(tmp_path):
     forms = [{"answer": ["308", "many"]}, {"answers": {"text": ["308", "many", "308"]}}, {"Answer": '["308", "many"]'}]
     forms += [{"answers": [{"text": "308"}, {"text": "many"}]}, {"answer": 308}, {"answer": ""}]
+    forms += [{"answer": "['308' 'many']"}, {"answer": "{'text': ['308', 'many'], 'answer_start': [5, 9]}"}]
     notices, file = [], write_jsonl(tmp_path / "a.jsonl", [{"question": "How many?", **one} for one in forms])
     read = read_benchmarks([str(file)], notices.append).free["a"]
-    assert [one.answers for one in read] == [("308", "many")] * 4 + [("308",)] and "line 6" in notices[0]
+    assert [one.answers for one in read] == [("308", "many")] * 4 + [("308",)] + [("308", "many")] * 2
+    assert "line 6" in notices[0]
     with open(tmp_path / "b.csv", "w", encoding="utf-8-sig", newline="") as table:
         csv.writer(table, delimiter=";").writerows([["Question", "Answer"], ["How many?", "1,000"], ["Who?", "Ada"]])
     assert [one.answers for one in read_benchmarks([table.name], print).free["b"]] == [("1,000",), ("Ada",)]
@@ -73,16 +85,26 @@ def test_choices_that_are_not_found_are_never_scored_as_free_answers(tmp_path):
         read_benchmarks([str(write_jsonl(tmp_path / "a.jsonl", mixed))], print)
 
 
-def test_a_title_is_taken_from_markdowns_front_matter(tmp_path):
-    (tmp_path / "paper.md").write_text("---\ntags: [ice]\ntitle: 'Ice: a survey'\n---\n\n# Summary\n\nIce is cold.\n")
-    assert [one.title for one in Sources.read([str(tmp_path)]).search("Is ice cold?")] == ["Ice: a survey"]
+def test_papers_of_one_name_stay_apart_without_their_markup_and_nexas_pages(tmp_path):
+    front = "---\nemail: me@example.org\ntitle: 'Ice: a survey'\nabstract: Ice is old.\n---\n\n"
+    for folder, text in (("a", f"{front}Ice is cold [@Ada2009; @Ben]. ![A plot](x.png)\n"), ("b", "Ice melts.")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "paper.md").write_text(text)
+    reply = Reply(FreeQuestion(1, "Is ice cold?", ("yes",)), "Ice is cold.", [])
+    write_page(tmp_path / "replies.html", replies_page([Column("quiz", "model", False, [reply])]))
+    sources = Sources.read([str(tmp_path)])
+    assert [(one.paper, one.title, one.text) for one in sources.search("Is ice cold?")] == [
+        ("a/paper.md", "Ice: a survey", "# Ice: a survey\nIce is old.\nIce is cold. A plot"),
+        ("b/paper.md", "paper", "Ice melts."),
+    ]
+    assert not sources.search("What is the capital of France?")
 
 
 def test_the_score_is_that_of_stock_greedy_replies(model, papers, tmp_path):
     stock, tokenizer = AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)
     questions, unused = [], list(range(len(tokenizer), stock.config.vocab_size))
     for size in range(1, 9):
-        turns = [{"role": "user", "content": f"Is it known what the cell does with {'the beam ' * size}?"}]
+        turns = [{"role": "user", "content": f"Is it known what the cell does with {'the wave ' * size}?"}]
         prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
         ids = stock.generate(**prompt, max_new_tokens=40, suppress_tokens=unused)[0, prompt.input_ids.shape[1] :]
         reply = " ".join(words_of(tokenizer.decode(ids[ids != tokenizer.eos_token_id])))

@@ -1,6 +1,7 @@
 """`nexa study`: what it keeps of a writer's replies, and how it gets them."""
 
 import json
+import shutil
 import threading
 from collections import Counter
 
@@ -153,6 +154,25 @@ def test_times_adds_material_and_keeps_the_exam(done, tmp_path):
     assert json.loads((tmp_path / "nexa_study.json").read_text())["dropped"] == {
         "the source does not hold the answer": 72
     }
+
+
+def test_a_later_command_adds_papers_and_loses_none(done, tmp_path):
+    out, more = shutil.copytree(done, tmp_path / "study"), tmp_path / "delta.md"
+    more.write_text("The deepest core of the lake is 12 metres. The last word in the filter is 7 letters.")
+
+    def fault(request):
+        if "filter" in request["messages"][-1]["content"]:
+            return 400, {}, {"error": {"message": "refused", "code": "content_filter"}}
+        return by_rule(request["messages"]) + "\ud83d", "stop"
+
+    with writing(fault=fault) as server:
+        with pytest.raises(InputError, match="3 paper.* such as alpha.md. To add papers, give"):
+            study(more, out, writer=server.url)
+        assert contents(out) == contents(done)
+        study([out, more], out, writer=server.url, times=2)
+        study(out, out, writer=server.url)
+    record = json.loads((out / "nexa_study.json").read_text())
+    assert (record["papers"], record["times"], record["dropped"]) == (4, 2, {"the reply is empty": 6})
 
 
 def test_what_cannot_work_is_refused_with_the_remedy(done, tmp_path):

@@ -15,6 +15,7 @@ from nexa_ds.ingest.inputs.studies import RECORD, TRAINED_FILES, check_finished,
 from nexa_ds.ingest.papers.latex_files import LatexProject, figure_stems, is_main
 from nexa_ds.ingest.questions import is_benchmark
 from nexa_ds.ingest.source import Source, uncompressed_name
+from nexa_ds.storage.pages import is_own_page
 
 _ABOUT_THE_DATA = re.compile(
     r"(?i:(00)?(readme|licen[sc]e|dataset_infos?|dataset_dict|state)\.\w+|.*\.licen[sc]e(\.\w+)?)"
@@ -73,6 +74,8 @@ def not_data(files: Sequence[Path]) -> Iterator[str]:
             yield "it is Office's lock on an open file"
         elif not os.path.isfile(file):
             yield "it is a link to nothing, or not a plain file"
+        elif file.suffix in (".html", ".htm") and os.access(file, os.R_OK) and is_own_page(file):
+            yield "it is empty, or a page that Nexa wrote"
         elif file.suffix == ".arrow" and (saved := saved_files(file.parent)) is not None and file.name not in saved:
             yield "state.json does not list it"
         else:
