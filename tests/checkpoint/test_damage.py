@@ -244,6 +244,7 @@ def test_an_export_has_one_writer_and_outlasts_pruning(reference, tmp_path, monk
         open_model(model)
 
 
+@pytest.mark.slow
 def test_readers_succeed_while_a_run_saves_and_prunes(job, tmp_path, capsys):
     flags = layout(checkpoint__every=1, checkpoint__keep=1, checkpoint__keep_best=False)
     training, notices, steps = start(*NEXA, "pretrain", *job, tmp_path, "--steps", 60, *flags), [], set()

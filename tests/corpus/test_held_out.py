@@ -59,6 +59,7 @@ def studied(home, config):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_validation_was_never_trained_on_whatever_becomes_of_the_files(seed, config, scored, tmp_path):
     rng, size = random.Random(seed), (2, 9)[seed % 2]  # short documents are held out whole, and long ones in passages
     folder, trained = write(tmp_path / "papers", with_twins(rng.sample(range(1000), 120 // size), size)), []

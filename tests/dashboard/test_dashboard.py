@@ -79,6 +79,7 @@ def broken(page, selector, pattern):
     )
 
 
+@pytest.mark.slow
 def test_each_state_of_a_real_run(page, config, corpus, job, tmp_path):
     out = tmp_path / "run"
     with serving(out) as address:

@@ -115,6 +115,7 @@ def test_rate_limits_errors_and_reasoning_change_nothing_and_the_key_is_not_stor
     assert not [file for file in tmp_path.iterdir() if "sk-secret" in file.read_text()]
 
 
+@pytest.mark.slow
 def test_after_a_kill_it_goes_on_and_asks_for_nothing_twice(done, tmp_path):
     stalled, journal = threading.Event(), tmp_path / "replies.jsonl"
 

@@ -113,6 +113,7 @@ def test_added_text_joins_the_pass_under_way(additions, block):
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 10))])
+@pytest.mark.slow
 def test_a_random_chain_keeps_experts_and_text(seed, config, corpora, read, tmp_path):
     rng, paths = random.Random(seed), list(corpora)
     first = {"nexa.steps": 1000, "nexa.eval.every": 0, "nexa.batch.tokens": 256}

@@ -68,6 +68,7 @@ def test_no_rank_outlives_the_command(job, tmp_path, number, status):
     assert len(ranks) == 2 and newest(tmp_path) == len(log(tmp_path)) and not events(tmp_path, "restart")
 
 
+@pytest.mark.slow
 def test_bad_steps_are_skipped_and_a_run_of_them_stops_the_job(reference, job, tmp_path):
     flags = sets(nexa__guard__max_skips=3, nexa__checkpoint__every=1, nexa__checkpoint__keep=20)
     done = run(*INJECT, *job, tmp_path, *flags, env={"FAULT": "nan 3 6 7 8"}, status=1)

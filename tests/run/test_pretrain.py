@@ -111,6 +111,7 @@ def test_adaptation_unloads_a_slow_rank_and_changes_no_loss(reference, job, tmp_
     assert slow < fast / 2 and "rank 1" in events(tmp_path, "straggler")[0] and len(events(tmp_path, "shape")) > 1
 
 
+@pytest.mark.slow
 def test_monitors_profile_warm_ups_and_a_missing_compiler(job, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

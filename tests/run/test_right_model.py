@@ -174,6 +174,7 @@ def test_a_fine_tune_says_that_its_parent_has_moved(config, corpus, tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["signal", pytest.param("kill", marks=pytest.mark.slow), "full disk"])
+@pytest.mark.slow
 def test_the_short_form_goes_on_with_a_request_that_was_stopped_while_it_prepared(fault, tmp_path):
     source, run = open_model(tmp_path / "source"), tmp_path / "run"
     data = write_jsonl(tmp_path / "raw.jsonl", distinct_records(["art", "law"], 4000, 0))
