@@ -177,16 +177,17 @@ class Objective(torch.nn.Module):
         """As the head's loss, but on general text it is the divergence from the parent, which reads that text too."""
         loss, token_losses = self.parts.head(hidden, batch.labels.masked_fill(is_general, IGNORED))
         lengths = tuple(len(chunk) for chunk in is_general.cpu().split(batch.lengths) if chunk[0])
-        if not lengths:
-            return loss, token_losses
-        tokens, labels, positions, domains = (values[is_general] for values in batch[:4])
+        # With no general text the parent reads one token, since under ZeRO-3 all ranks must call the same modules.
+        tokens, labels, positions, domains = (values[is_general if lengths else slice(1)] for values in batch[:4])
         assignment = next(module.assignment for module in self.modules() if isinstance(module, AddedExperts))
         assignment.is_off = True
         try:
             with torch.no_grad(), compiled_kernels(False):
-                parent = self.hidden_states(MicroBatch(tokens, labels, positions, domains, lengths))
+                parent = self.hidden_states(MicroBatch(tokens, labels, positions, domains, lengths or (1,)))
         finally:
             assignment.is_off = False
+        if not lengths:
+            return loss, token_losses
         rows = (is_general & (batch.labels != IGNORED)).nonzero()[:, 0]
         divergence = Head.of(self.config).divergence(self.parts.head, hidden[rows], parent[labels != IGNORED])
         return loss + divergence.sum(), token_losses.index_add(0, rows, divergence.detach().to(token_losses.dtype))
