@@ -38,7 +38,7 @@ class Sample(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """Of the MLPs' inputs: means [layers, hidden] and, for general text, mean products [layers, hidden, hidden]."""
+    """Of the MLPs' inputs: means [layers, hidden] and, if asked for, mean products [layers, hidden, hidden]."""
 
     mean: Tensor
     products: Tensor
