@@ -6,7 +6,7 @@ from typing import Self
 
 from nexa_ds.errors import InputError
 from nexa_ds.ingest.documents import Reading
-from nexa_ds.ingest.excerpts import Passage, read_passages
+from nexa_ds.ingest.excerpts import Passage, read_passages, sentences_of
 from nexa_ds.terminal import say
 
 _SHOWN = 2  # passages
@@ -46,5 +46,18 @@ class Sources:
 
 
 def with_passages(question: str, passages: Sequence[Passage]) -> str:
-    """The best passage comes last, next to the question, where a small model makes most of it."""
-    return "\n\n".join([*(f"From {passage.paper}:\n{passage.text}" for passage in passages[::-1]), question])
+    """The best passage comes last, and then its closest sentence, since a small model makes most of what is near."""
+    shown = [f"From {passage.paper}:\n{passage.text}" for passage in passages[::-1]]
+    return "\n\n".join([*shown, with_closest(question, passages[0]) if passages else question])
+
+
+def with_closest(question: str, passage: Passage) -> str:
+    sentence = closest_sentence(question, passage)
+    return f"The closest sentence: {sentence}\n\n{question}" if sentence else question
+
+
+def closest_sentence(question: str, passage: Passage) -> str:
+    """By BM25 among the passage's sentences, or "" if only its title or a heading matches."""
+    sentences = (text for text in sentences_of(passage.text) if not text.startswith("#"))
+    found = Sources([passage._replace(title="", text=text) for text in sentences]).search(question)
+    return found[0].text if found else ""

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from nexa_ds.config.nexa_section import UNLABELLED
-from nexa_ds.inference.sources import Sources, with_passages
+from nexa_ds.inference.sources import Sources, with_closest, with_passages
 from nexa_ds.ingest.excerpts import Passage
 from nexa_ds.ingest.words import words_of
 from nexa_ds.keys import key64
@@ -15,7 +15,7 @@ from nexa_ds.material.prompts import Asked
 Record = dict[str, Any]
 _CUES, _QUESTION_COPIES = 10, 2  # for each fact, and of each written question
 _TURNS = 3  # they share the template's opening, which costs as much as a turn
-_TURNS_WITH_SOURCES = 4
+_TURNS_WITH_SOURCES = 3
 _GENERAL_TURNS, _GENERAL_WORDS = 2, 10  # what matters there is how a reply begins
 _EXAM, _CHECKS = (3, 1000), (4, 200)  # one question in so many is held out, up to so many
 
@@ -82,7 +82,8 @@ def _with_sources(facts: Sequence[Fact], asked: Sequence[_Turn], times: int) -> 
             first, *rest = own[start : start + _TURNS_WITH_SOURCES]
             found = index.search(first.prompt)
             prompt = with_passages(first.prompt, found if passage in found else [*found[:1], passage])
-            yield _conversation("reading", [first._replace(prompt=prompt), *rest])
+            later = (turn._replace(prompt=with_closest(turn.prompt, passage)) for turn in rest)
+            yield _conversation("reading", [first._replace(prompt=prompt), *later])
 
 
 def general_text(paragraphs: Sequence[str], chats: Mapping[str, str]) -> list[Record]:

@@ -74,7 +74,7 @@ def cross_entropy_(logits: Tensor, labels: Tensor) -> Tensor:
 
     The softmax is the loss's gradient, once the caller subtracts 1 at the label.
     """
-    if not _use_compiled and logits.is_cpu and len(logits) > (rows := max(1, _CACHED_LOGITS // logits.shape[1])):
+    if not _use_compiled and len(logits) > (rows := _cached_rows(logits)):
         return torch.cat(list(map(cross_entropy_, logits.split(rows), labels.split(rows))))
     counted, picked = labels >= 0, logits[torch.arange(len(labels), device=labels.device), labels.clamp(min=0)].float()
     if not _use_compiled:
@@ -85,6 +85,22 @@ def cross_entropy_(logits: Tensor, labels: Tensor) -> Tensor:
         normaliser = _log_sum_exp(logits)
         _to_probabilities_(logits, normaliser, counted.float())
     return (normaliser - picked) * counted
+
+
+def divergence_(logits: Tensor, taught: Tensor) -> Tensor:
+    """Return each row's KL divergence from `taught`, and overwrite the logits with its gradient."""
+    if len(logits) > (rows := _cached_rows(logits)):
+        return torch.cat(list(map(divergence_, logits.split(rows), taught.split(rows))))
+    own, wanted = (one.log_softmax(-1, dtype=torch.float32) for one in (logits, taught))
+    shares = wanted.exp()
+    losses = wanted.sub_(own).mul_(shares).sum(-1)
+    logits.copy_(own.exp_().sub_(shares))
+    return losses
+
+
+def _cached_rows(logits: Tensor) -> int:
+    """How many rows to take through several passes at once, so that on a CPU they stay in its cache."""
+    return max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
 
 
 @fused(0)

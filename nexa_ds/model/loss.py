@@ -5,14 +5,13 @@ transposed or has very long rows. So the logits are kept as [vocabulary, tokens]
 vocabulary takes it in panels. The softmax is never normalised: the smaller matrices beside it are scaled instead.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from nexa_ds.model.kernels import accumulate_, cross_entropy_, fused, is_compiled
+from nexa_ds.model.kernels import accumulate_, cross_entropy_, divergence_, fused, is_compiled
 from nexa_ds.model.spec import BLOCK_LOGITS
 
 _VOCABULARY_MULTIPLE = {"cpu": 1, "cuda": 64}  # tensor cores need aligned rows, which 50,257 logits are not
@@ -32,7 +31,8 @@ class Head(NamedTuple):
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
     def logits(self, module: Any, hidden: Tensor) -> Tensor:
-        logits = torch.nn.functional.linear(hidden, module.weight, module.bias) * self.scale
+        logits = torch.nn.functional.linear(hidden, module.weight, module.bias)
+        logits = logits if self.scale == 1 else logits * self.scale
         return (logits / self.cap).tanh() * self.cap if self.cap else logits
 
     def loss(self, module: Any, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,23 +43,22 @@ class Head(NamedTuple):
         def block_losses(block: Tensor, targets: Tensor) -> Tensor:
             return torch.nn.functional.cross_entropy(self.logits(module, block).float(), targets, reduction="none")
 
-        losses = _by_blocks(block_losses, hidden, labels, module.weight)
+        rows = _block_rows(hidden, module.weight)
+        blocks = zip(hidden.split(rows), labels.split(rows), strict=True)
+        losses = torch.cat([checkpoint(block_losses, *block, use_reentrant=False) for block in blocks])
         return losses.sum(), losses.detach()
 
     def divergence(self, module: Any, hidden: Tensor, teacher: Tensor) -> Tensor:
-        """For each token, the KL divergence of what `hidden` predicts from what `teacher` does."""
-
-        def block_losses(*states: Tensor) -> Tensor:
-            own, taught = (self.logits(module, one).float().log_softmax(-1) for one in states)
-            return (taught.exp() * (taught - own)).sum(-1)
-
-        return _by_blocks(block_losses, hidden, teacher, module.weight)
-
-
-def _by_blocks(losses: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
-    rows = _block_rows(hidden, weight)
-    blocks = zip(hidden.split(rows), targets.split(rows), strict=True)
-    return torch.cat([checkpoint(losses, *block, use_reentrant=False) for block in blocks])
+        """For each token, the KL divergence of what `hidden` predicts from what `teacher` does. The head is frozen."""
+        rows, losses, gradients = _block_rows(hidden, module.weight), [], []
+        with torch.no_grad():  # the gradient is taken here, while a block's logits exist
+            for own, taught in zip(hidden.split(rows), teacher.split(rows), strict=True):
+                logits = self.logits(module, own)
+                slopes = 1 - (logits / self.cap).square() if self.cap else None
+                losses.append(divergence_(logits, self.logits(module, taught)))
+                gradients.append((logits if slopes is None else logits * slopes) @ module.weight)
+        linear = (hidden.float() * torch.cat(gradients)).sum(-1) * self.scale
+        return torch.cat(losses) + (linear - linear.detach())
 
 
 def _block_rows(hidden: Tensor, weight: Tensor) -> int:

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from nexa_ds import InputError, evaluate, prepare
 from nexa_ds.dashboard.replies_page import replies_page
 from nexa_ds.inference.free_answers import Column, Reply, can_be_told_apart
-from nexa_ds.inference.sources import Sources
+from nexa_ds.inference.sources import Sources, with_passages
 from nexa_ds.ingest.excerpts import Passage, sentences_of
 from nexa_ds.ingest.free_questions import FreeQuestion
 from nexa_ds.ingest.questions import read_benchmarks
@@ -132,6 +132,15 @@ def test_the_passage_with_a_questions_words_is_found_in_files_and_in_a_corpus(pa
     corpus = prepare(papers, tmp_path / "corpus", vocab_size=300, validation_fraction=0)
     assert Sources.read([str(corpus)]).search(question)[0].text == found.text
     assert Sources.read([str(papers)]).search("?! zebra") == Sources.read([str(papers)]).search("…") == []
+
+
+def test_the_best_passage_and_its_closest_sentence_stand_next_to_the_question():
+    best = Passage("", "ice.md", "Lakes", "", "# Melting\nIce floats. Ice melts at 0 °C. Ice is old.")
+    other = Passage("", "sea.md", "", "", "The sea melts ice.")
+    shown = f"From sea.md:\n{other.text}\n\nFrom ice.md:\n{best.text}\n\n"
+    question = "When does ice melt?"
+    assert with_passages(question, [best, other]) == f"{shown}The closest sentence: Ice melts at 0 °C.\n\n{question}"
+    assert with_passages("Lakes?", [best, other]) == f"{shown}Lakes?" and with_passages("Lakes?", []) == "Lakes?"
 
 
 def test_sentences_do_not_end_at_abbreviations_or_wrapped_lines():

@@ -7,11 +7,12 @@ import torch
 from attention_checks import check_attention
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributions import Categorical, kl_divergence
 from torch.nn.functional import cross_entropy
 
 from nexa_ds.config.nexa_section import Routing
 from nexa_ds.model import attention, kernels
-from nexa_ds.model.loss import head_loss
+from nexa_ds.model.loss import Head, head_loss
 from nexa_ds.model.routing import assign_experts, expert_use
 from nexa_ds.model.spec import BLOCK_LOGITS
 
@@ -79,6 +80,16 @@ def test_the_head_s_loss_in_blocks(monkeypatch):
         atol=1e-4,
         rtol=1e-4,
     )
+
+
+@pytest.mark.parametrize("head", [Head(1, None), Head(0.5, 3.0)])
+def test_the_divergence_from_a_teacher_in_blocks(monkeypatch, head):
+    monkeypatch.setitem(BLOCK_LOGITS, "cpu", 32 * 50)
+    monkeypatch.setattr(kernels, "_CACHED_LOGITS", 7 * 50)
+    module, (teacher, hidden) = torch.nn.Linear(16, 50).requires_grad_(False), 4 * torch.randn(2, 100, 16)
+    laws = (Categorical(logits=head.logits(module, one)) for one in (teacher, hidden.requires_grad_()))
+    ours, plain, weights = head.divergence(module, hidden, teacher), kl_divergence(*laws), torch.rand(100)
+    torch.testing.assert_close(*((one, torch.autograd.grad(one @ weights, hidden)) for one in (ours, plain)))
 
 
 @pytest.mark.parametrize(
