@@ -1,5 +1,6 @@
 """Questions without choices, which a model answers in its own words."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -28,6 +29,7 @@ def free_question(line: int, record: FieldRecord, text: str, answer_field: str) 
     answers = [
         as_words(answer_field, one.get("text", one) if isinstance(one, dict) else one).strip()
         for one in (listed if isinstance(listed, list) else [listed])
+        if not (isinstance(one, float) and math.isnan(one))  # how pandas writes an empty cell
     ]
     paper, quotation = (record.text(name) if record.filled([name]) else "" for name in ("paper", "quotation"))
     return FreeQuestion(line, text, tuple(dict.fromkeys(filter(words_of, answers))), paper, quotation)
@@ -45,4 +47,9 @@ def answerable(questions: Sequence[FreeQuestion], path: Path, notify: Callable[[
         )
     if others := [question.line for question in questions if not question.answers]:
         notify(f"{path.name}: left out {len(others):,} question(s) with no answer. The first is on line {others[0]}.")
+    if joined := [question.line for question in kept if re.search("[;|]", question.answers[0])]:
+        notify(
+            f"{path.name}: {len(joined):,} answer(s) hold ; or |, first on line {joined[0]}. A reply needs all their "
+            'words. If either part is right, write a list: ["one", "other"].'
+        )
     return kept

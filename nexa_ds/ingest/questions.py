@@ -130,7 +130,7 @@ def _has_question_column(stream: IO[bytes]) -> bool:
 
 def _drafts(source: Source, named: QuestionFields, notify: Callable[[str], None]) -> Iterator[_Draft | FreeQuestion]:
     unused: dict[str, None] = {}
-    path, wanted = source.path, {*QUESTION_FIELDS, *map(field_key, named.names)}
+    path, wanted = source.path, {*QUESTION_FIELDS, "answer", "answers", *map(field_key, named.names)}
     with open_bytes(path) as (stream, _):
         rows = read_records(
             source, stream, wanted, None, lambda text: notify(text.replace("pass --encoding", "save it as UTF-8"))

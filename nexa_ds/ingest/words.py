@@ -16,6 +16,11 @@ _SPELLINGS = (
     (r"(?<=[0-9])(?=[⁻⁰¹²³⁴-⁹])", " "),
 )
 _ARTICLES = ("a", "an", "the")
+_COUNTING = """two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen
+eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety hundred thousand million billion"""
+_IN_WORDS = dict(
+    zip(_COUNTING.split(), map(str, [*range(2, 20), *range(20, 101, 10), 1000, 10**6, 10**9]), strict=True)
+)
 
 
 def words_of(text: str) -> list[str]:
@@ -26,7 +31,8 @@ def words_of(text: str) -> list[str]:
 
 
 def numbers_in(text: str) -> set[str]:
-    return {word for word in words_of(text) if word[-1].isdigit()}
+    """Also those in English words, as digits. "One" is left out, since it is as often no number."""
+    return {_IN_WORDS.get(word, word) for word in words_of(text) if word[-1].isdigit() or word in _IN_WORDS}
 
 
 def holds(text: str, answer: str) -> bool:

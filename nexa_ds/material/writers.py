@@ -26,6 +26,7 @@ _REQUESTS_AT_ONCE, _RETRIES, _TIMEOUT_SECONDS = 8, 6, 300
 _THINKING_TOKENS = 2048
 _KEY = "OPENAI_API_KEY"
 _REFUSED_TEXT = ("content_filter", "content_policy_violation")  # codes of errors that concern one request alone
+_REFUSED_OPTION = ("unsupported_parameter", "unsupported_value")
 
 
 class Prompt(NamedTuple):
@@ -123,7 +124,7 @@ class _Server:
         base = parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1").geturl()
         key = os.environ.get(_KEY, "").strip() or "none"  # the client needs one, also where the server does not
         self._client = self._openai.OpenAI(base_url=base, api_key=key, max_retries=_RETRIES, timeout=_TIMEOUT_SECONDS)
-        self._model, self._room_to_think = model or self._only_model(), 0
+        self._model, self._room_to_think, self._refused = model or self._only_model(), 0, set[str]()
         self.name = Path(self._model).name if os.path.isabs(self._model) else self._model
 
     def _only_model(self) -> str:
@@ -150,18 +151,17 @@ class _Server:
     def _reply(self, prompt: Prompt) -> Written:
         """A model that reasons first can use up its tokens on that. It is then asked again, with room for both."""
         room = self._room_to_think
+        options = self._options(prompt, room)
         try:
-            choice = self._client.chat.completions.create(
-                model=self._model,
-                messages=prompt.messages,
-                max_tokens=prompt.max_tokens + room,
-                temperature=prompt.temperature,
-                seed=prompt.key % 2**31,
-            ).choices[0]
+            completion = self._client.chat.completions.create(model=self._model, messages=prompt.messages, **options)
+            choice = completion.choices[0]
             written = _without_thinking(choice.message.content or "", choice.finish_reason == "length")
         except (self._openai.OpenAIError, AttributeError, TypeError, IndexError, ValueError) as error:
             if getattr(error, "code", None) in _REFUSED_TEXT:
                 return Written("", False)
+            if getattr(error, "code", None) in _REFUSED_OPTION and (name := getattr(error, "param", "")) in options:
+                self._refused.add(name)
+                return self._reply(prompt)
             raise self._explained(error) from None
         if written.is_cut and not written.text and not room:
             if not self._room_to_think:
@@ -169,6 +169,13 @@ class _Server:
                 say(f"{self.name} seems to reason before it replies, so it gets {_THINKING_TOKENS:,} more tokens.")
             return self._reply(prompt)
         return written
+
+    def _options(self, prompt: Prompt, room: int) -> dict[str, Any]:
+        """OpenAI's reasoning models refuse a temperature, and the name for the limit that every other server knows."""
+        refused = set(self._refused)  # which other threads add to
+        limit = "max_completion_tokens" if "max_tokens" in refused else "max_tokens"
+        options = {limit: prompt.max_tokens + room, "temperature": prompt.temperature, "seed": prompt.key % 2**31}
+        return {name: value for name, value in options.items() if name not in refused}
 
     def _explained(self, error: Any) -> NexaError:
         cause = str(error).replace(os.environ.get(_KEY, "").strip() or "\0", "…")[:300].rstrip(".")

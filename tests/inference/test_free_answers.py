@@ -2,7 +2,9 @@
 
 import csv
 import json
+from datetime import date
 
+import openpyxl
 import pytest
 from browser import BROWSER, chromium
 from families import family_model
@@ -74,6 +76,21 @@ def test_answers_are_read_in_every_usual_form(tmp_path):
     with open(tmp_path / "b.csv", "w", encoding="utf-8-sig", newline="") as table:
         csv.writer(table, delimiter=";").writerows([["Question", "Answer"], ["How many?", "1,000"], ["Who?", "Ada"]])
     assert [one.answers for one in read_benchmarks([table.name], print).free["b"]] == [("1,000",), ("Ada",)]
+
+
+def test_a_cell_gives_the_answer_that_it_shows_or_a_message(tmp_path):
+    book, notices = openpyxl.Workbook(), []
+    for row in (["question", "answer"], ["Share?", 0.07], ["When?", date(1969, 7, 20)], ["Who?", "Ada; Ben"]):
+        book.active.append(row)
+    book.active["B2"].number_format = "0.0%"
+    book.save(tmp_path / "a.xlsx")
+    from_pandas = write_jsonl(tmp_path / "b.jsonl", [{"question": "Q?", "answer": one} for one in (float("nan"), "x")])
+    read = read_benchmarks([str(tmp_path / "a.xlsx"), str(from_pandas)], notices.append).free
+    assert [one.answers for one in read["a"] + read["b"]] == [("7%",), ("1969-07-20",), ("Ada; Ben",), ("x",)]
+    assert "first on line 4" in notices[0] and "no answer" in notices[1]
+    (tmp_path / "c.csv").write_text("question,answers,answers\nWho?,Ada,Ben\n")
+    with pytest.raises(InputError, match="two columns are called answers"):
+        read_benchmarks([str(tmp_path / "c.csv")], print)
 
 
 def test_choices_that_are_not_found_are_never_scored_as_free_answers(tmp_path):

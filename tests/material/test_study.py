@@ -66,6 +66,7 @@ def test_every_passage_is_trained_on_and_no_held_out_question_is(done, tmp_path)
         ("Q: By how much did it cool?\nA: 2.5 K", False, "does not hold the answer"),
         ("Q: By how much did it cool?\nA: 5 K", False, "does not hold the answer"),
         ("Q: Where did it cool in 1999?\nA: Vostok", False, "does not hold a number"),
+        ("Q: Where did it cool for three years?\nA: Vostok", False, "does not hold a number"),
         ("Q: Where did it cool?\nA: near", True, "cut short"),
         ("Q: Which station is at Vostok?\nA: Vostok", False, "stands in the question"),
         ("Q: Which place does the text name?\nA: Vostok", False, "needs the text"),
@@ -100,7 +101,10 @@ def test_rate_limits_errors_and_reasoning_change_nothing_and_the_key_is_not_stor
         seen[request["seed"]] += 1
         if seen[request["seed"]] == 1 and request["seed"] % 5 < 2:
             return (429, 503)[request["seed"] % 5], {"Retry-After": "0.01"}, {"error": {"message": "busy"}}
-        if request["max_tokens"] < 1000:
+        for name, code in (("max_tokens", "unsupported_parameter"), ("temperature", "unsupported_value")):
+            if name in request:
+                return 400, {}, {"error": {"message": "not with this model", "param": name, "code": code}}
+        if request["max_completion_tokens"] < 1000:
             return None, "length"
         return f"<think>Q: Is it 7?\nA: no</think>\n{by_rule(request['messages'])}", "stop"
 

@@ -187,7 +187,7 @@ def read_workbook(file: Path, path: Path, wanted: Collection[str], notify: Calla
                 split = {"split": title} if len(chosen) > 1 and title.strip().lower() in SPLIT_NAMES else {}
                 check_header(header, wanted, f"{path}:{header_row}")
                 left_out = 0
-                rows = book[title].iter_rows(min_row=header_row + 1, values_only=True)
+                rows = book[title].iter_rows(min_row=header_row + 1)
                 for line, cells in enumerate(map(_cells, rows), header_row + 1):
                     if any(cells) and line in hidden_rows:
                         left_out += 1
@@ -203,7 +203,7 @@ def read_workbook(file: Path, path: Path, wanted: Collection[str], notify: Calla
 def _layout(sheet: Any, wanted: Collection[str]) -> _Layout:
     sheet.reset_dimensions()  # some programs state a million rows
     hidden_rows, hidden_spans = _hidden(sheet)
-    rows = enumerate(map(_cells, sheet.iter_rows(max_row=HEADER_WITHIN_LINES, values_only=True)), 1)
+    rows = enumerate(map(_cells, sheet.iter_rows(max_row=HEADER_WITHIN_LINES)), 1)
 
     def rank(row: tuple[int, list[str]]) -> tuple[bool, bool]:
         return any(field_key(cell) in wanted for cell in row[1]), sum(map(bool, row[1])) > 1
@@ -240,5 +240,13 @@ def _hidden(sheet: Any) -> tuple[set[int], list[range]]:
 
 
 def _cells(row: Sequence[Any]) -> list[str]:
-    """Excel stores a carriage return as _x000D_."""
-    return ["" if cell is None else re.sub("_x000D_\n?|\r\n?", "\n", str(cell)) for cell in row]
+    return ["" if cell.value is None else _as_shown(cell) for cell in row]
+
+
+def _as_shown(cell: Any) -> str:
+    """Excel stores 25% as 0.25, a date with the time 0:00, and a carriage return as _x000D_."""
+    if cell.data_type == "n" and cell.number_format.endswith("%") and not cell.number_format.endswith("\\%"):
+        return f"{100 * cell.value:.12g}%"
+    if cell.data_type == "d":
+        return str(cell.value).removesuffix(" 00:00:00")
+    return re.sub("_x000D_\n?|\r\n?", "\n", str(cell.value))
