@@ -28,10 +28,10 @@ _HERE = Path(__file__).parent
 # The parts of a stage run side by side. A stage has its share of the time, and whatever earlier ones left over.
 _STAGES = {
     ("tests", "kernels", "agreement", "resume", "oom", "nvml", "memory", "compile"): 180,
+    ("choices",): 70,  # before the runs that use its result
     ("mini",): 70,
     ("cot",): 95,
     ("ultramax",): 70,
-    ("choices",): 45,
     ("experts",): 80,
 }
 _PARTS = [part for stage in _STAGES for part in stage]

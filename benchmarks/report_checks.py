@@ -15,8 +15,8 @@ from common import HERE, NEXA, log, nexa, nexa_contender, race, sets
 from report_sizes import DEVICE, ON_GPU, against_plan, config_of, print_table, settings_of
 
 from nexa_ds.cluster.precision import choose_precision, has_fast_bf16
-from nexa_ds.engine.kernel_choice import _check_kernels, _kernel_choices
-from nexa_ds.engine.kernel_trial import KernelSet
+from nexa_ds.engine.kernel_check import check_kernels
+from nexa_ds.engine.kernel_choice import kernel_choices
 from nexa_ds.planning.memory import estimate_memory
 from nexa_ds.telemetry.meters import GpuMeter
 
@@ -52,11 +52,16 @@ def tests(folder: Path, corpus: Path) -> None:
 def kernels(folder: Path, corpus: Path) -> None:
     config = config_of("mini", settings_of("mini", {"nexa.compile": True}))
     precision = choose_precision(config, DEVICE.type, has_fast_bf16(DEVICE))
-    choices, obstacle = _kernel_choices(config, precision, DEVICE)
+    choices, obstacle = kernel_choices(config, precision, DEVICE)
     candidates = [(slot, name) for slot, names in choices.items() for name in names[:-1]]
     print(f"The start-up check of each kernel alone, on one layer of `mini` in {precision}. {obstacle}\n")
+
+    def problem_of(slot: str, name: str) -> str:
+        failures = check_kernels({slot: [name]}, (), config.nexa, precision, DEVICE).failures
+        return failures[0].problem if failures else ""
+
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        trials = [pool.submit(_check_kernels, KernelSet(**{s: n}), config, precision, DEVICE) for s, n in candidates]
+        trials = [pool.submit(problem_of, *candidate) for candidate in candidates]
         rows = ((*candidate, trial.result() or "agrees") for candidate, trial in zip(candidates, trials, strict=True))
         print_table(["Key", "Kernel", "Verdict"], rows)
     assert not any(trial.result() for trial in trials), "a run would pass over these kernels"

@@ -11,22 +11,22 @@ from typing import Any
 
 import torch
 from added_speed import beside_lora
-from common import ADAMW, HERE, Contender, Rows, log, nexa, nexa_contender, race, rate, ratio, stock_contender
+from common import ADAMW, log, nexa, nexa_contender, race, rate, ratio, stock_contender
 from report_sizes import DEVICE, ON_GPU, against_plan, config_of, print_table, settings_of
 
 from nexa_ds.cluster.precision import choose_precision, has_fast_bf16
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.engine.kernel_choice import _check_kernels, _kernel_choices
-from nexa_ds.engine.kernel_trial import KernelSet
+from nexa_ds.engine.kernel_choice import choose_kernels
 
 _TURNS, _PROFILED_STEP = 3, 2
 _RIVALS = ("mini", "cot")
+_TIMED = {"nexa.batch.adaptive": True}  # so that the start-up check takes the fastest kernels
 _QWEN3_1_7B = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "vocab_size": 151_936}
 _QWEN3_1_7B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "tie_word_embeddings": True}
 
 
 def _beside_stock(name: str, folder: Path, corpus: Path) -> None:
-    settings = settings_of(name, ADAMW)
+    settings = settings_of(name, ADAMW | _TIMED)
     own = nexa_contender(
         name, corpus, folder, settings | {"nexa.profile_steps": [_PROFILED_STEP]}, warm_up=3, rests=True
     )
@@ -115,30 +115,21 @@ def experts(folder: Path, corpus: Path) -> None:
         print(f"- {line}")
 
 
-def _kernel_contenders(checked: bool) -> dict[str, Contender]:
-    """Each kernel beside the best of the other keys, uncompiled unless it is the compiler's turn."""
-    config = config_of("mini", settings_of("mini", {"nexa.compile": True}))
-    precision = choose_precision(config, DEVICE.type, has_fast_bf16(DEVICE))
-    choices, _ = _kernel_choices(config, precision, DEVICE)
-    for slot, names in choices.items() if checked else ():
-        choices[slot] = [
-            *(name for name in names[:-1] if not _check_kernels(KernelSet(**{slot: name}), config, precision, DEVICE)),
-            names[-1],
-        ]
-    base = KernelSet(choices["attention"][0], choices["experts"][0])
-    sets = dict.fromkeys(base._replace(**{slot: name}) for slot, names in choices.items() for name in names)
-    return {" | ".join(kernels): Contender([HERE / "kernel_turns.py", precision, *kernels]) for kernels in sets}
-
-
 def choices(folder: Path, corpus: Path) -> None:
-    rows = race(_kernel_contenders(checked=True), len(_RIVALS) * _TURNS)
-
-    def best_ms(turns: Rows) -> list[str]:
-        return [f"{1e3 * min(t['seconds'] for t in turns[i :: len(_RIVALS)]):.2f}" for i in range(len(_RIVALS))]
-
-    print("Forward and backward of one layer and the head, in ms. Kernels that fail their check are left out.\n")
-    header = [*(f"`nexa.kernels.{slot}`" for slot in KernelSet._fields), *(f"`{name}`" for name in _RIVALS)]
-    print_table(header, ([*name.split(" | "), *best_ms(turns)] for name, turns in rows.items()))
+    print("The start-up check's time for one layer and its share of the head, forward and backward.\n")
+    for name in _RIVALS if ON_GPU else _RIVALS[:1]:
+        config, started = config_of(name, settings_of(name, _TIMED | {"nexa.compile": True})), time.monotonic()
+        outcome, _, notices = choose_kernels(
+            config, choose_precision(config, DEVICE.type, has_fast_bf16(DEVICE)), DEVICE
+        )
+        rows = [
+            (slot, kernel, f"{1e3 * seconds:.2f}", "yes" if kernel == getattr(outcome.kernels, slot) else "")
+            for slot, own in outcome.seconds.items()
+            for kernel, seconds in own.items()
+        ]
+        print_table([f"Key, for `{name}`", "Kernel", "ms", "Taken"], rows)
+        print(f"It took {time.monotonic() - started:.0f} s.", *notices, sep="\n", end="\n\n")
+        assert rows, "nothing was timed"
 
 
 def compile(folder: Path, corpus: Path) -> None:
@@ -146,7 +137,7 @@ def compile(folder: Path, corpus: Path) -> None:
 
     The stock recipe is left to those parts, where it runs apart: it tries micro-batches with 30 GB of logits.
     """
-    contenders = {name: one for name, one in _kernel_contenders(checked=False).items() if not name.endswith("off")}
+    contenders = {}
     for name in _RIVALS if ON_GPU else _RIVALS[:1]:
         settings = settings_of(name, ADAMW | {"nexa.model.num_hidden_layers": 1})
         contenders[f"`{name}`, Nexa"] = nexa_contender(name, corpus, folder / name, settings, warm_up=2)
@@ -154,7 +145,7 @@ def compile(folder: Path, corpus: Path) -> None:
     def first_steps(name: str) -> tuple[str, str]:
         started = time.monotonic()
         race({name: contenders[name]}, 1)
-        return name.replace(" | ", ", "), f"{time.monotonic() - started:.0f}"
+        return name, f"{time.monotonic() - started:.0f}"
 
     with ThreadPoolExecutor(len(contenders) if ON_GPU else 1) as pool:
         print_table(

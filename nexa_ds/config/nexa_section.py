@@ -354,10 +354,10 @@ class Guard(Section):
 
 
 class Kernels(Section):
-    """Which kernel to try first. The start-up check still replaces one that fails."""
+    """A kernel to take without timing the others. The start-up check still replaces one that fails."""
 
-    attention: Literal["auto", "flash4", "flash3", "flash2", "varlen", "blocked", "sdpa"] = "auto"
-    experts: Literal["auto", "grouped_mm", "triton", "loop"] = "auto"
+    attention: Literal["auto", "flash4", "flash3", "flash2", "varlen", "flex", "blocked", "sdpa"] = "auto"
+    experts: Literal["auto", "fused", "grouped_mm", "triton", "loop"] = "auto"
     fusion: Literal["auto", "blocks", "elementwise"] = "auto"
 
 

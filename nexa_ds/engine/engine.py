@@ -70,13 +70,12 @@ class Engine:
         self._experts = routing_shape(nexa.model)[1]
         self._external, self._state_names = optimizer, optimizer.state_names if optimizer else MOMENTS
         self._terms = len(TERMS) + len(extra_losses or {})
-        self.kernels, obstacle, _ = choice
+        self.kernels, self.kernel_seconds = choice.outcome.kernels, choice.outcome.seconds
         self.attention = attention_named(self.kernels.attention, nexa.batch.seq_len)
         self.compiled = self.kernels.fusion != "off"
         self._blocks = CompiledBlocks(nexa.sequence_parallel) if self.kernels.fusion == "blocks" else None
-        self.compilation = "on" if self.compiled else f"off: {obstacle}"
-        if self._blocks:
-            self.compilation = "on, whole blocks"
+        self._uncompiled_because, self._failures_before = choice.uncompiled_because, kernels.compile_failures()
+        self._failed_to_compile: set[str] = set()  # PyTorch remembers only its latest compilations
         self._approved: bool | None = None  # whether the update in progress may be applied
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute to build, and it leaks /dev/shm
         deepspeed.init_distributed(dist_backend=dist.get_backend(), auto_mpi_discovery=False, verbose=False)
@@ -113,6 +112,16 @@ class Engine:
             take_norms_in_cache(self.deepspeed.optimizer)
         if config.zero_optimization.stage < 3 and config.zero_optimization.offload_optimizer.device != "cpu":
             spare_gradient_copies(self.deepspeed.optimizer, dist.get_world_size())
+
+    @property
+    def compilation(self) -> str:
+        """What is compiled. A function that fails to compile at a new size runs uncompiled from then on."""
+        if not self.compiled:
+            return f"off: {self._uncompiled_because}"
+        self._failed_to_compile |= {name for _, name in kernels.compile_failures() - self._failures_before}
+        if failed := ", ".join(sorted(self._failed_to_compile)):
+            return f"in part: {failed} failed to compile, and ran uncompiled. Only speed changes"
+        return "on, whole blocks" if self._blocks else "on"
 
     def padded_length(self, tokens: int) -> int:
         """The length to pad a micro-batch to, so that it finds a block that is already compiled."""

@@ -1,71 +1,48 @@
-"""The start-up check: use the fastest kernels that agree with plain PyTorch on this device and these versions."""
+"""Which kernels a run may use on this device, and which of them the start-up check then takes."""
 
-import contextlib
-import json
-import os
-import subprocess
-import sys
-from importlib.metadata import distributions
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.config import RunConfig
-from nexa_ds.engine.kernel_trial import DEVICE_OPENED, VERDICT, KernelSet, one_layer, run_trial
-from nexa_ds.keys import key64
+from nexa_ds.engine.kernel_check import Choices, Outcome, check_kernels
+from nexa_ds.engine.kernel_trial import KernelSet
 from nexa_ds.model.attention import attention_choices
 from nexa_ds.model.families import is_tested
 from nexa_ds.model.kernels import missing_build_tools
 from nexa_ds.model.spec import has_expert_matrices, pays_to_compile
-from nexa_ds.storage.files import write_json
-from nexa_ds.storage.scratch import cache_directory
-
-_TRIAL_SECONDS = 600
-_PACKAGES = ("torch", "triton", "transformers", "deepspeed", "flash")
 
 
 class KernelChoice(NamedTuple):
-    """The start-up check's result: the kernels to use, why nothing is compiled (if so), and fallback warnings."""
+    """The start-up check's outcome, why nothing is compiled (if so), and a notice for each kernel that failed."""
 
-    kernels: KernelSet
+    outcome: Outcome
     uncompiled_because: str
     notices: list[str]
 
 
-def choose_kernels(config: RunConfig, precision: str, device: torch.device) -> KernelChoice:
-    """Pick the fastest kernels that pass. The best are tested together, and one by one only if that fails."""
-    choices, obstacle = _kernel_choices(config, precision, device)
-    best = KernelSet(**{slot: names[0] for slot, names in choices.items()})
-    problems: dict[KernelSet, str] = {KernelSet(): ""}
-
-    def problem_of(kernels: KernelSet) -> str:
-        if kernels not in problems:
-            problems[kernels] = _check_kernels(kernels, config, precision, device)
-        return problems[kernels]
-
-    if not problem_of(best):
-        return KernelChoice(best, obstacle, [])
-    chosen, notices = KernelSet(), []
-    for slot, names in choices.items():
-        for name, next_best in zip(names, names[1:], strict=False):
-            if not (problem := problem_of(chosen._replace(**{slot: name}))):
-                chosen = chosen._replace(**{slot: name})
-                break
-            skip = "nexa.compile=false" if next_best == "off" else f"nexa.kernels.{slot}={next_best}"
-            notices.append(
-                f"The {slot} kernel {name} failed the start-up check, so {next_best} takes its place: {problem}. "
-                f"Only speed changes. To skip this attempt, set {skip}."
-            )
-    if chosen.fusion == "off" and not obstacle:
-        obstacle = "it failed the start-up check"
-    return KernelChoice(chosen, obstacle, notices)
+def choose_kernels(config: RunConfig, precision: str, device: torch.device, earlier: Any = None) -> KernelChoice:
+    """Time the candidates, unless the run is short or must repeat exactly. `earlier` is as for `check_kernels`."""
+    nexa, (choices, obstacle) = config.nexa, kernel_choices(config, precision, device)
+    is_timed = nexa.batch.adaptive and pays_to_compile(nexa)
+    timed = [slot for slot in choices if is_timed and getattr(nexa.kernels, slot) == "auto"]
+    outcome, notices = check_kernels(choices, timed, nexa, precision, device, earlier), []
+    for slot, name, problem in outcome.failures:
+        taken = getattr(outcome.kernels, slot)
+        skip = "nexa.compile=false" if taken == "off" else f"nexa.kernels.{slot}={taken}"
+        notices.append(
+            f"The {slot} kernel {name} failed the start-up check, so {taken} takes its place: {problem}. "
+            f"Only speed changes. To skip this attempt, set {skip}."
+        )
+    if outcome.kernels.fusion == "off" and not obstacle:
+        obstacle = "it was timed, and is no faster" if outcome.seconds.get("fusion") else "it failed the start-up check"
+    return KernelChoice(outcome, obstacle, notices)
 
 
-def _kernel_choices(config: RunConfig, precision: str, device: torch.device) -> tuple[dict[str, list[str]], str]:
-    """The candidates for each key of `nexa.kernels`, best first and plain last; and why nothing is compiled."""
+def kernel_choices(config: RunConfig, precision: str, device: torch.device) -> tuple[Choices, str]:
+    """The candidates, and why nothing is compiled."""
     nexa, missing = config.nexa, missing_build_tools(device)
     if not is_tested(nexa.model):
         return {slot: [name] for slot, name in KernelSet()._asdict().items()}, "Nexa has not tested this family"
@@ -74,17 +51,14 @@ def _kernel_choices(config: RunConfig, precision: str, device: torch.device) -> 
         obstacle = "nexa.compile is false"
     elif nexa.compile == nexa.kernels.fusion == "auto" and not pays_to_compile(nexa):
         obstacle = "the run is too short for it to pay off"
-    experts, fusion = ["loop"], ["elementwise", "off"]
-    if device.type == "cuda":
-        fusion.insert(0, "blocks")
-        generation, settings = torch.cuda.get_device_capability(device)[0], config.expert_parallel
-        usable = {
-            # Anywhere else PyTorch's grouped matmul is a loop that waits for the device.
-            "grouped_mm": precision == "bf16" and generation in (9, 10),
-            "triton": not missing and not settings.disable_triton_grouped_mm and find_spec("triton"),
-        }
-        experts = [name for name in usable if usable[name] and settings.use_grouped_mm] + experts
-    choices = {"attention": attention_choices(device, DTYPES[precision]), "experts": experts, "fusion": fusion}
+    attention = attention_choices(device, DTYPES[precision])
+    if obstacle or nexa.model.sliding_window:
+        attention = [name for name in attention if name != "flex"]
+    choices = {
+        "attention": attention,
+        "experts": _experts_choices(config, precision, device, can_build=not missing),
+        "fusion": ["blocks", "elementwise", "off"] if device.type == "cuda" else ["elementwise", "off"],
+    }
     for slot, names in choices.items():
         if (wanted := getattr(nexa.kernels, slot)) != "auto":
             choices[slot] = names[names.index(wanted) :] if wanted in names else [wanted, *names]
@@ -96,53 +70,17 @@ def _kernel_choices(config: RunConfig, precision: str, device: torch.device) -> 
     return choices | ({"fusion": ["off"]} if obstacle else {}), obstacle
 
 
-def _check_kernels(kernels: KernelSet, config: RunConfig, precision: str, device: torch.device) -> str:
-    """Return what is wrong with these kernels, or "". Only passes are cached, since a failure may be transient."""
-    model = one_layer(config.nexa.model)
-    case: dict[str, Any] = {"kernels": kernels._asdict(), "model": model.model_dump(), "precision": precision}
-    if kernels.fusion == "blocks":  # recomputation changes a block's graphs
-        case["recompute"] = config.nexa.activation_checkpointing
-    passed = cache_directory() / "kernel-checks" / f"{key64(json.dumps(case), *_environment(device)):016x}.json"
-    if passed.exists():
-        return ""
-    problem = _in_own_process(case | {"device": str(device)})
-    if not problem:
-        with contextlib.suppress(OSError):
-            passed.parent.mkdir(parents=True, exist_ok=True)
-            write_json(passed, case)
-    return problem
-
-
-def _environment(device: torch.device) -> list[object]:
-    """List the hardware, versions and source code that a cached result depends on."""
-    names = ((found.name or "", found) for found in distributions())
-    versions = sorted(f"{name} {found.version}" for name, found in names if name.startswith(_PACKAGES))
-    package = Path(__file__).parent.parent
-    checked = ("model/*.py", "engine/moe.py", "engine/kernel_trial.py", "batching/packing.py")
-    sources = [path.read_text("utf-8") for pattern in checked for path in sorted(package.glob(pattern))]
-    if device.type == "cpu":
-        return [torch.backends.cpu.get_cpu_capability(), versions, sources]
-    driver = Path("/proc/driver/nvidia/version")
-    return [torch.cuda.get_device_name(device), driver.exists() and driver.read_text(), versions, sources]
-
-
-def _in_own_process(case: dict[str, object]) -> str:
-    """Run a trial in a subprocess, so that a crash, hang or corrupt CUDA context cannot take down training."""
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
-    try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-m", "nexa_ds.engine.kernel_trial", json.dumps(case)],
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_TRIAL_SECONDS,
-            env=os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": str(torch.get_num_threads())},
-            start_new_session=True,  # out of reach of Ctrl-C, which asks the job to save and stop
-        )
-    except subprocess.TimeoutExpired:
-        return f"it did not finish in {_TRIAL_SECONDS} s"
-    if VERDICT in done.stdout:
-        return json.loads(done.stdout.rpartition(VERDICT)[2].splitlines()[0])
-    if DEVICE_OPENED not in done.stdout and done.returncode > 0:  # a GPU in exclusive mode admits one process
-        return run_trial(case)
-    return f"it crashed with status {done.returncode}"
+def _experts_choices(config: RunConfig, precision: str, device: torch.device, can_build: bool) -> list[str]:
+    settings = config.expert_parallel
+    if device.type != "cuda" or not settings.use_grouped_mm:
+        return ["loop"]
+    generation = torch.cuda.get_device_capability(device)[0]
+    # Before Ampere, Triton uses no tensor cores.
+    has_triton = can_build and generation >= 8 and not settings.disable_triton_grouped_mm and find_spec("triton")
+    usable = {
+        "fused": has_triton and precision != "fp32",
+        # Anywhere else PyTorch's grouped matmul is a loop that waits for the device.
+        "grouped_mm": precision == "bf16" and generation in (9, 10),
+        "triton": has_triton,
+    }
+    return [*filter(usable.get, usable), "loop"]

@@ -1,8 +1,5 @@
 """One trial of the start-up check: a layer and the head, forward and backward, against stock `transformers` in fp32."""
 
-import json
-import os
-import sys
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,13 +20,12 @@ from nexa_ds.model.objective import Objective
 from nexa_ds.model.router import Router
 
 # Relative to a gradient's norm. Rounding gives at most a quarter of this; a wrong mask or row gives several times more.
-_TOLERANCE = {"fp32": 0.01, "fp16": 0.02, "bf16": 0.08}
+TOLERANCE = {"fp32": 0.01, "fp16": 0.02, "bf16": 0.08}
 _LENGTHS = ([1, 300, 33, 140], [3])  # the second micro-batch leaves most experts without a token
 _WINDOW = 100
 # Experts begin in the first layer. A clip is left out, since rounding moves values across it and so changes gradients.
 _IN_A_TRIAL = {"first_k_dense_replace": 0, "mlp_only_layers": [], "decoder_sparse_step": 1, "clip_qkv": None}
 _MOST_OTHER_CHOICES = 0.1  # near ties between experts go either way
-DEVICE_OPENED, VERDICT = "DEVICE OPENED", "VERDICT "  # what a trial prints
 
 
 class KernelSet(NamedTuple):
@@ -58,11 +54,15 @@ def run_trial(case: dict[str, Any]) -> str:
     try:
         errors = _measure_errors(case)
     except Exception as error:  # an untested kernel may raise anything, and that fails it
-        lines = [line for line in str(error).splitlines() if line.strip()]
-        return f"{type(error).__name__}: {lines[0][:300].rstrip('.') if lines else 'no message'}"
-    limits = dict.fromkeys(errors, _TOLERANCE[case["precision"]]) | {"the choice of experts": _MOST_OTHER_CHOICES}
+        return first_line(error)
+    limits = dict.fromkeys(errors, TOLERANCE[case["precision"]]) | {"the choice of experts": _MOST_OTHER_CHOICES}
     worst = max((name for name in errors if not errors[name] <= limits[name]), key=errors.__getitem__, default="")
     return worst and f"{worst} is off by {errors[worst]:.0%}"
+
+
+def first_line(error: Exception) -> str:
+    lines = [line for line in str(error).splitlines() if line.strip()]
+    return f"{type(error).__name__}: {lines[0][:300].rstrip('.') if lines else 'no message'}"
 
 
 def _measure_errors(case: dict[str, Any]) -> dict[str, float]:
@@ -70,10 +70,10 @@ def _measure_errors(case: dict[str, Any]) -> dict[str, float]:
     kernels, device, shape = KernelSet(**case["kernels"]), torch.device(case["device"]), Model(**case["model"])
     if kernels.fusion != "off" and (obstacle := prepare_compiler(device)):
         raise RuntimeError(obstacle)
-    plain = _random_model(shape, device, DTYPES[case["precision"]]).float()
+    plain = random_model(shape, device, DTYPES[case["precision"]]).float()
     blocks = CompiledBlocks() if kernels.fusion == "blocks" else None
-    model = _random_model(shape, device, DTYPES[case["precision"]])
-    fast = _with_kernels(model, kernels, max(_LENGTHS[0]), blocks, case.get("recompute", False))
+    model = random_model(shape, device, DTYPES[case["precision"]])
+    fast = with_kernels(model, kernels, max(_LENGTHS[0]), blocks, bool(blocks) and case.get("recompute", False))
     choices: list[Tensor] = []
     note_choices = fast.note_choices
     fast.note_choices = lambda chosen: (choices.append(chosen), note_choices(chosen))  # type: ignore
@@ -81,7 +81,7 @@ def _measure_errors(case: dict[str, Any]) -> dict[str, float]:
     for wanted in _LENGTHS:
         lengths = [min(length, shape.position_limit or length) for length in wanted]
         # The first tests a length bucket's static graph, and the second the dynamic-shape graph.
-        batch = _micro_batch(lengths, shape, device, blocks if wanted == _LENGTHS[0] else None)
+        batch = micro_batch(lengths, shape, device, blocks if wanted == _LENGTHS[0] else None)
         weights = torch.tensor([1.0, 0, 0, 0], device=device)
         with compiled_kernels(kernels.fusion != "off", strict=True):
             loss, _ = fast(batch, torch.zeros(1, shape.num_experts, device=device), weights)
@@ -97,7 +97,7 @@ def _measure_errors(case: dict[str, Any]) -> dict[str, float]:
     return errors
 
 
-def _with_kernels(
+def with_kernels(
     model: Any, kernels: KernelSet, longest: int, blocks: CompiledBlocks | None, recompute: bool | str = False
 ) -> Objective:
     """Set `model` up as training runs it. It needs no DeepSpeed engine, only DeepSpeed's layout of the experts."""
@@ -110,7 +110,7 @@ def _with_kernels(
     return objective
 
 
-def _random_model(shape: Model, device: torch.device, dtype: torch.dtype) -> Any:
+def random_model(shape: Model, device: torch.device, dtype: torch.dtype) -> Any:
     """Build a model with fixed random weights, large enough for every part to affect the loss."""
     model, generator = training_model(shape, dtype, str(device)).to(device), torch.Generator(device).manual_seed(0)
     for param in model.parameters():
@@ -119,7 +119,7 @@ def _random_model(shape: Model, device: torch.device, dtype: torch.dtype) -> Any
     return model
 
 
-def _micro_batch(lengths: list[int], shape: Model, device: torch.device, blocks: CompiledBlocks | None) -> MicroBatch:
+def micro_batch(lengths: list[int], shape: Model, device: torch.device, blocks: CompiledBlocks | None) -> MicroBatch:
     random = np.random.default_rng(0)
     texts = [random.integers(shape.vocab_size or 0, size=length + 1) for length in lengths]
     chunks = [make_chunk(0, text, np.zeros(len(text), np.uint8), len(text) - 1) for text in texts]
@@ -154,13 +154,3 @@ def _plain_loss(model: Any, batch: MicroBatch, lengths: list[int], chosen: Tenso
 
 def _relative(ours: Tensor, theirs: Tensor, floor: float) -> float:
     return float((ours.detach().float() - theirs.detach()).norm()) / max(float(theirs.detach().norm()), floor)
-
-
-if __name__ == "__main__":
-    wanted = json.loads(sys.argv[1])
-    if wanted["device"].startswith("cuda"):
-        torch.cuda.set_device(wanted["device"])
-    float(torch.zeros((), device=wanted["device"]))
-    print(DEVICE_OPENED, flush=True)
-    print(f"\n{VERDICT}{json.dumps(run_trial(wanted))}", flush=True)
-    os._exit(0)

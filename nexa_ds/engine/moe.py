@@ -14,7 +14,7 @@ from torch import Tensor
 from nexa_ds.model.blocks import CompiledBlocks, recomputed
 from nexa_ds.model.build import decoder_layers, expert_layers
 from nexa_ds.model.embedding import sum_gradient_in_fp32
-from nexa_ds.model.experts import grouped_experts, routed_experts
+from nexa_ds.model.experts import experts_named, routed_experts
 from nexa_ds.model.kernels import replace_forward
 from nexa_ds.model.objective import Objective
 from nexa_ds.model.router import Router
@@ -47,7 +47,7 @@ def adapt_layers(
         if layer in routed:
             moe = layer.mlp
             moe.routing = _Routing(Router.of(objective.config), selective and not blocks)
-            moe.experts.kernel = experts
+            moe.experts.kernel = experts_named(experts)
             if moe.routing.router.is_sigmoid:
                 replace_forward(moe.router.gate, _linear_in_fp32)
             replace_forward(moe, _moe_forward)
@@ -91,9 +91,8 @@ def _mix_experts(moe: Any, hidden: Tensor, router: Router) -> tuple[Tensor, Tens
 
 
 def _run_experts(experts: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    if experts.kernel == "loop" or not x.shape[0]:  # under expert parallelism a rank may receive no token
-        return routed_experts(x, chosen, weights, experts.w1, experts.w2, experts.w3)
-    return grouped_experts(experts.kernel, x, chosen, weights, experts.w1, experts.w2, experts.w3)
+    kernel = experts.kernel if x.shape[0] else routed_experts  # under expert parallelism a rank may receive no token
+    return kernel(x, chosen, weights, experts.w1, experts.w2, experts.w3)
 
 
 @torch.compiler.disable

@@ -43,7 +43,7 @@ def choose_attention(device: torch.device, dtype: torch.dtype) -> Attention:
 
 
 def attention_choices(device: torch.device, dtype: torch.dtype) -> list[str]:
-    """The kernels that this machine should be able to run, fastest first. The last is plain PyTorch."""
+    """The kernels that this machine should be able to run, likely fastest first. The last is plain PyTorch."""
     if device.type == "cpu":
         return ["blocked", "sdpa"] if dtype == torch.bfloat16 else ["sdpa"]
     generation = torch.cuda.get_device_capability(device)[0]
@@ -54,15 +54,19 @@ def attention_choices(device: torch.device, dtype: torch.dtype) -> list[str]:
         "flash4": generation in (9, 10) and _has_flash4(),
         "flash2": not flash_attention_problem(),
     }
-    return [*filter(usable.get, usable), "varlen", "sdpa"]
+    return [*filter(usable.get, usable), "varlen", "flex", "sdpa"]
 
 
 def attention_named(name: str, longest: int = 0) -> Attention:
     """Build a backend. `longest` bounds chunk lengths, so variable-length kernels compile once for all batches."""
     if name == "blocked":
-        return Attention("blocked matmuls", "the fastest in bf16 on a CPU", partial(_grouped, _blocked))
+        return Attention("blocked matmuls", "for bf16 on a CPU", partial(_grouped, _blocked))
     if name == "sdpa":
         return Attention("PyTorch SDPA by chunk", "the plain kernel, for any hardware", partial(_grouped, _sdpa))
+    if name == "flex":
+        from nexa_ds.model.flex_attention import bind_flex
+
+        return Attention("FlexAttention", "compiled for this GPU, with a mask for the chunks", bind_flex)
     if name == "flash2":
         kernel = partial(_flash, import_module("flash_attn").flash_attn_varlen_func)
         bind = partial(_variable_length, kernel, longest)

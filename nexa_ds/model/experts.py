@@ -6,6 +6,8 @@ gather and combine is one gather-and-sum, so nothing is zero-filled or scattered
 inside the activation, where rows are narrowest.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +17,15 @@ from torch.nn.functional import embedding_bag
 from nexa_ds.model.kernels import swiglu, swiglu_backward
 
 _ROW_MULTIPLE = 32  # oneDNN generates code for each new matmul shape, which takes longer than the matmul
+
+
+def experts_named(name: str) -> Callable[..., Tensor]:
+    """The kernel for a value of `nexa.kernels.experts`. Each is called as `routed_experts` is."""
+    if name == "fused":
+        from nexa_ds.model.fused_experts import fused_experts
+
+        return fused_experts
+    return routed_experts if name == "loop" else partial(grouped_experts, name)
 
 
 @torch.compiler.disable  # its shapes depend on the routing
@@ -27,23 +38,23 @@ def routed_experts(x: Tensor, chosen: Tensor, weights: Tensor, w1: Tensor, w2: T
     return _RoutedExperts.apply(x, chosen, weights.float(), w1, w2, w3)
 
 
-def _arrange_rows(
-    chosen: Tensor, weights: Tensor, experts: int, static: bool = False
+def arrange_rows(
+    chosen: Tensor, weights: Tensor, experts: int, multiple: int = _ROW_MULTIPLE, static: bool = False
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Sort the tokens by expert, as the rows of one matrix. Padding rows read token 0 and have weight 0.
 
-    Returns each expert's number of rows, each choice's row [tokens, k], and each row's token and weight.
+    Returns each expert's number of rows, a `multiple`; each choice's row [tokens, k]; and each row's token and weight.
     With `static` the rows' total follows from the shapes alone, so there is no host sync, and no expert is empty.
     """
     by_expert, order = chosen.flatten().sort(stable=True)
     counts = torch.searchsorted(by_expert, torch.arange(experts + 1, device=chosen.device)).diff()
     index = torch.arange(order.shape[0], device=chosen.device)
     if static:
-        total = ((order.shape[0] + _ROW_MULTIPLE - 1) // _ROW_MULTIPLE + experts) * _ROW_MULTIPLE
-        spare = _ROW_MULTIPLE - counts % _ROW_MULTIPLE
+        total = ((order.shape[0] + multiple - 1) // multiple + experts) * multiple
+        spare = multiple - counts % multiple
         spare = torch.cat([spare[:-1], total - order.shape[0] - spare[:-1].sum(0, keepdim=True)])
     else:
-        spare = -counts % _ROW_MULTIPLE
+        spare = -counts % multiple
         total = order.shape[0] + int(spare.sum())
     places = torch.zeros_like(order).index_copy(0, order, index + (spare.cumsum(0) - spare)[by_expert])
     sources = order.new_zeros(total).index_copy(0, places, index // chosen.shape[1])
@@ -56,7 +67,7 @@ class _RoutedExperts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, chosen: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, w3: Tensor) -> Tensor:
-        counts, places, sources, row_weights = _arrange_rows(chosen, weights, len(w1))
+        counts, places, sources, row_weights = arrange_rows(chosen, weights, len(w1))
         ctx.sizes = sizes = counts.tolist()
         rows = x.index_select(0, sources)
         gate, up = _grouped(rows, w1.mT, sizes), _grouped(rows, w3.mT, sizes)
@@ -109,12 +120,12 @@ class _GroupedExperts(torch.autograd.Function):
     def forward(
         ctx: Any, kernel: str, x: Tensor, chosen: Tensor, weights: Tensor, w1: Tensor, w2: Tensor, w3: Tensor
     ) -> Tensor:
-        counts, places, sources, row_weights = _arrange_rows(chosen, weights, w1.shape[0], static=True)
+        counts, places, sources, row_weights = arrange_rows(chosen, weights, w1.shape[0], static=True)
         ends = counts.cumsum(0).int()
         gate_up = _matmul(x.index_select(0, sources), torch.cat([w1, w3], 1).mT, ends, kernel)
         ctx.kernel = kernel
         ctx.save_for_backward(x, gate_up, row_weights, sources, places, ends, w1, w2, w3)
-        return _combine(_matmul(swiglu(*gate_up.chunk(2, 1), row_weights), w2.mT, ends, kernel), places)
+        return combine(_matmul(swiglu(*gate_up.chunk(2, 1), row_weights), w2.mT, ends, kernel), places)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -124,14 +135,15 @@ class _GroupedExperts(torch.autograd.Function):
             _matmul(grad, w2, ends, kernel), *gate_up.detach().chunk(2, 1), row_weights
         )
         grad_w2 = _matmul(grad.T, hidden, ends, kernel)
-        grad_gate_up = torch.cat([grad_gate, grad_up], 1)
+        # In the other order than in the forward pass, or the compiler would keep that pass's copy of the weights.
+        grad_up_gate = torch.cat([grad_up, grad_gate], 1)
         del grad, hidden, grad_gate, grad_up
-        grad_x = _combine(_matmul(grad_gate_up, torch.cat([w1, w3], 1), ends, kernel), places)
-        grad_w1, grad_w3 = _matmul(grad_gate_up.T, x.index_select(0, sources), ends, kernel).chunk(2, 1)
+        grad_x = combine(_matmul(grad_up_gate, torch.cat([w3, w1], 1), ends, kernel), places)
+        grad_w3, grad_w1 = _matmul(grad_up_gate.T, x.index_select(0, sources), ends, kernel).chunk(2, 1)
         return None, grad_x, None, grad_weights[places], grad_w1.contiguous(), grad_w2, grad_w3.contiguous()
 
 
-def _combine(rows: Tensor, places: Tensor) -> Tensor:
+def combine(rows: Tensor, places: Tensor) -> Tensor:
     """Sum each token's expert outputs. Either form is one kernel; the compiler fuses the first with what follows."""
     return rows[places].sum(1) if torch.compiler.is_compiling() else embedding_bag(places, rows, mode="sum")
 

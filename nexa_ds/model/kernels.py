@@ -1,6 +1,7 @@
 """Fused element-wise kernels. Each runs eagerly, or is compiled once for any number of tokens."""
 
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CACHED_LOGITS = 2**19
+_STRIP_LOGITS = {"cpu": 2**19, "cuda": 2**24}
 _use_compiled = False
 
 
@@ -74,7 +75,7 @@ def cross_entropy_(logits: Tensor, labels: Tensor) -> Tensor:
 
     The softmax is the loss's gradient, once the caller subtracts 1 at the label.
     """
-    if not _use_compiled and len(logits) > (rows := _cached_rows(logits)):
+    if not _use_compiled and len(logits) > (rows := _strip_rows(logits)):
         return torch.cat(list(map(cross_entropy_, logits.split(rows), labels.split(rows))))
     counted, picked = labels >= 0, logits[torch.arange(len(labels), device=labels.device), labels.clamp(min=0)].float()
     if not _use_compiled:
@@ -82,14 +83,13 @@ def cross_entropy_(logits: Tensor, labels: Tensor) -> Tensor:
         normaliser = logits[:, 0] - log_probabilities[:, 0]
         logits.copy_(log_probabilities.exp_().mul_(counted[:, None]))
     else:
-        normaliser = _log_sum_exp(logits)
-        _to_probabilities_(logits, normaliser, counted.float())
+        normaliser = _to_probabilities_(logits, counted.float())
     return (normaliser - picked) * counted
 
 
 def divergence_(logits: Tensor, taught: Tensor) -> Tensor:
     """Return each row's KL divergence from `taught`, and overwrite the logits with its gradient."""
-    if len(logits) > (rows := _cached_rows(logits)):
+    if len(logits) > (rows := _strip_rows(logits)):
         return torch.cat(list(map(divergence_, logits.split(rows), taught.split(rows))))
     own, wanted = (one.log_softmax(-1, dtype=torch.float32) for one in (logits, taught))
     shares = wanted.exp()
@@ -98,19 +98,17 @@ def divergence_(logits: Tensor, taught: Tensor) -> Tensor:
     return losses
 
 
-def _cached_rows(logits: Tensor) -> int:
-    """How many rows to take through several passes at once, so that on a CPU they stay in its cache."""
-    return max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
+def _strip_rows(logits: Tensor) -> int:
+    """How many rows to take through uncompiled passes at once. Their fp32 copies then fit a CPU's cache."""
+    return max(1, _STRIP_LOGITS["cpu" if logits.is_cpu else "cuda"] // logits.shape[1])
 
 
-@fused(0)
-def _log_sum_exp(logits: Tensor) -> Tensor:
-    return logits.float().logsumexp(-1)
-
-
-@fused(0, 0, 0)
-def _to_probabilities_(logits: Tensor, normaliser: Tensor, counted: Tensor) -> None:
+@fused(0, 0)
+def _to_probabilities_(logits: Tensor, counted: Tensor) -> Tensor:
+    """Returns each row's log-sum-exp. As one kernel, it finds the row in the cache when it comes to overwrite it."""
+    normaliser = logits.float().logsumexp(-1)
     logits.copy_((logits.float() - normaliser[:, None]).exp() * counted[:, None])
+    return normaliser
 
 
 @fused(0, 0)
@@ -148,6 +146,15 @@ def compiled_kernels(wanted: bool, strict: bool = False) -> Iterator[None]:
         stack.callback(use_compiled, _use_compiled)
         use_compiled(wanted)
         yield
+
+
+def compile_failures() -> set[tuple[str, str]]:
+    """The compilations of this process that have failed, each by its id and its function's name."""
+    return {
+        (str(one.compile_id), str(one.co_name).strip("_"))
+        for one in torch._dynamo.utils.get_compilation_metrics()
+        if re.search("Inductor|Backend|Internal", one.fail_type or "")  # the others are breaks in a graph
+    }
 
 
 def missing_build_tools(device: torch.device) -> str:

@@ -108,10 +108,7 @@ def _by_rows(
         weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
     losses, grad_hidden = [], torch.empty_like(hidden)
     grad_weight = torch.zeros_like(weight, dtype=torch.float32) if trains_weight else None
-    space, product = (
-        hidden.new_empty(min(rows, len(hidden)), len(weight)),
-        torch.empty_like(weight) if trains_weight else None,
-    )
+    space = hidden.new_empty(min(rows, len(hidden)), len(weight))
     for block, targets, grad in zip(hidden.split(rows), labels.split(rows), grad_hidden.split(rows), strict=True):
         logits = torch.mm(block, weight.T, out=space[: len(block)])
         losses.append(cross_entropy_(logits[:, :vocabulary], targets))
@@ -121,8 +118,18 @@ def _by_rows(
             logits[places] = torch.expm1(-losses[-1]).to(logits.dtype)
             torch.mm(logits, weight, out=grad)
         if grad_weight is not None:
-            accumulate_(grad_weight, torch.mm(logits.T, block, out=product))
+            _add_product_(grad_weight, logits.T, block)
     return torch.cat(losses), grad_hidden, None if grad_weight is None else grad_weight[:vocabulary]
+
+
+def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add to an fp32 sum, inside the matmul where that can be done. A GPU's plain path does without that ability."""
+    if left.dtype == torch.float32:
+        total.addmm_(left, right)
+    elif is_compiled() and not left.is_cpu:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
+        accumulate_(total, left @ right)
 
 
 def _by_columns(hidden: Tensor, weight: Tensor, labels: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:

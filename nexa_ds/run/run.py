@@ -45,7 +45,7 @@ from nexa_ds.run.position import Start
 from nexa_ds.run.recovery import give_up, rolled_back
 from nexa_ds.run.summary import run_epochs, run_summary
 from nexa_ds.run.validation import Validation
-from nexa_ds.telemetry.logs import finite_only, read_log
+from nexa_ds.telemetry.logs import finite_only, read_log, rows_backwards
 from nexa_ds.telemetry.probes import device_bytes
 from nexa_ds.telemetry.recorder import Report
 
@@ -85,7 +85,8 @@ class Run:
         self.parent_is_unscored = bool(start.record.init_from) and not has_begun
         facts = {"launched": job.process.stop.started, "ranks": world.team.size, "device": world.device.type}
         summary = run_summary(start, world, self.engine, job.precision, self._validation.unvalidated)
-        recorder.event("start", summary, None, **facts, compiled=self.engine.compiled)
+        recorder.event("start", summary, None, **facts, compiled=self.engine.compiled, choice=kernels.outcome.stored)
+        self._compilation = self.engine.compilation
         if warning := repetition_warning(run_epochs(start), nexa.data.repeat):
             recorder.event("data", warning)
         keeps_pages = job.process.keep_freed_pages(world.device, resources)
@@ -138,6 +139,9 @@ class Run:
             shares = shares_text(self.start.corpus.domains, mixtures.at(batch.number))
             message = f"Phase {mixtures.phase_at(batch.number)} begins at step {batch.number}: {shares}."
             self._recorder.event("phase", message, batch.number)
+        if (compilation := self.engine.compilation) != self._compilation:
+            self._compilation = compilation
+            self._recorder.event("kernel", f"The summary has changed:\ncompile   {compilation}", batch.number)
         needed = self.autotuner.step_seconds + self.saver.expected_seconds + self._evaluation_seconds
         flags = self.job.process.stop.reason(needed), self.saver.is_overdue(), self.saver.has_failed()
         reports = self.autotuner.log_and_tune(batch, metrics, self.engine.clock, flags)
@@ -277,11 +281,15 @@ class Run:
 
 
 def _check_kernels(job: Job) -> KernelChoice:
-    """Choose the kernels. The first rank on each node runs the start-up check, and the others there take its result."""
-    world = job.world
+    """On the same hardware, rank 0 keeps the run's earlier choice of kernels, and other nodes take rank 0's."""
+    world, choose = job.world, partial(choose_kernels, job.start.config, job.precision, job.world.device)
     first = world.hosts.index(world.hosts[world.team.rank])
-    with job.watchdog.paused():  # each trial has its own time limit
-        own = choose_kernels(job.start.config, job.precision, world.device) if world.team.rank == first else None
+    starts = (row for row, _ in rows_backwards(job.out / "events.jsonl") if row["kind"] == "start")
+    with job.watchdog.paused():  # the check has its own time limit
+        own = None if world.team.rank else choose(next(starts, {}).get("choice"))
+        leading = world.team.gather(own)[0]
+        if first and world.team.rank == first:
+            own = choose(leading.outcome.stored)
         choices = world.team.gather(own)
     for notice in dict.fromkeys(notice for choice in choices if choice for notice in choice.notices):
         job.recorder.event("kernel", notice)

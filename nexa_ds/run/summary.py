@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # DeepSpeed must not be imported before the device is chosen
     from nexa_ds.engine.engine import Engine
 
 _EXPERT_KERNELS = {
+    "fused": "grouped matmuls in Triton, with the gather and SwiGLU inside",
     "grouped_mm": "PyTorch's grouped_mm",
     "triton": "DeepSpeed's grouped matmul, in Triton",
     "loop": "one matmul an expert",
@@ -53,6 +54,11 @@ def run_summary(start: Start, world: World, engine: "Engine", precision: str, un
         "experts": _EXPERT_KERNELS[engine.kernels.experts],
         "compile": engine.compilation,
     }
+    if engine.kernel_seconds:
+        each = (
+            ", ".join(f"{name} {1e3 * own:,.1f}" for name, own in one.items()) for one in engine.kernel_seconds.values()
+        )
+        lines["timed"] = f"ms a layer: {'; '.join(each)}"
     if not sizes.expert_layers:
         lines["model"] = f"{sizes.total / 1e6:,.1f}M parameters, as a {family_of(nexa.model.architecture).title}"
         del lines["experts"]

@@ -58,7 +58,7 @@ def test_the_stock_recipe_never_runs_beside_other_parts(benchmark_module, monkey
     timings, commands = benchmark_module("report_timings"), []
     monkeypatch.setattr(timings, "race", lambda contenders, _: commands.extend(c.command for c in contenders.values()))
     timings.compile(tmp_path, tmp_path)
-    assert {command[0].name for command in commands} == {"kernel_turns.py", "turns.py"}
+    assert {command[0].name for command in commands} == {"turns.py"}
     assert {("mini",), ("cot",)} <= set(benchmark_module("gpu_report")._STAGES)
 
 

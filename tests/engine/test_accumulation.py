@@ -12,7 +12,7 @@ from helpers import OFFLOAD, ROOT, case, finish, start_ranks
 from nexa_ds.cluster.environment import set_library_defaults
 from nexa_ds.cluster.process import torch_defaults
 from nexa_ds.config import load_config
-from nexa_ds.engine.kernel_trial import KernelSet, _random_model, _with_kernels
+from nexa_ds.engine.kernel_trial import KernelSet, random_model, with_kernels
 from nexa_ds.engine.settings import deepspeed_settings
 from nexa_ds.model import loss
 from nexa_ds.model.spec import model_sizes
@@ -51,8 +51,8 @@ def relative(ours, exact):
 
 def test_a_frequent_token_keeps_its_gradient():
     shape = load_config("tiny", ["nexa.model.vocab_size=400", "nexa.model.num_hidden_layers=1"]).nexa.model
-    model = _random_model(shape, torch.device("cpu"), torch.bfloat16)
-    embedding = _with_kernels(model, KernelSet(), 0, None).model.embed_tokens
+    model = random_model(shape, torch.device("cpu"), torch.bfloat16)
+    embedding = with_kernels(model, KernelSet(), 0, None).model.embed_tokens
     tokens = torch.from_numpy(np.random.default_rng(0).zipf(1.3, (1, 16_384)) % 400)
     grad = (torch.randn(*tokens.shape, shape.hidden_size, generator=torch.manual_seed(0)) + 0.1).bfloat16()
     rows = embedding(tokens)

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from types import SimpleNamespace
 
-import flash_on_cpu  # noqa: F401
+import flash_on_cpu
 import numpy as np
 import pytest
 import torch
@@ -14,6 +14,7 @@ from helpers import ROOT, run
 from hypothesis import given
 from hypothesis import strategies as st
 from torch._dynamo.utils import counters
+from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 
 from nexa_ds.batching.packing import MicroBatch, pack
 from nexa_ds.config import load_config
@@ -22,14 +23,15 @@ from nexa_ds.engine.clock import Clock
 from nexa_ds.engine.kernel_trial import (
     KernelSet,
     _measure_errors,
-    _random_model,
-    _with_kernels,
+    random_model,
+    with_kernels,
 )
 from nexa_ds.inference import kv_cache
 from nexa_ds.model import attention, loss
 from nexa_ds.model.blocks import CompiledBlocks
 from nexa_ds.model.build import training_model
-from nexa_ds.model.experts import grouped_experts, routed_experts
+from nexa_ds.model.experts import experts_named, routed_experts
+from nexa_ds.model.flex_attention import chunk_mask
 from nexa_ds.model.kernels import compiled_kernels
 from nexa_ds.model.routing import router_losses
 from nexa_ds.planning.memory import estimate_memory
@@ -58,7 +60,7 @@ def test_a_micro_batch_makes_no_host_read(monkeypatch, name):
 
     def step(experts):
         model = training_model(nexa.model, torch.bfloat16, META.type).to(META)
-        objective = _with_kernels(model, KernelSet("varlen", experts), nexa.batch.seq_len, None)
+        objective = with_kernels(model, KernelSet("varlen", experts), nexa.batch.seq_len, None)
         backward(objective, batch_of([2048, 1, 700, 33], META))
         return [param.grad.shape == param.shape for param in objective.parameters()]
 
@@ -75,7 +77,7 @@ def test_the_plan_covers_what_a_layer_keeps_for_its_backward_pass(monkeypatch, n
         changes = ["nexa.model.vocab_size=512", "nexa.activation_checkpointing=false"]
         config = load_config(name, [*changes, f"nexa.model.num_hidden_layers={layers}"])
         model, saved = training_model(config.nexa.model, torch.bfloat16, META.type).to(META), set()
-        objective = _with_kernels(model, KernelSet("varlen", "grouped_mm"), 2048, None)
+        objective = with_kernels(model, KernelSet("varlen", "grouped_mm"), 2048, None)
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(x.untyped_storage()) or x, lambda x: x):
             objective.hidden_states(batch_of([2048] * 8, META))
         saved -= {param.untyped_storage() for param in model.parameters()}
@@ -93,12 +95,12 @@ def test_the_route_matches_stock_transformers(monkeypatch, precision, tolerance)
     assert errors.pop("the choice of experts") < 0.05 and len(errors) == 15 and max(errors.values()) < tolerance
 
 
-def check_grouped(kernel, tokens, experts, seed, dtype=torch.float32, tolerance=1e-5):
+def check_grouped(kernel, tokens, experts, seed, dtype=torch.float32, tolerance=1e-5, size=16, width=24):
     torch.manual_seed(seed)
     chosen = torch.rand(tokens, experts).add(torch.randn(experts)).topk(min(2, experts)).indices  # some get none
-    shapes = [(tokens, 16), chosen.shape, (experts, 24, 16), (experts, 16, 24), (experts, 24, 16)]
+    shapes = [(tokens, size), chosen.shape, (experts, width, size), (experts, size, width), (experts, width, size)]
     x, *rest = inputs = [(torch.randn(shape) / 3).to(dtype).requires_grad_() for shape in shapes]
-    ours = grouped_experts(kernel, x, chosen, *rest)
+    ours = experts_named(kernel)(x, chosen, *rest)
     plain = routed_experts(x.float(), chosen, *(tensor.float() for tensor in rest))
     grad = torch.randn_like(plain)
     for a, b in zip(*((out, *torch.autograd.grad(out, inputs, grad)) for out in (ours, plain)), strict=True):
@@ -122,9 +124,46 @@ def test_triton_experts_under_the_interpreter():
         torch.use_deterministic_algorithms(True)  # DeepSpeed then leaves out its autotuning, which times kernels
         test_cuda_route.check_grouped("triton", 70, 5, 0)
         test_cuda_route.check_grouped("triton", 3, 4, 1, torch.float16, 3e-3)
+        test_cuda_route.check_grouped("fused", 150, 3, 0, size=136, width=140)  # more than a tile each way
+        test_cuda_route.check_grouped("fused", 3, 4, 1, torch.float16, 3e-3)
     """
     path = ":".join([str(ROOT / "tests/support"), *sys.path])
     run(sys.executable, "-c", script, env={"TRITON_INTERPRET": "1", "PYTHONPATH": path, "DS_ACCELERATOR": "cpu"})
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton; test_versions.py runs it where there is one")
+def test_a_step_compiles_for_an_h100():
+    script = """if True:
+        import absent_gpu, h100_bytes
+        h100_bytes.report("tiny", 4096, "fused")
+        for kernel in absent_gpu.own_kernels(512, 448):  # on the tensor cores, and within an H100's shared memory
+            assert "wgmma" in kernel.asm["ptx"] and kernel.metadata.shared <= 227 * 1024, kernel.name
+    """
+    printed = run(sys.executable, "-c", script, env={"PYTHONPATH": f"{ROOT}:{ROOT / 'benchmarks'}"}, timeout=600).stdout
+    assert "6 of Nexa's compile" in printed and "swiglu_backward_matmul" in printed
+
+
+@pytest.mark.parametrize("lengths", [[3], [128, 128], [700, 1, 40, 290], [5, 640, 123, 384], [20] * 30])
+def test_flex_attentions_mask_skips_what_pytorchs_own_would(lengths):
+    chunk = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    visible, ours, total = (chunk[:, None] == chunk).tril(), chunk_mask(lengths, CPU), sum(lengths)
+    assert create_mask(ours.mask_mod, 1, 1, total, total, CPU)[0, 0].equal(visible)
+    theirs = create_block_mask(lambda batch, head, query, key: visible[query, key], 1, 1, total, total, CPU)
+    assert ours.to_dense().equal(theirs.to_dense()) and ours.shape == theirs.shape
+    whole = total // 128  # PyTorch masks the queries past the end, which the kernel does itself
+    counts = ours.full_kv_num_blocks[0, 0, :whole]
+    assert counts.equal(theirs.full_kv_num_blocks[0, 0, :whole])
+    for row, count in enumerate(counts):
+        assert ours.full_kv_indices[0, 0, row, :count].equal(theirs.full_kv_indices[0, 0, row, :count])
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_stays_within_chunks(monkeypatch):
+    """Forward alone, which is all that PyTorch has of it on a CPU."""
+    monkeypatch.setattr("nexa_ds.model.flex_attention._compiled", lambda: flex_attention)
+    lengths, inputs = [130, 1, 40], [torch.randn(171, heads, 16) for heads in (4, 2, 2)]
+    ours = attention.attention_named("flex").bind(lengths, CPU)(*inputs)
+    torch.testing.assert_close(ours, flash_on_cpu.masked_attention(*inputs, lengths))
 
 
 def test_a_block_is_one_graph_that_all_layers_and_nearby_lengths_share(monkeypatch):
@@ -138,7 +177,7 @@ def test_a_block_is_one_graph_that_all_layers_and_nearby_lengths_share(monkeypat
     model = training_model(shape, torch.bfloat16, CPU.type).to(CPU)
     for param in model.parameters():
         param.data.normal_(0, 0.1)
-    objective, graphs = _with_kernels(model, KernelSet("varlen", "grouped_mm"), 256, blocks), []
+    objective, graphs = with_kernels(model, KernelSet("varlen", "grouped_mm"), 256, blocks), []
     objective.lm_head.forward = lambda hidden, labels: (hidden.sum(), labels * 0.0)
     torch._dynamo.reset()
     counters.clear()
@@ -168,8 +207,8 @@ def test_selective_recomputation_frees_the_experts_of_a_compiled_block(monkeypat
 
     def kept_and_gradients(recompute):
         blocks, saved = blocks_without_code_generation(monkeypatch), set()
-        model = _random_model(shape, CPU, torch.float32)
-        objective = _with_kernels(model, KernelSet("varlen", "grouped_mm"), 256, blocks, recompute)
+        model = random_model(shape, CPU, torch.float32)
+        objective = with_kernels(model, KernelSet("varlen", "grouped_mm"), 256, blocks, recompute)
         objective.lm_head.forward = lambda hidden, labels: (hidden[:, 0].sum(), labels * 0.0)
         objective.router_losses = router_losses
         batch = batch_of([256, 200, 40], CPU, blocks.padded_length)
@@ -177,6 +216,7 @@ def test_selective_recomputation_frees_the_experts_of_a_compiled_block(monkeypat
         with compiled_kernels(True, strict=True), hooks:
             backward(objective, batch)
         saved -= {param.untyped_storage() for param in model.parameters()}
+        assert 2 * model.model.layers[0].mlp.experts.w1.nbytes not in {x.nbytes() for x in saved}  # w1 and w3, joined
         return sum(x.nbytes() for x in saved) / len(batch.tokens), [param.grad for param in model.parameters()]
 
     (whole, expected), (selective, gradients) = kept_and_gradients(False), kept_and_gradients("selective")

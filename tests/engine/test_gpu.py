@@ -7,7 +7,7 @@ from attention_checks import check_attention
 from helpers import assert_same_run, log, nexa, sets
 
 from nexa_ds import Generator, Sampling
-from nexa_ds.model.attention import choose_attention
+from nexa_ds.model.attention import attention_named, choose_attention
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -16,6 +16,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 def test_attention(dtype):
     device = torch.device("cuda", 0)
     check_attention(choose_attention(device, dtype).bind, device, dtype, [130, 1, 700, 33], 0.02)
+
+
+def test_flex_attention_takes_new_lengths():
+    for lengths in ([130, 1, 700, 33], [256, 256], [40] * 30):
+        check_attention(attention_named("flex").bind, torch.device("cuda", 0), torch.bfloat16, lengths, 0.02)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

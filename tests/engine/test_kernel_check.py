@@ -1,15 +1,19 @@
-"""The start-up check, given kernels that are wrong, that crash, and that are not there."""
+"""The start-up check, given kernels that are wrong, that are slow, that crash, and that are not there."""
 
+import shutil
 import sys
+import time
 
 import pytest
 import torch
 from helpers import ROOT, assert_same_run, events, layout, nexa
 
+from nexa_ds import Trainer
 from nexa_ds.config import load_config
-from nexa_ds.engine import kernel_choice
-from nexa_ds.engine.kernel_choice import _check_kernels, _kernel_choices, choose_kernels
-from nexa_ds.engine.kernel_trial import KernelSet, run_trial
+from nexa_ds.engine import kernel_check, kernel_choice, kernel_race
+from nexa_ds.engine.kernel_check import check_kernels
+from nexa_ds.engine.kernel_choice import choose_kernels, kernel_choices
+from nexa_ds.engine.kernel_trial import run_trial
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 FLASH = """\
@@ -63,15 +67,86 @@ def test_a_trial_of_a_kernel_that(flash_attn, config, precision, result, verdict
 @pytest.mark.slow
 def test_a_crash_or_hang_is_survived_and_only_a_pass_is_remembered(flash_attn, config, monkeypatch):
     def check(*settings):
-        return _check_kernels(KernelSet("flash2"), small(config, *settings), "fp32", CPU)
+        outcome = check_kernels({"attention": ["flash2", "sdpa"]}, (), small(config, *settings).nexa, "fp32", CPU)
+        assert outcome.kernels.attention == ("sdpa" if outcome.failures else "flash2")
+        return "".join(failure.problem for failure in outcome.failures)
 
     flash_attn("os.abort()")
     assert "crashed" in check()
     flash_attn(RIGHT)
     assert check() == ""
     flash_attn("__import__('time').sleep(60)")
-    monkeypatch.setattr(kernel_choice, "_TRIAL_SECONDS", 2)
+    monkeypatch.setattr(kernel_check, "_SECONDS_A_KEY", 2)
     assert check() == "" and "did not finish" in check("nexa.model.head_dim=16")
+
+
+@pytest.mark.slow
+def test_a_run_takes_the_faster_kernel_and_keeps_it(flash_attn, config, corpus, tmp_path, monkeypatch):
+    def summary(out, stop_after):
+        Trainer(config, data=corpus, out=tmp_path / out, stop_after=stop_after, overrides=settings).train()
+        return events(tmp_path / out, "start")[-1]
+
+    settings = {"nexa.batch.adaptive": True, "nexa.compile": False, "bf16.enabled": False}
+    monkeypatch.setattr(kernel_choice, "attention_choices", lambda *_: ["flash2", "sdpa"])
+    monkeypatch.setattr(kernel_choice, "pays_to_compile", lambda nexa: True)
+    flash_attn(f"__import__('time').sleep(0.5) or {RIGHT}")
+    first = summary("run", 1)
+    assert "attention PyTorch SDPA" in first and "timed     ms a layer: flash2 " in first
+    monkeypatch.delattr(kernel_check, "_in_own_process")
+    assert summary("other", 1) == first
+    shutil.rmtree(tmp_path / "cache/kernel-checks")
+    assert summary("run", 2) == first
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    def race(case):
+        kernel_race.run_race(case, (progress := {}).update)
+        return progress
+
+    monkeypatch.setattr(kernel_check, "_in_own_process", race)
+    monkeypatch.setattr(kernel_race, "_ENOUGH_SECONDS", 0)
+    monkeypatch.setattr(kernel_choice, "attention_choices", lambda *_: ["flash2", "sdpa"])
+
+
+@pytest.mark.parametrize(
+    ("setting", "taken"),
+    [
+        ("nexa.seed=0", "sdpa"),
+        ("nexa.batch.adaptive=false", "flash2"),
+        ("nexa.kernels.attention=flash2", "flash2"),
+        ("nexa.steps=10", "flash2"),
+    ],
+)
+def test_the_order_is_fixed_where_nothing_is_timed(flash_attn, in_process, config, monkeypatch, setting, taken):
+    flash_attn(f"__import__('time').sleep(100) or {RIGHT}")
+    slept, now = [], time.perf_counter
+    monkeypatch.setattr(time, "sleep", slept.append)
+    monkeypatch.setattr(time, "perf_counter", lambda: now() + sum(slept))
+    long = ["nexa.steps=1000000000", "nexa.compile=false", "nexa.batch.adaptive=true"]
+    assert choose_kernels(small(config, *long, setting), "fp32", CPU).outcome.kernels.attention == taken
+
+
+def test_a_kernel_that_is_wrong_at_the_runs_size_alone_fails(flash_attn, in_process, config):
+    flash_attn(f"{RIGHT} * (2 if len(q) > 1000 else 1)")
+    long = ["nexa.steps=1000000000", "nexa.compile=false", "nexa.batch.adaptive=true", "nexa.batch.tokens=1024"]
+    outcome, _, (notice,) = choose_kernels(small(config, *long), "fp32", CPU)
+    assert outcome.kernels.attention == "sdpa" and "at the run's size" in notice
+
+
+def test_the_summary_names_what_fails_to_compile_later(config, corpus, tmp_path, monkeypatch):
+    def fails(*_, **__):
+        raise RuntimeError("out of registers")
+
+    passed = {"kernels": {"fusion": "blocks"}, "seconds": {}}
+    monkeypatch.setenv("NEXA_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(kernel_check, "_in_own_process", lambda case: passed)
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", fails)
+    settings = {"nexa.kernels.fusion": "blocks", "nexa.compile": True, "nexa.model.num_hidden_layers": 1}
+    Trainer(config, data=corpus, out=tmp_path / "run", stop_after=2, overrides=settings).train()
+    torch._dynamo.reset()  # or later tests would find those functions given up
+    notice = events(tmp_path / "run", "kernel")[0]
+    assert "compile   in part: " in notice and "router_losses" in notice
 
 
 @pytest.mark.slow
@@ -104,21 +179,22 @@ def gpu(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("generation", "precision", "settings", "expected"),
     [
-        (9, "bf16", [], "flash3 flash4 flash2 varlen sdpa; grouped_mm triton loop; blocks elementwise off"),
+        (9, "bf16", [], "flash3 flash4 flash2 varlen flex sdpa; fused grouped_mm triton loop; blocks elementwise off"),
         (
             10,
             "bf16",
             ["zero_optimization.stage=3"],
-            "flash4 flash2 varlen sdpa; grouped_mm triton loop; elementwise off",
+            "flash4 flash2 varlen flex sdpa; fused grouped_mm triton loop; elementwise off",
         ),
-        (12, "bf16", ["nexa.compile=false"], "flash2 varlen sdpa; triton loop; off"),
+        (12, "bf16", ["nexa.compile=false"], "flash2 varlen sdpa; fused triton loop; off"),
         (9, "fp32", ["nexa.kernels.fusion=elementwise"], "sdpa; triton loop; elementwise off"),
-        (7, "fp16", ["expert_parallel.use_grouped_mm=false"], "sdpa; loop; blocks elementwise off"),
+        (8, "fp32", ["expert_parallel.use_grouped_mm=false"], "sdpa; loop; blocks elementwise off"),
+        (7, "fp16", [], "sdpa; loop; blocks elementwise off"),
     ],
 )
 def test_candidates_follow_the_hardware(gpu, generation, precision, settings, expected):
     gpu(generation)
-    choices, _ = _kernel_choices(load_config("mini", ["nexa.model.vocab_size=400", *settings]), precision, CUDA)
+    choices, _ = kernel_choices(load_config("mini", ["nexa.model.vocab_size=400", *settings]), precision, CUDA)
     assert "; ".join(map(" ".join, choices.values())) == expected
 
 
@@ -129,14 +205,16 @@ def test_without_build_tools_nothing_needs_triton(gpu, monkeypatch, tmp_path, mi
         monkeypatch.setattr("sysconfig.get_path", lambda name: str(tmp_path))
     else:
         monkeypatch.setenv("CC", missing)
-    choices, obstacle = _kernel_choices(load_config("mini"), "bf16", CUDA)
+    choices, obstacle = kernel_choices(load_config("mini"), "bf16", CUDA)
     assert (choices["experts"], choices["fusion"]) == (["loop"], ["off"]) and missing in obstacle
 
 
-def test_each_failed_kernel_gives_way_to_the_next_best(gpu, monkeypatch):
+def test_each_failed_kernel_gives_way_to_the_next_best(gpu, in_process, monkeypatch, tmp_path):
     gpu(9)
+    monkeypatch.setenv("NEXA_CACHE", str(tmp_path))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "H100")
     monkeypatch.setattr(
-        kernel_choice, "_check_kernels", lambda kernels, *_: "bad" * bool({"flash3", "blocks"} & {*kernels})
+        kernel_race, "run_trial", lambda case: "".join({"flash2", "blocks"} & {*case["kernels"].values()})
     )
-    choice = choose_kernels(load_config("mini"), "bf16", CUDA)
-    assert choice.kernels == ("flash4", "grouped_mm", "elementwise") and len(choice.notices) == 2
+    choice = choose_kernels(load_config("mini", ["nexa.batch.adaptive=false"]), "bf16", CUDA)
+    assert choice.outcome.kernels == ("sdpa", "fused", "elementwise") and len(choice.notices) == 2

@@ -70,7 +70,7 @@ def test_flash_attn_is_used_when_it_imports(ampere):
 
 def test_the_head_s_loss_in_blocks(monkeypatch):
     monkeypatch.setitem(BLOCK_LOGITS, "cpu", 32 * 50)
-    monkeypatch.setattr(kernels, "_CACHED_LOGITS", 7 * 50)
+    monkeypatch.setitem(kernels._STRIP_LOGITS, "cpu", 7 * 50)
     inputs, labels = [torch.randn(size, 16, requires_grad=True) for size in (100, 50)], torch.randint(50, (100,))
     labels[::7] = -100
     ours, plain = head_loss(*inputs, labels)[0], cross_entropy(inputs[0] @ inputs[1].T, labels, reduction="sum")
@@ -85,7 +85,7 @@ def test_the_head_s_loss_in_blocks(monkeypatch):
 @pytest.mark.parametrize("head", [Head(1, None), Head(0.5, 3.0)])
 def test_the_divergence_from_a_teacher_in_blocks(monkeypatch, head):
     monkeypatch.setitem(BLOCK_LOGITS, "cpu", 32 * 50)
-    monkeypatch.setattr(kernels, "_CACHED_LOGITS", 7 * 50)
+    monkeypatch.setitem(kernels._STRIP_LOGITS, "cpu", 7 * 50)
     module, (teacher, hidden) = torch.nn.Linear(16, 50).requires_grad_(False), 4 * torch.randn(2, 100, 16)
     laws = (Categorical(logits=head.logits(module, one)) for one in (teacher, hidden.requires_grad_()))
     ours, plain, weights = head.divergence(module, hidden, teacher), kl_divergence(*laws), torch.rand(100)
