@@ -2,7 +2,7 @@
 
 --data is a folder with passages.jsonl (`article`, `text`) and questions.jsonl (`article`, `question`, `answer`). The
 questions never reach the writer or a run. Stock `transformers` gives every reply. With --keep, the same command goes on
-from what is done.
+from what is done, and replies.txt has every reply.
 """
 
 import json
@@ -25,13 +25,13 @@ from transformers import AutoTokenizer
 from nexa_ds import prepare
 from nexa_ds.config import load_config
 from nexa_ds.corpus.store import Corpus
-from nexa_ds.inference.sources import Sources, with_passages
+from nexa_ds.inference.sources import Sources, closest_sentence, with_passages
 from nexa_ds.ingest.words import holds, words_of
 from nexa_ds.model.spec import model_sizes
 from nexa_ds.optim.schedule import bridged_rate
 
 _ARTICLES = ("Oxygen", "Chloroplast", "Immune system", "Geology", "Ctenophora", "Steam engine")
-_OTHER_PASSAGES, _RECITED_WORDS, _BATCH = 64, 6, 16
+_OTHER_PASSAGES, _RECITED_WORDS, _BATCH, _REPLY = 64, 6, 16, 40
 Scores = dict[str, Any]
 
 
@@ -104,7 +104,7 @@ class Experiment:
                 chunks.append(next(texts[domain]))
                 read[domain] += len(chunks[-1].tokens)
             optimizer.param_groups[0]["lr"] = bridged_rate(config, step, None)
-            take_step(model, optimizer, chunks, 8)
+            take_step(model, optimizer, chunks, 8 if DEVICE.type == "cuda" else 1)
         return model.merge_and_unload().eval()
 
     @torch.no_grad()
@@ -115,15 +115,25 @@ class Experiment:
             given = self.tokenizer.apply_chat_template(
                 chats, add_generation_prompt=True, padding=True, return_tensors="pt"
             )
-            written = model.generate(**given.to(DEVICE), max_new_tokens=40, do_sample=False)
+            written = model.generate(**given.to(DEVICE), max_new_tokens=_REPLY, do_sample=False)
             texts = self.tokenizer.batch_decode(written[:, given["input_ids"].shape[1] :], skip_special_tokens=True)
             replies |= dict(zip(batch, texts, strict=True))
+        with open(self.folder / "replies.txt", "a") as file:
+            file.writelines(f"{model.name_or_path}\t{prompt[-120:]!r}\t{replies[prompt]!r}\n" for prompt in prompts)
         return [replies[prompt] for prompt in prompts]
 
     def right(self, model: Any, questions: Sequence[dict[str, Any]], sources: Sources | None = None) -> list[bool]:
         asked = [one["question"] for one in questions]
         replies = self.replies(model, [with_passages(one, sources.search(one) if sources else []) for one in asked])
         return [holds(reply, one["answer"]) for reply, one in zip(replies, questions, strict=True)]
+
+    def search_alone(self) -> list[bool]:
+        """With no model: the closest sentence is the reply, and is cut as short as a model's."""
+        sources, marks = Sources.read([self.papers("all", self.articles)]), []
+        for one in self.questions:
+            text = "".join(closest_sentence(one["question"], best) for best in sources.search(one["question"])[:1])
+            marks.append(holds(self.tokenizer.decode(self.tokenizer.encode(text)[:_REPLY]), one["answer"]))
+        return marks
 
     @torch.no_grad()
     def loss_on_others(self, model: Any) -> float:
@@ -137,19 +147,23 @@ class Experiment:
         runs = (words[first : first + _RECITED_WORDS] for first in range(len(words) - _RECITED_WORDS + 1))
         return any(" ".join(run) in text for run in runs)
 
-    def scores(self, name: str, model: Callable[[], Any], measures: Sequence[str]) -> Scores:
+    def scores(
+        self, name: str, model: Callable[[], Any], measures: Sequence[str], articles: Sequence[str] = ()
+    ) -> Scores:
+        """With `articles`, only their questions are asked."""
+        questions = [one for one in self.questions if one["article"] in (articles or self.articles)]
         file, loaded = self.folder / f"{name}.json", cache(model)
         scores = json.loads(file.read_text()) if file.exists() else {}
         for measure in (one for one in measures if one not in scores):
-            scores[measure] = self._measured(measure, loaded())
+            scores[measure] = self._measured(measure, loaded(), questions)
             file.write_text(json.dumps(scores))
         return scores
 
-    def _measured(self, measure: str, model: Any) -> list[Any]:
+    def _measured(self, measure: str, model: Any, questions: Sequence[dict[str, Any]]) -> list[Any]:
         if measure == "closed":
-            return self.right(model, self.questions)
+            return self.right(model, questions)
         if measure == "sources":
-            return self.right(model, self.questions, Sources.read([self.papers("all", self.articles)]))
+            return self.right(model, questions, Sources.read([self.papers("all", self.articles)]))
         if measure == "exam":
             return self.right(model, _records(self.study("all", self.articles) / "exam.jsonl"))
         if measure == "instructions":
@@ -172,7 +186,9 @@ _MEASURES = {
 
 def _results(trial: Experiment, options: Any) -> dict[str, Scores]:
     scored, articles, tag = partial(trial.scores, measures=options.measures), trial.articles, options.tag
-    rows = {"The parent": scored("parent", partial(load, options.model))}
+    rows = {"The search alone": {"sources": trial.search_alone()}}
+    if "parent" in options.only:
+        rows["The parent"] = scored("parent", partial(load, options.model))
     if "study" in options.only:
         rows["Studied"] = scored(f"studied{tag}", partial(load, trial.studied("all", articles)))
     if "raw" in options.only:
@@ -182,16 +198,17 @@ def _results(trial: Experiment, options: Any) -> dict[str, Scores]:
     if "merge" in options.only:
         halves = {"first": articles[: len(articles) // 2], "second": articles[len(articles) // 2 :]}
         models = {name: trial.studied(name, own) for name, own in halves.items()}
-        alone = {name: trial.scores(name + tag, partial(load, models[name]), ["closed"])["closed"] for name in halves}
-        owners = ("first" if one["article"] in halves["first"] else "second" for one in trial.questions)
-        rows["Each half on its own articles"] = {"closed": [alone[name][at] for at, name in enumerate(owners)]}
-        merged = trial.made(f"merged{tag}", "merge", *models.values())
-        rows["The halves, merged"] = scored(f"merged{tag}", partial(load, merged))
+        merged = partial(load, trial.made(f"merged{tag}", "merge", *models.values()))
+        for name, own in halves.items():
+            for label, model in (("alone", partial(load, models[name])), ("merged", merged)):
+                scores = trial.scores(f"{name}-{label}{tag}", model, ["closed"], own)
+                rows[f"The {name} half's questions, {label}"] = scores
+        rows["The halves, merged"] = trial.scores(f"merged{tag}", merged, ["instructions", "loss"])
     return rows
 
 
 if __name__ == "__main__":
-    flags = parser(__doc__, "study", "raw", "lora", "merge")
+    flags = parser(__doc__, "parent", "study", "raw", "lora", "merge")
     flags.add_argument("--articles", nargs="+", default=_ARTICLES)
     flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     flags.add_argument("--writer", default="HuggingFaceTB/SmolLM2-360M-Instruct")
