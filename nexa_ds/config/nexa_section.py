@@ -73,6 +73,7 @@ class Expert(Section):
     domain: str
     width: _Width
     is_trained: bool = True  # or else it is inherited, and frozen
+    is_studied: bool = False  # it was trained on a study, under its router
     origin: str = ""  # in a few words, for the model card
 
 
@@ -88,6 +89,11 @@ class Added(Section):
     @property
     def by_domain(self) -> dict[str, list[int]]:
         return {expert.domain: [index] for index, expert in enumerate(self.experts, 1) if self.routed}
+
+    @property
+    def takes_one_domain(self) -> bool:
+        """Whether a token gets one domain's expert at most, and no blend. Only the class with sigmoids can do that."""
+        return self.weighing == "sigmoid" and len(self.experts) > 1 and any(one.is_studied for one in self.experts)
 
 
 class Model(Section):

@@ -1,6 +1,6 @@
 """The stock class that carries a frozen parent and its added experts, and where each tensor lies in it.
 
-The parent's MLP is the shared expert. The first half of the experts are zeros, and take the text of no domain. One
+The parent's MLP is the shared expert. Half of the experts are zeros, and take the text of no domain. One
 expert that is always on is a wider MLP of the parent's own class.
 Whatever is narrower or missing is padded with zeros, which changes no output.
 """
@@ -59,6 +59,8 @@ def carrier_of(model: Model) -> Model:
             "first_k_dense_replace": 0,
             "num_nextn_predict_layers": 0,
         }
+        if added.takes_one_domain:
+            settings |= {"n_group": len(added.experts), "topk_group": 1}
     else:
         settings |= {key: getattr(config, key, 1.0) for key in _MULTIPLIERS} | {
             "intermediate_size": width,
@@ -160,13 +162,13 @@ def _shapes(model: Model, layer: str) -> dict[str, list[int]]:
 
 def _places(model: Model, carrier: dict[str, Tensor]) -> dict[str, list[Tensor]]:
     """For each tensor in a layer of `model`, the views of the `carrier`'s that hold its rows, in order."""
-    size = parent_of(model).moe_intermediate_size
+    size, added = parent_of(model).moe_intermediate_size, model.added or Added()
     if "mlp.experts.w1" in carrier:  # GLM
         gate, up, down = (carrier[f"mlp.shared_experts.{name}_proj.weight"] for name in ("gate", "up", "down"))
         *stacked, router = (
             carrier[f"mlp.{name}"] for name in ("experts.w1", "experts.w3", "experts.w2", "router.gate.weight")
         )
-        experts = _with_their_rows(stacked, router)
+        experts = _with_their_rows(stacked, router, added.takes_one_domain)
     elif "shared_mlp.input_linear.weight" in carrier:  # Granite
         (gate, up), down = (
             carrier["shared_mlp.input_linear.weight"].chunk(2),
@@ -176,7 +178,7 @@ def _places(model: Model, carrier: dict[str, Tensor]) -> dict[str, list[Tensor]]
             carrier[f"block_sparse_moe.{name}"]
             for name in ("experts.gate_up_proj", "experts.down_proj", "router.weight")
         )
-        experts = _with_their_rows([*gate_up.chunk(2, 1), downs], router)
+        experts = _with_their_rows([*gate_up.chunk(2, 1), downs], router, in_pairs=False)
     else:
         fused, down = carrier.get("mlp.gate_up_proj.weight"), carrier["mlp.down_proj.weight"]
         gate, up = (carrier["mlp.gate_proj.weight"], carrier["mlp.up_proj.weight"]) if fused is None else fused.chunk(2)
@@ -189,14 +191,19 @@ def _places(model: Model, carrier: dict[str, Tensor]) -> dict[str, list[Tensor]]
         "mlp.gate_up_proj.weight": [gate[:size], up[:size]],
         "mlp.down_proj.weight": [down[:, :size]],
     }
-    widths = [expert.width for expert in (model.added or Added()).experts]
+    widths = [expert.width for expert in added.experts]
     for index, (width, (gate, up, down, router)) in enumerate(zip(widths, experts, strict=True)):
         own = {"gate": gate[:width], "up": up[:width], "down": down[:, :width], "router": router}
         places |= {f"mlp.added.{index}.{name}": [view] for name, view in own.items()}
     return places
 
 
-def _with_their_rows(matrices: list[Tensor], router: Tensor) -> list[tuple[Tensor, ...]]:
-    """Each domain's gate, up and down matrices, and its two rows of the router as [2, hidden]."""
+def _with_their_rows(matrices: list[Tensor], router: Tensor, in_pairs: bool) -> list[tuple[Tensor, ...]]:
+    """Each domain's gate, up and down matrices, and its two rows of the router as [2, hidden].
+
+    The experts of zeros come first or, `in_pairs`, each before its domain's.
+    """
+    if in_pairs:
+        return list(zip(*(one[1::2] for one in matrices), router.split(2), strict=True))
     rows = router.unflatten(0, (2, -1)).unbind(1)
     return list(zip(*(one[len(rows) :] for one in matrices), rows, strict=True))

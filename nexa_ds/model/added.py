@@ -4,7 +4,8 @@ In training on plain text a token's domain chooses its expert, so each expert le
 On a study, and after training, the router chooses, as it does in an export. Each domain brings two rows to it: one for
 its expert, and one for general text, which stands for an expert of zeros. A token takes the two highest scores, with
 weights that add up to 1. So text between two close subjects gets both their experts, which does better than either, and
-general text gets none.
+general text gets none. But a study's expert recites, and a blend garbles that. So beside one, a token takes the two
+rows of its best domain, whose expert then has the weight that it was trained with.
 """
 
 from collections.abc import Sequence
@@ -51,7 +52,7 @@ class AddedExperts(nn.ModuleList):
     def __init__(self, added: Added, like: Tensor, assignment: Assignment) -> None:
         super().__init__(_Expert(expert, like, added.routed) for expert in added.experts)
         self.is_routed, self.is_sigmoid = added.routed, added.weighing == "sigmoid"
-        self.assignment, self.chosen = assignment, torch.zeros(0)
+        self.takes_one_domain, self.assignment, self.chosen = added.takes_one_domain, assignment, torch.zeros(0)
 
     def forward(self, x: Tensor, out: Tensor, activation: Any) -> Tensor:
         """Add the experts' output for x to the parent's `out`. Both are [tokens, hidden]."""
@@ -73,7 +74,7 @@ class AddedExperts(nn.ModuleList):
         self.chosen = (scores.argmax(-1) + 1 - len(self)).clamp(min=0)
         if self.is_sigmoid:
             sigmoids = scores.sigmoid()
-            chosen = (sigmoids + tie_breakers(len(rows), x.device)).topk(2, sorted=False).indices
+            chosen = self._chosen_rows(sigmoids)
             best = sigmoids.gather(1, chosen)
             shares = best / (best.sum(-1, keepdim=True) + 1e-20)
         else:
@@ -83,6 +84,14 @@ class AddedExperts(nn.ModuleList):
         if len(self) == 1:  # every token takes both rows, so there is nothing to gather, and no host sync
             return out + self[0](x, activation) * weights
         return self._gathered(x, out, weights, activation)
+
+    def _chosen_rows(self, sigmoids: Tensor) -> Tensor:
+        """[tokens, 2], as the exported class chooses them. There a domain's two rows are neighbours, and a group."""
+        breakers = tie_breakers(2 * len(self), sigmoids.device)
+        if not self.takes_one_domain:
+            return (sigmoids + breakers).topk(2, sorted=False).indices
+        domain = (sigmoids.unflatten(1, (2, -1)).mT + breakers.view(-1, 2)).sum(-1).argmax(1)
+        return torch.stack([domain, domain + len(self)], 1)
 
     @torch.compiler.disable  # its shapes depend on the router
     def _gathered(self, x: Tensor, out: Tensor, weights: Tensor, activation: Any) -> Tensor:

@@ -39,7 +39,7 @@ def with_experts(config: RunConfig, corpus: Corpus, source: StoredModel, name: P
     model, inherited = config.nexa.model, with_origins(source).added
     experts = {expert.domain: expert for expert in inherited.experts} if inherited else {}
     for domain in trained_domains(config.nexa, corpus):
-        new = Expert(domain=domain, width=model.moe_intermediate_size)
+        new = Expert(domain=domain, width=model.moe_intermediate_size, is_studied=bool(config.nexa.data.general_share))
         experts[domain] = experts.get(domain, new).model_copy(update={"is_trained": True})
     if inherited:
         parent = inherited.parent

@@ -107,7 +107,9 @@ def announce_end(job: Job, state: TrainState, stop: Stop = Stop.NONE) -> str:
     """Log and print why training has ended, and what to do next. Returns that message."""
     step, nexa = state.step, job.start.config.nexa
     val_loss = None if job.start.record.questions else state.val_loss
-    steps, worse = nexa.steps, state.health.worse_than_it_began(val_loss, job.start.corpus.tokenizer.size)
+    # A step's loss follows its share of general text, so the first step's is no measure of the last ones.
+    health = state.health._replace(first=None) if nexa.data.general_share else state.health
+    steps, worse = nexa.steps, health.worse_than_it_began(val_loss, job.start.corpus.tokenizer.size)
     if step < job.last_step:
         kind, message = "stop", f"Stopped by {_REASONS[stop]} and saved at step {step}. The same command resumes."
     elif step < steps:

@@ -6,11 +6,14 @@ import pytest
 import torch
 from families import family_model
 from helpers import assert_identical, assert_same_run, events, kill_after_step, layout, log, manifest, nexa, state
+from llama_cpp import needs_llama_cpp, perplexities
 from studies import made_up_study, records
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from nexa_ds import InputError, Trainer, evaluate, export
+from nexa_ds import Generator, InputError, Trainer, evaluate, export, merge
 from nexa_ds.batching.packing import pack
+from nexa_ds.hf.stored import open_model
+from nexa_ds.inference.loading import load_on_device
 
 EXACT = {"bf16.enabled": False, "nexa.batch.adaptive": False}
 
@@ -103,6 +106,37 @@ def test_one_expert_that_is_always_on_is_held_to_its_parent_too(arguments, tmp_p
     Trainer(out=tmp_path, steps=3, **arguments | {"overrides": EXACT | {"nexa.model.added.routed": False}}).train()
     assert manifest(tmp_path)["corpus"]["shares"] == pytest.approx([0.7, 0.3])
     assert log(tmp_path, "evals")[-1]["recall_loss"] < log(tmp_path, "evals")[0]["recall_loss"]
+
+
+@pytest.fixture(scope="module")
+def merged(arguments, whole, folder):
+    other = arguments | {"data": made_up_study(folder, "chemistry")}
+    Trainer(out=folder / "other", steps=6, **other).train()
+    assert "Warning" not in events(folder / "other", "done")[0]  # though its first step had the most general text
+    return merge([whole, folder / "other"], folder / "merged")
+
+
+def test_in_a_merge_of_studies_a_token_gets_one_expert_with_the_weight_that_it_had_alone(merged, folder, tmp_path):
+    alone = [export(folder / run, tmp_path / run) for run in ("other", "whole")]
+    together, *each = (AutoModelForCausalLM.from_pretrained(one) for one in (merged, *alone))
+    x = torch.randn(1, 200, together.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    ours, *theirs = (model.model.layers[-1].mlp(x)[0] for model in (together, *each))
+    is_its = torch.stack([torch.isclose(ours, one, atol=1e-5).all(1) for one in theirs])
+    assert is_its.any(0).all() and (is_its & ~is_its.flip(0)).any(1).all()
+
+    ids = torch.tensor([AutoTokenizer.from_pretrained(merged)((folder / "physics/beta.md").read_text()).input_ids])
+    own = load_on_device(open_model(merged), "float32")
+    torch.testing.assert_close(own(ids).logits, together(ids).logits, atol=1e-4, rtol=1e-4)
+    dropped = merge(merged, tmp_path / "dropped", drop="chemistry")
+    assert (dropped / "model.safetensors").read_bytes() == (alone[1] / "model.safetensors").read_bytes()
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+def test_llama_cpp_runs_a_merge_of_studies(merged, folder, tmp_path):
+    text = "".join(file.read_text() for name in ("physics", "chemistry") for file in sorted((folder / name).iterdir()))
+    theirs, ours = perplexities(export(merged, tmp_path / "merged.gguf"), Generator(merged, "float32"), text)
+    assert theirs == pytest.approx(ours, rel=0.01)
 
 
 @pytest.mark.slow
