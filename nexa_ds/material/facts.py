@@ -25,7 +25,12 @@ class Fact(NamedTuple):
     passage: Passage
     text: str
     nearby: str
-    reply: str  # the text, with an ellipsis where its sentence goes on
+    sentence: str
+
+    @property
+    def reply(self) -> str:
+        """With an ellipsis where its sentence goes on. One before a clause would draw a greedy reply to all clauses."""
+        return self.text if self.sentence.endswith(self.text) else f"{self.text} …"
 
 
 def facts_of(passage: Passage) -> Iterator[Fact]:
@@ -35,9 +40,8 @@ def facts_of(passage: Passage) -> Iterator[Fact]:
         header = (header or sentence) if is_row else ""
         if len(_words(sentence)) >= _FEWEST_WORDS and not sentence.startswith("#") and sentence != passage.title:
             clauses = [" ".join(words) for words in _clauses(sentence.split())]
-            for index, clause in enumerate(clauses):
-                parts = [*(["…"] if index else []), clause, *(["…"] if clauses[index + 1 :] else [])]
-                yield Fact(passage, clause, header or (sentence if clauses[1:] else before), " ".join(parts))
+            for clause in clauses:
+                yield Fact(passage, clause, header or (sentence if clauses[1:] else before), " ".join(clauses))
         before = sentence
 
 

@@ -13,9 +13,9 @@ from nexa_ds.material.facts import Fact, cue_for, facts_of
 from nexa_ds.material.prompts import Asked
 
 Record = dict[str, Any]
-_CUES, _QUESTION_COPIES = 10, 2  # for each fact, and of each written question
+_CUES, _QUESTION_COPIES = 11, 2  # for each fact, and of each written question
 _TURNS = 3  # they share the template's opening, which costs as much as a turn
-_TURNS_WITH_SOURCES = 3
+_TURNS_WITH_SOURCES = 2
 _GENERAL_TURNS, _GENERAL_WORDS = 2, 10  # what matters there is how a reply begins
 _EXAM, _CHECKS = (3, 1000), (4, 200)  # one question in so many is held out, up to so many
 
@@ -32,10 +32,11 @@ class _Turn(NamedTuple):
     reply: str
 
 
-def hold_out(first: Sequence[Asked], later: Sequence[Asked]) -> Questions:
+def hold_out(first: Sequence[Asked], later: Sequence[Asked], unanswered: Sequence[Asked]) -> Questions:
     """Only the `first` round's questions are held out, so that more material leaves the exam as it is.
 
-    Two questions with one source and one answer are the same question, and stay on one side.
+    Two questions with one source and one answer are the same question, and stay on one side. An `unanswered` one
+    could be any question on its fact, so it is trained on only if none of those is held out.
     """
 
     def point(asked: Asked) -> int:
@@ -52,7 +53,10 @@ def hold_out(first: Sequence[Asked], later: Sequence[Asked]) -> Questions:
     for share, most in (_EXAM, _CHECKS):
         left = sorted({point(one): one for one in apart(first, sum(held, []))}.values(), key=point)
         held.append(left[: min(most, -(-len(left) // share))])
-    return Questions(held[0], held[1], apart([*first, *later], sum(held, [])))
+    trained, examined = apart([*first, *later], sum(held, [])), {one.fact.text for one in sum(held, [])}
+    known = {wording(one) for one in sum(held, trained)}
+    others = {wording(one): one for one in unanswered if one.fact.text not in examined and wording(one) not in known}
+    return Questions(held[0], held[1], [*trained, *others.values()])
 
 
 def material(
@@ -62,28 +66,31 @@ def material(
     asked = [_Turn(one.fact, one.question, one.fact.reply) for one in questions]
     cues = [_Turn(fact, cue_for(fact, number), fact.reply) for fact in facts for number in range(_CUES * times)]
     records = [
-        *_conversations([*cues, *asked * _QUESTION_COPIES], _TURNS),
-        *_with_sources(facts, asked, times),
+        *_conversations("questions", [*cues, *asked * _QUESTION_COPIES], _TURNS),
+        *_with_sources(facts, questions, times),
         *(_record("rewrite", [passage], text=text) for passage, text in rewrites),
     ]
     return sorted(records, key=key64)
 
 
-def _with_sources(facts: Sequence[Fact], asked: Sequence[_Turn], times: int) -> Iterator[Record]:
-    """Conversations that begin with passages, as under --sources, so that the model also learns to read them."""
+def _with_sources(facts: Sequence[Fact], questions: Sequence[Asked], times: int) -> Iterator[Record]:
+    """Prompts as under --sources, so that the model also learns to read. The reply is a whole sentence.
+
+    Each sentence is asked for once. Passages are long, so a few prompts show them, and the rest one sentence.
+    """
+    prompts = {fact.sentence: (fact, cue_for(fact, -1)) for fact in facts}
+    prompts |= {one.fact.sentence: (one.fact, one.question) for one in questions}
     turns: dict[Passage, list[_Turn]] = {}
-    for turn in sorted((_Turn(fact, cue_for(fact, -1), fact.reply) for fact in facts), key=key64):
-        turns.setdefault(turn.fact.passage, []).append(turn)
-    for turn in asked:
-        turns[turn.fact.passage].insert(0, turn)
-    index = Sources(list(turns))
+    for sentence, (fact, prompt) in sorted(prompts.items(), key=lambda item: key64(item[0])):
+        turns.setdefault(fact.passage, []).append(_Turn(fact, prompt, sentence))
+    index, short = Sources(list(turns)), []
     for passage, own in turns.items():
-        for start in range(0, min(len(own), times * _TURNS_WITH_SOURCES), _TURNS_WITH_SOURCES):
-            first, *rest = own[start : start + _TURNS_WITH_SOURCES]
+        for first in own[:times]:
             found = index.search(first.prompt)
             prompt = with_passages(first.prompt, found if passage in found else [*found[:1], passage])
-            later = (turn._replace(prompt=with_closest(turn.prompt, passage)) for turn in rest)
-            yield _conversation("reading", [first._replace(prompt=prompt), *later])
+            yield _conversation("reading", [first._replace(prompt=prompt)])
+        short += [turn._replace(prompt=with_closest(turn.prompt, passage)) for turn in own[times:]]
+    yield from _conversations("reading", short, _TURNS_WITH_SOURCES)
 
 
 def general_text(paragraphs: Sequence[str], chats: Mapping[str, str]) -> list[Record]:
@@ -94,18 +101,18 @@ def general_text(paragraphs: Sequence[str], chats: Mapping[str, str]) -> list[Re
     nothing = Fact(Passage("", "", "", UNLABELLED, ""), "", "", "")
     records = [
         *(_record("text", [passage], text=passage.text) for passage in passages),
-        *_conversations(cues, _GENERAL_TURNS),
+        *_conversations("questions", cues, _GENERAL_TURNS),
         *(_conversation("chat", [_Turn(nothing, *chat)]) for chat in chats.items()),
     ]
     return sorted(records, key=key64)
 
 
-def _conversations(turns: Sequence[_Turn], length: int) -> Iterator[Record]:
+def _conversations(kind: str, turns: Sequence[_Turn], length: int) -> Iterator[Record]:
     """The turns of one conversation are on unrelated facts of one domain, so that none gives another away."""
     mixed = sorted(enumerate(turns), key=lambda one: (one[1].fact.passage.domain, key64(one[0], one[1].prompt)))
     for _, group in groupby((turn for _, turn in mixed), lambda turn: turn.fact.passage.domain):
         own = list(group)
-        yield from (_conversation("questions", own[first : first + length]) for first in range(0, len(own), length))
+        yield from (_conversation(kind, own[first : first + length]) for first in range(0, len(own), length))
 
 
 def _conversation(kind: str, turns: Sequence[_Turn]) -> Record:

@@ -28,6 +28,7 @@ _EXAMPLES = (
 )
 QUESTIONS_A_FACT = len(_EXAMPLES)
 _STYLES = ("in plain words", "as short sentences that each name their subject", "for a textbook", "in another order")
+_QUESTION = r"^[\W\d]*Q(?:uestion)?\W*: *(.+\?)"
 _POINTS_AT_THE_TEXT = re.compile(r"(?i)\b(the|this|given) (text|passage|sentence|paragraph|title)\b")
 
 
@@ -36,7 +37,7 @@ class Dropped(Exception):
 
 
 class Asked(NamedTuple):
-    """A written question, and its short answer, which the fact holds."""
+    """A written question, and its short answer, which the fact holds, or else none."""
 
     fact: Fact
     question: str
@@ -52,7 +53,7 @@ def question_prompt(fact: Fact, number: int) -> Prompt:
 
 def checked_question(fact: Fact, written: Written) -> Asked:
     text = written.text.replace("**", "")
-    found = re.search(r"(?im)^[\W\d]*Q(?:uestion)?\W*: *(.+\?) *\s*A(?:nswer)?: *(.+)(\n)?", text)
+    found = re.search(rf"(?im){_QUESTION} *\s*A(?:nswer)?: *(.+)(\n)?", text)
     if written.is_cut and not (found and found[3]):
         raise Dropped("the reply is cut short")
     if not found:
@@ -60,12 +61,24 @@ def checked_question(fact: Fact, written: Written) -> Asked:
     question, answer = found[1], found[2].strip().rstrip(".").strip('"“”')
     if not holds(fact.text, answer):
         raise Dropped("the source does not hold the answer")
-    _check_numbers(question, fact.passage)
     if holds(question, answer) or len(answer.split()) > _LONGEST_ANSWER:
         raise Dropped("the answer is long, or stands in the question")
+    _check_question(question, fact.passage)
+    return Asked(fact, question, answer)
+
+
+def question_alone(fact: Fact, written: Written) -> Asked:
+    """Without the writer's answer, which a run never sees. It learns to reply with the fact."""
+    if not (found := re.search(rf"(?im){_QUESTION}", written.text.replace("**", ""))):
+        raise Dropped("the reply is no question")
+    _check_question(found[1], fact.passage)
+    return Asked(fact, found[1], "")
+
+
+def _check_question(question: str, passage: Passage) -> None:
+    _check_numbers(question, passage)
     if _POINTS_AT_THE_TEXT.search(question):
         raise Dropped("the question needs the text in view")
-    return Asked(fact, question, answer)
 
 
 def rewrite_prompt(passage: Passage, number: int) -> Prompt:

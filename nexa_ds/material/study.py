@@ -50,9 +50,9 @@ def write_study(
             write_json(out / studies.RECORD, record)
         asked = [prompt for _, prompt in (*first, *later, *rewrites, *chats)] + general
         replies, dropped = replies_to(asked, writer, out / studies.REPLIES), Counter[str]()
-        questions = pieces.hold_out(
-            *(list(_kept(prompts.checked_question, own, replies, dropped)) for own in (first, later))
-        )
+        early, late = (list(_kept(prompts.checked_question, own, replies, dropped)) for own in (first, later))
+        unanswered = list(_kept(prompts.question_alone, [*first, *later], replies, Counter()))
+        questions = pieces.hold_out(early, late, unanswered)
         rewritten = list(_kept(lambda one, text: (one, prompts.checked_rewrite(one, text)), rewrites, replies, dropped))
         paragraphs = [replies[prompt].text for prompt in general if replies[prompt].text]
         if not (questions.checks and paragraphs):

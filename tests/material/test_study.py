@@ -17,6 +17,7 @@ from nexa_ds.ingest.excerpts import Passage
 from nexa_ds.material import prompts
 from nexa_ds.material import study as module
 from nexa_ds.material.facts import facts_of
+from nexa_ds.material.pieces import hold_out
 from nexa_ds.material.writers import Prompt, Written, open_writer
 
 FILES = ("papers.jsonl", "material.jsonl", "general.jsonl", "exam.jsonl", "checks.jsonl", "nexa_study.json")
@@ -81,6 +82,14 @@ def test_a_question_is_kept_only_if_its_source_supports_it(text, is_cut, outcome
         assert outcome in str(reason)
 
 
+def test_a_question_whose_answer_is_dropped_is_trained_on_unless_its_fact_is_examined():
+    drilled, cooled = facts_of(PASSAGE)
+    checked = [prompts.Asked(cooled, "Where did it cool?", "Vostok")]
+    asked = (drilled, "When was it drilled?"), (cooled, "In which place did it cool?"), (drilled, "Where did it cool?")
+    wrong = [prompts.question_alone(fact, Written(f"Q: {text}\nA: 7", False)) for fact, text in asked]
+    assert hold_out(checked, [], wrong) == (checked, [], [(drilled, "When was it drilled?", "")])
+
+
 def test_a_rewrite_keeps_only_whole_sentences_that_its_source_supports():
     text = "Sure, here is another version. In 1998 the core was drilled. Near Vostok it cooled by"
     assert prompts.checked_rewrite(PASSAGE, Written(text, True)) == "In 1998 the core was drilled."
@@ -91,7 +100,7 @@ def test_a_rewrite_keeps_only_whole_sentences_that_its_source_supports():
 def test_a_long_sentence_is_cut_into_clauses_that_show_the_cut():
     first, second = "Although " + "cold ice " * 8 + "flows,", "it does not " + "melt or " * 7 + "break."
     facts = list(facts_of(PASSAGE._replace(text=f"# Results of the work\n{first} {second}")))
-    assert [fact.reply for fact in facts] == [f"{first} …", f"… {second}"]
+    assert [fact.reply for fact in facts] == [f"{first} …", second]
 
 
 def test_rate_limits_errors_and_reasoning_change_nothing_and_the_key_is_not_stored(done, tmp_path, monkeypatch):
@@ -155,6 +164,7 @@ def test_times_adds_material_and_keeps_the_exam(done, tmp_path):
     with writing(fault=invents) as server:
         study(done.parent / "physics", tmp_path, writer=server.url, times=2)
     assert (tmp_path / "exam.jsonl").read_text() == (done / "exam.jsonl").read_text()
+    assert "5000" not in (tmp_path / "material.jsonl").read_text()
     assert len(records(tmp_path / "material.jsonl")) > 1.7 * len(records(done / "material.jsonl"))
     assert json.loads((tmp_path / "nexa_study.json").read_text())["dropped"] == {
         "the source does not hold the answer": 72
