@@ -118,7 +118,7 @@ def experts(folder: Path, corpus: Path) -> None:
 def choices(folder: Path, corpus: Path) -> None:
     print("The start-up check's time for one layer and its share of the head, forward and backward.\n")
     for name in _RIVALS if ON_GPU else _RIVALS[:1]:
-        config, started = config_of(name, settings_of(name, _TIMED | {"nexa.compile": True})), time.monotonic()
+        config, started = config_of(name, settings_of(name, _TIMED | {"nexa.compile": "auto"})), time.monotonic()
         outcome, _, notices = choose_kernels(
             config, choose_precision(config, DEVICE.type, has_fast_bf16(DEVICE)), DEVICE
         )

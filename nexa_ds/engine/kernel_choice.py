@@ -27,7 +27,8 @@ def choose_kernels(config: RunConfig, precision: str, device: torch.device, earl
     """Time the candidates, unless the run is short or must repeat exactly. `earlier` is as for `check_kernels`."""
     nexa, (choices, obstacle) = config.nexa, kernel_choices(config, precision, device)
     is_timed = nexa.batch.adaptive and pays_to_compile(nexa)
-    timed = [slot for slot in choices if is_timed and getattr(nexa.kernels, slot) == "auto"]
+    given = dict(nexa.kernels) | ({} if nexa.compile == "auto" else {"fusion": nexa.compile})
+    timed = [slot for slot in choices if is_timed and given[slot] == "auto"]
     outcome, notices = check_kernels(choices, timed, nexa, precision, device, earlier), []
     for slot, name, problem in outcome.failures:
         taken = getattr(outcome.kernels, slot)
