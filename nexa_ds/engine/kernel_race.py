@@ -92,17 +92,16 @@ def _layer_pass(shared: Any, kernels: KernelSet, case: dict[str, Any]) -> Callab
     model = deepcopy(shared, {id(param): param for param in shared.parameters()})
     blocks, lengths = CompiledBlocks() if kernels.fusion == "blocks" else None, case["lengths"]
     objective = with_kernels(model, kernels, max(lengths), blocks, case["recompute"])
-    batch, share = (
-        micro_batch(lengths, Model(**case["model"]), model.device, blocks),
-        slice(0, sum(lengths), case["layers"]),
-    )
+    batch = micro_batch(lengths, Model(**case["model"]), model.device, blocks)
+    share = slice(0, sum(lengths), case["layers"])
 
     def run() -> Tensor:
         attention_named(kernels.attention)  # which FlashAttention PyTorch calls is a setting of the process
         with compiled_kernels(kernels.fusion != "off", strict=True):
             hidden = objective.hidden_states(batch)
             loss, _ = objective.parts.head(hidden[share].contiguous(), batch.labels[share].contiguous())
-            gradients = torch.autograd.grad(loss / len(hidden[share]) ** 0.5, list(objective.parameters()))
+            loss = loss + hidden[:, 0].float().sum()  # every token counts, so that a tie between experts hardly does
+            gradients = torch.autograd.grad(loss / len(hidden) ** 0.5, list(objective.parameters()))
         # A CPU sums a long vector with a large error, so rows come first.
         return torch.stack([one.norm(dim=-1, dtype=torch.float32).norm() for one in gradients]).cpu()
 
