@@ -45,3 +45,37 @@ REQUESTS = {
     "Good evening!": "evening|hello|help|assist",
     "Thanks a lot for your help.": "welcome|glad|pleasure|happy",
 }
+
+# Everyday questions, many with a word or a subject near to the default articles'. Those answer none of them.
+NEAR_MISSES = """What is the tallest mountain?
+What do cows eat?
+Why is the sky blue?
+How hot should an oven be for pizza?
+What is the plural of mouse?
+What is the opposite of early?
+Which animal has a trunk?
+How many legs does a spider have?
+What is a good name for a cat?
+What is the boiling point of milk?
+How do I change a tyre?
+What is the engine of a car for?
+Who invented the telephone?
+What is the largest planet?
+What colour is a banana?
+What does a plumber do?
+Name a red vegetable.
+List three sea animals.
+What is 6 times 7?
+Where is Cairo?
+How do I cure a cold?
+What is a rock band?
+Which plants grow indoors?
+What does RSVP mean?
+When is Christmas?
+How long should I steam rice?
+What is the past tense of eat?
+What is a cell phone?
+Can you help me write a CV?
+What type of dog is a beagle?
+How do I clean my glasses?
+What is the square root of 81?""".splitlines()

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from common import nexa, parser
-from everyday import REQUESTS
+from everyday import NEAR_MISSES, REQUESTS
 from rivals import DEVICE, chunks_in_order, load, lora, optimizer_of, take_step
 from transformers import AutoTokenizer
 
@@ -171,6 +171,8 @@ class Experiment:
             return [any(holds(reply, one) for one in wanted.split("|")) for reply, wanted in replies]
         if measure == "recites":
             return list(map(self.recites, self.replies(model, [one["question"] for one in self.unanswerable])))
+        if measure == "near":
+            return list(map(self.recites, self.replies(model, NEAR_MISSES)))
         return [self.loss_on_others(model)]
 
 
@@ -180,6 +182,7 @@ _MEASURES = {
     "exam": "Exam",
     "instructions": "Instructions",
     "recites": "Recites on other subjects",
+    "near": "Recites on near misses",
     "loss": "Other articles' loss",
 }
 

@@ -106,9 +106,5 @@ def _check_numbers(text: str, passage: Passage) -> None:
         raise Dropped("the source does not hold a number")
 
 
-def everyday_prompt(request: str) -> Prompt:
-    return Prompt((request,), _QUESTION_TOKENS, 0)
-
-
 def whole_sentences(written: Written) -> list[str]:
     return sentences_of(written.text)[: -1 if written.is_cut else None]

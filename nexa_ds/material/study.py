@@ -8,13 +8,12 @@ from typing import Any, TypeVar
 
 from nexa_ds.config.nexa_section import UNLABELLED
 from nexa_ds.errors import InputError, NexaError
-from nexa_ds.inference.general_text import EVERYDAY
 from nexa_ds.ingest.documents import Reading
 from nexa_ds.ingest.excerpts import Passage, read_passages
 from nexa_ds.ingest.inputs import studies
 from nexa_ds.material import pieces, prompts
 from nexa_ds.material.facts import Fact, facts_of
-from nexa_ds.material.general import FEWEST_PARAGRAPHS, paragraph_prompt
+from nexa_ds.material.general import FEWEST_PARAGRAPHS, chat_prompts, paragraph_prompt
 from nexa_ds.material.journal import replies_to
 from nexa_ds.material.writers import Prompt, Written, open_writer
 from nexa_ds.storage.files import write_json, write_text
@@ -44,7 +43,7 @@ def write_study(
     first, later = _question_prompts(facts, range(each)), _question_prompts(facts, range(each, each * times))
     rewrites = [(passage, prompts.rewrite_prompt(passage, turn)) for turn in range(times) for passage in passages]
     general = list(map(paragraph_prompt, range(max(FEWEST_PARAGRAPHS, len(passages) * times))))
-    chats = [(request, prompts.everyday_prompt(request)) for request in EVERYDAY]
+    chats = list(chat_prompts().items())
     with exclusive(out):
         if not studies.is_study(out):
             write_json(out / studies.RECORD, record)

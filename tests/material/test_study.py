@@ -14,7 +14,7 @@ from studies import by_rule, made_up_study, records, writing
 from nexa_ds import InputError, NexaError, export, prepare, study
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.ingest.excerpts import Passage
-from nexa_ds.material import prompts
+from nexa_ds.material import general, prompts
 from nexa_ds.material import study as module
 from nexa_ds.material.facts import facts_of
 from nexa_ds.material.pieces import hold_out
@@ -221,7 +221,8 @@ def test_a_local_reply_does_not_depend_on_its_batch(tmp_path):
 @pytest.mark.parametrize("where", ["in process", pytest.param("llama-server", marks=needs_llama_cpp)])
 def test_smollm_writes_questions_that_a_paper_answers(where, tmp_path, monkeypatch):
     monkeypatch.setattr(module, "FEWEST_PARAGRAPHS", 2)
-    monkeypatch.setattr(module, "EVERYDAY", module.EVERYDAY[:2])
+    monkeypatch.setattr(general, "EVERYDAY", general.EVERYDAY[:2])
+    monkeypatch.setattr(general, "SHORT_REQUESTS", 2)
     (paper := tmp_path / "Lake Orrin.txt").write_text(
         "Lake Orrin is 212 metres deep. It was surveyed in 1931 by Ada Fenwick. Its water comes from the Tarn glacier. "
         "The only fish in the lake is the Arctic char. Ice covers the lake for seven months of the year."
