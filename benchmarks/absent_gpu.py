@@ -110,12 +110,12 @@ class Traffic(TorchDispatchMode):
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """`torch.compile` lowers for the H100, with every shape fixed."""
-        compile, backend = torch.compile, partial(compile_fx, inner_compile=self._lowered)
+        compile, backend = torch.compile, partial(compile_fx, inner_compile=self._lowered)  # type: ignore[arg-type]
         with (
             as_h100(),
             patch("torch.compile", lambda function, **_: compile(function, backend=backend, dynamic=False)),
             patch("torch._dynamo.maybe_mark_dynamic"),
-            torch.compiler.config.patch(force_disable_caches=True),
+            torch.compiler.config.patch(force_disable_caches=True),  # type: ignore[attr-defined]
             inductor.patch(joint_graph_constant_folding=False),  # which would drop all that ends on `meta`
         ):
             yield

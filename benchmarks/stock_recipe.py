@@ -22,7 +22,7 @@ from nexa_ds.corpus.store import Corpus
 from nexa_ds.telemetry.probes import matmul_rate
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-BF16 = has_fast_bf16(DEVICE)
+BF16 = has_fast_bf16(DEVICE) and "bf16.enabled=false" not in sys.argv
 _TRIALS = 2  # timed passes for each choice; the faster counts
 
 
@@ -133,4 +133,4 @@ def matmul() -> None:
 
 
 if __name__ == "__main__":
-    stock(*sys.argv[1:]) if sys.argv[1:] else matmul()
+    matmul() if sys.argv[1] == "matmul" else stock(*sys.argv[1:])

@@ -4,6 +4,7 @@ DeepSpeed holds the parameters and the process groups. Its own forward pass read
 layer, and moves every token several times more than it has to.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 from nexa_ds.model.blocks import CompiledBlocks, recomputed
 from nexa_ds.model.build import decoder_layers, expert_layers
 from nexa_ds.model.embedding import sum_gradient_in_fp32
-from nexa_ds.model.experts import experts_named, routed_experts
+from nexa_ds.model.experts import grouped_experts, routed_experts
 from nexa_ds.model.kernels import replace_forward
 from nexa_ds.model.objective import Objective
 from nexa_ds.model.router import Router
@@ -28,6 +29,15 @@ class _Routing:
     recompute: bool
     logits: Any = None
     chosen: Any = None
+
+
+def experts_named(name: str) -> Callable[..., Tensor]:
+    """The kernel for a value of `nexa.kernels.experts`. Each is called as `routed_experts` is."""
+    if name == "fused":
+        from nexa_ds.model.fused_experts import fused_experts
+
+        return fused_experts
+    return routed_experts if name == "loop" else partial(grouped_experts, name)
 
 
 def adapt_layers(

@@ -6,8 +6,6 @@ gather and combine is one gather-and-sum, so nothing is zero-filled or scattered
 inside the activation, where rows are narrowest.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,17 +13,9 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from nexa_ds.model.kernels import swiglu, swiglu_backward
+from nexa_ds.model.matmul import add_matmul_, matmul
 
 _ROW_MULTIPLE = 32  # oneDNN generates code for each new matmul shape, which takes longer than the matmul
-
-
-def experts_named(name: str) -> Callable[..., Tensor]:
-    """The kernel for a value of `nexa.kernels.experts`. Each is called as `routed_experts` is."""
-    if name == "fused":
-        from nexa_ds.model.fused_experts import fused_experts
-
-        return fused_experts
-    return routed_experts if name == "loop" else partial(grouped_experts, name)
 
 
 @torch.compiler.disable  # its shapes depend on the routing
@@ -86,7 +76,7 @@ class _RoutedExperts(torch.autograd.Function):
         del grad, hidden
         grad_rows = _grouped(grad_gate, w1, sizes)
         for out, part, weight in zip(grad_rows.split(sizes), grad_up.split(sizes), w3, strict=True):
-            out.addmm_(part, weight)
+            add_matmul_(out, part, weight)
         grad_x = embedding_bag(places, grad_rows, mode="sum")
         rows = torch.index_select(x, 0, sources, out=grad_rows)
         return grad_x, None, grad_weights[places], _outer(grad_gate, rows, sizes), grad_w2, _outer(grad_up, rows, sizes)
@@ -95,14 +85,14 @@ class _RoutedExperts(torch.autograd.Function):
 def _grouped(rows: Tensor, weights: Tensor, sizes: list[int]) -> Tensor:
     result = rows.new_empty(len(rows), weights.shape[2])
     for part, weight, out in zip(rows.split(sizes), weights, result.split(sizes), strict=True):
-        torch.mm(part, weight, out=out)
+        matmul(part, weight, out)
     return result
 
 
 def _outer(left: Tensor, right: Tensor, sizes: list[int]) -> Tensor:
     result = left.new_empty(len(sizes), left.shape[1], right.shape[1])
     for a, b, out in zip(left.split(sizes), right.split(sizes), result, strict=True):
-        torch.mm(a.T, b, out=out)
+        matmul(a.T, b, out)
     return result
 
 

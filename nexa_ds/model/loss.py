@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from nexa_ds.model.kernels import accumulate_, cross_entropy_, divergence_, fused, is_compiled
+from nexa_ds.model.matmul import add_matmul_, matmul
 from nexa_ds.model.spec import BLOCK_LOGITS
 
 _VOCABULARY_MULTIPLE = {"cpu": 1, "cuda": 64}  # tensor cores need aligned rows, which 50,257 logits are not
@@ -110,13 +111,13 @@ def _by_rows(
     grad_weight = torch.zeros_like(weight, dtype=torch.float32) if trains_weight else None
     space = hidden.new_empty(min(rows, len(hidden)), len(weight))
     for block, targets, grad in zip(hidden.split(rows), labels.split(rows), grad_hidden.split(rows), strict=True):
-        logits = torch.mm(block, weight.T, out=space[: len(block)])
+        logits = matmul(block, weight.T, space[: len(block)])
         losses.append(cross_entropy_(logits[:, :vocabulary], targets))
         if training:
             # From the loss, since a probability near 1 has lost its last digits in 16 bits.
             places = torch.arange(len(block), device=block.device), targets.clamp(min=0)
             logits[places] = torch.expm1(-losses[-1]).to(logits.dtype)
-            torch.mm(logits, weight, out=grad)
+            matmul(logits, weight, grad)
         if grad_weight is not None:
             _add_product_(grad_weight, logits.T, block)
     return torch.cat(losses), grad_hidden, None if grad_weight is None else grad_weight[:vocabulary]
@@ -125,7 +126,7 @@ def _by_rows(
 def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add to an fp32 sum, inside the matmul where that can be done. A GPU's plain path does without that ability."""
     if left.dtype == torch.float32:
-        total.addmm_(left, right)
+        add_matmul_(total, left, right)
     elif is_compiled() and not left.is_cpu:
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:

@@ -287,7 +287,7 @@ def _check_kernels(job: Job) -> KernelChoice:
     starts = (row for row, _ in rows_backwards(job.out / "events.jsonl") if row["kind"] == "start")
     with job.watchdog.paused():  # the check has its own time limit
         own = None if world.team.rank else choose(next(starts, {}).get("choice"))
-        leading = world.team.gather(own)[0]
+        leading = cast(KernelChoice, world.team.gather(own)[0])
         if first and world.team.rank == first:
             own = choose(leading.outcome.stored)
         choices = world.team.gather(own)

@@ -13,6 +13,7 @@ import torch
 
 from nexa_ds.cluster.datasheets import datasheet_flops
 from nexa_ds.cluster.threads import wait_for
+from nexa_ds.model.matmul import matmul
 from nexa_ds.telemetry.meters import Cgroup, CpuMeter, GpuMeter, GpuSample, host_memory
 
 _PERIOD_SECONDS = 1.0
@@ -89,7 +90,7 @@ def matmul_rate(device: torch.device, dtype: torch.dtype, size: int | None = Non
     seconds = []
     for _ in range(repeats):
         started = time.perf_counter()
-        float(torch.mm(a, b.T, out=out)[0, 0])  # reading the result waits for the device
+        float(matmul(a, b.T, out)[0, 0])  # reading the result waits for the device
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
 

@@ -26,11 +26,12 @@ from nexa_ds.engine.kernel_trial import (
     random_model,
     with_kernels,
 )
+from nexa_ds.engine.moe import experts_named
 from nexa_ds.inference import kv_cache
 from nexa_ds.model import attention, loss
 from nexa_ds.model.blocks import CompiledBlocks
 from nexa_ds.model.build import training_model
-from nexa_ds.model.experts import experts_named, routed_experts
+from nexa_ds.model.experts import routed_experts
 from nexa_ds.model.flex_attention import chunk_mask
 from nexa_ds.model.kernels import compiled_kernels
 from nexa_ds.model.routing import router_losses

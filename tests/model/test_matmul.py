@@ -1,0 +1,26 @@
+"""The matmul that may go to oneDNN."""
+
+import pytest
+import torch
+
+from nexa_ds.model import matmul as module
+from nexa_ds.model.matmul import add_matmul_, matmul
+
+
+@pytest.mark.parametrize("rows", [1, 33, 200])
+@pytest.mark.parametrize("layout", ["NN", "NT", "TN", "TT"])
+def test_onednn_gives_the_product_in_full_precision_for_every_layout(monkeypatch, layout, rows):
+    monkeypatch.setattr(module, "_mkl_is_slow", lambda: True)
+    monkeypatch.setattr(module, "_LEAST_WORK", 1)
+    torch.manual_seed(0)
+    left, right = (
+        torch.randn(shape) if letter == "N" else torch.randn(shape[::-1]).T
+        for letter, shape in zip(layout, [(rows, 70), (70, 50)], strict=True)
+    )
+    exact, space = (left.double() @ right.double()).float(), torch.zeros(rows + 1, 50)
+    with torch.profiler.profile() as seen:
+        matmul(left, right, space[:rows])
+        add_matmul_(space[:rows], left, right)
+    assert "mkldnn::_linear_pointwise" in {event.name for event in seen.events()}
+    torch.testing.assert_close(space[:rows], 2 * exact, atol=5e-5, rtol=0)
+    assert not space[rows].any()
