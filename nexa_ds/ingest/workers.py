@@ -1,5 +1,6 @@
 """Process pools whose results come in the order of their tasks."""
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -106,7 +107,13 @@ def _has_died(future: Future[Any]) -> bool:
 
 
 def _pool(work: Callable[[Any], Any], workers: int) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work, os.getpid()))
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work, os.getpid()))
+    gc.freeze()  # a worker must not collect its parent's garbage, whose destructors may need threads that it lacks
+    try:
+        pool.submit(int)  # the first task forks every worker
+    finally:
+        gc.unfreeze()
+    return pool
 
 
 def _start_worker(work: Callable[[Any], Any], parent: int) -> None:
