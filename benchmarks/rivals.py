@@ -22,6 +22,8 @@ from nexa_ds.dispatch.order import Shuffled
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE = torch.bfloat16 if has_fast_bf16(DEVICE) else torch.float32
+_ROW_TOKENS = 256
+Row = list[Chunk]
 
 
 def load(model: str | Path, dtype: torch.dtype = DTYPE) -> Any:
@@ -39,14 +41,33 @@ def lora(parent: str | Path, parameters: int) -> Any:
     return adapted
 
 
-def summed_loss(model: Any, chunks: Sequence[Chunk]) -> torch.Tensor:
-    """Each chunk is a row, padded at its end. A CPU generates code for each new shape, so there are few."""
-    width = -(-max(len(chunk.tokens) for chunk in chunks) // 32) * 32
-    tokens, labels = np.zeros((len(chunks), width), np.int64), np.full((len(chunks), width), IGNORED)
-    for row, chunk in enumerate(chunks):
-        tokens[row, : len(chunk.tokens)], labels[row, : len(chunk.tokens)] = chunk.tokens, chunk.labels
-    logits = model(torch.tensor(tokens, device=DEVICE), use_cache=False).logits.flatten(0, 1).float()
-    return torch.nn.functional.cross_entropy(logits, torch.tensor(labels, device=DEVICE).flatten(), reduction="sum")
+def _packed(chunks: Sequence[Chunk]) -> list[Row]:
+    """Short chunks share a row, the longest first."""
+    rows: list[Row] = []
+    for chunk in sorted(chunks, key=lambda chunk: -len(chunk.tokens)):
+        with_room = (row for row in rows if _length([*row, chunk]) <= _ROW_TOKENS)
+        if (row := next(with_room, None)) is None:
+            rows.append(row := [])
+        row.append(chunk)
+    return rows
+
+
+def _length(row: Row) -> int:
+    return sum(len(chunk.tokens) for chunk in row)
+
+
+def _summed_loss(model: Any, rows: Sequence[Row]) -> torch.Tensor:
+    """`transformers` tells a row's chunks apart by their positions. A CPU generates code for each new width."""
+    shape = len(rows), -(-max(map(_length, rows)) // 32) * 32
+    tokens, labels, positions = np.zeros(shape, np.int64), np.full(shape, IGNORED), np.indices(shape)[1]
+    for at, row in enumerate(rows):
+        own = at, slice(_length(row))
+        tokens[own] = np.concatenate([chunk.tokens for chunk in row])
+        labels[own] = np.concatenate([chunk.labels for chunk in row])
+        positions[own] = np.concatenate([np.arange(len(chunk.tokens)) for chunk in row])
+    ids, wanted, position_ids = (torch.tensor(one, device=DEVICE) for one in (tokens, labels, positions))
+    logits = model(ids, position_ids=position_ids, use_cache=False).logits.flatten(0, 1).float()
+    return torch.nn.functional.cross_entropy(logits, wanted.flatten(), reduction="sum")
 
 
 def predicted(chunks: Sequence[Chunk]) -> int:
@@ -58,8 +79,8 @@ def mean_loss(model: Any, chunks: Sequence[Chunk]) -> float:
     """Every model is scored with its weights in the working precision."""
     for param in model.parameters():
         param.data = param.data.to(DTYPE)
-    ordered = sorted(chunks, key=lambda chunk: len(chunk.tokens))
-    return sum(float(summed_loss(model, ordered[at : at + 4])) for at in range(0, len(chunks), 4)) / predicted(chunks)
+    rows = _packed(chunks)
+    return sum(float(_summed_loss(model, rows[at : at + 4])) for at in range(0, len(rows), 4)) / predicted(chunks)
 
 
 def optimizer_of(model: Any, lr: float) -> torch.optim.Optimizer:
@@ -68,11 +89,11 @@ def optimizer_of(model: Any, lr: float) -> torch.optim.Optimizer:
 
 
 def take_step(model: Any, optimizer: torch.optim.Optimizer, chunks: Sequence[Chunk], rows: int) -> None:
-    """`rows` chunks make a micro-batch."""
-    ordered = sorted(chunks, key=lambda chunk: len(chunk.tokens))
-    for at in range(0, len(chunks), rows):
+    """`rows` rows make a micro-batch."""
+    packed = _packed(chunks)
+    for at in range(0, len(packed), rows):
         with torch.autocast(DEVICE.type, DTYPE, enabled=torch.float32 != DTYPE):
-            loss = summed_loss(model, ordered[at : at + rows])
+            loss = _summed_loss(model, packed[at : at + rows])
         (loss / predicted(chunks)).backward()
     torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
     optimizer.step()
