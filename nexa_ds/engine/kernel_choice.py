@@ -52,7 +52,7 @@ def kernel_choices(config: RunConfig, precision: str, device: torch.device) -> t
         obstacle = "nexa.compile is false"
     elif nexa.compile == nexa.kernels.fusion == "auto" and not pays_to_compile(nexa):
         obstacle = "the run is too short for it to pay off"
-    attention = attention_choices(device, DTYPES[precision])
+    attention = attention_choices(device, DTYPES[precision], pays_to_compile(nexa))
     if obstacle or nexa.model.sliding_window:
         attention = [name for name in attention if name != "flex"]
     choices = {

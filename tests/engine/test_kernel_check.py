@@ -127,6 +127,14 @@ def test_the_order_is_fixed_where_nothing_is_timed(flash_attn, in_process, confi
     assert choose_kernels(small(config, *long, setting), "fp32", CPU).outcome.kernels.attention == taken
 
 
+@pytest.mark.parametrize(("steps", "taken"), [(10, "sdpa"), (10**9, "blocked")])
+def test_in_fp32_a_long_run_takes_blocked_attention(config, monkeypatch, tmp_path, steps, taken):
+    monkeypatch.setenv("NEXA_CACHE", str(tmp_path))
+    settings = [f"nexa.steps={steps}", "nexa.compile=false", "nexa.batch.adaptive=false"]
+    outcome = choose_kernels(small(config, *settings), "fp32", CPU).outcome
+    assert outcome.kernels.attention == taken and not outcome.failures
+
+
 def test_a_kernel_that_is_wrong_at_the_runs_size_alone_fails(flash_attn, in_process, config):
     flash_attn(f"{RIGHT} * (2 if len(q) > 1000 else 1)")
     long = ["nexa.steps=1000000000", "nexa.compile=false", "nexa.batch.adaptive=true", "nexa.batch.tokens=1024"]

@@ -20,9 +20,12 @@ CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 
 
 @pytest.mark.parametrize("lengths", [[3], [5, 1, 31, 32, 33, 7], [130, 257, 129], [700, 40], [20] * 70])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
-def test_attention_stays_within_chunks(lengths, dtype, tolerance):
-    check_attention(attention.choose_attention(CPU, dtype).bind, CPU, dtype, lengths, tolerance)
+@pytest.mark.parametrize(
+    ("name", "dtype", "tolerance"),
+    [("sdpa", torch.float32, 1e-5), ("blocked", torch.float32, 1e-5), ("blocked", torch.bfloat16, 0.02)],
+)
+def test_attention_stays_within_chunks(lengths, name, dtype, tolerance):
+    check_attention(attention.attention_named(name).bind, CPU, dtype, lengths, tolerance)
 
 
 def test_attention_keeps_memory_linear_in_length():
