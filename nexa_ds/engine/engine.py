@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from torch import Tensor
+from torch._inductor.runtime.cache_dir_utils import cache_dir  # noqa: PLC2701
 
 from nexa_ds.batching.packing import MicroBatch
 from nexa_ds.cluster.precision import DTYPES
@@ -75,7 +76,7 @@ class Engine:
         self.compiled = self.kernels.fusion != "off"
         self._blocks = CompiledBlocks(nexa.sequence_parallel) if self.kernels.fusion == "blocks" else None
         self._uncompiled_because, self._failures_before = choice.uncompiled_because, kernels.compile_failures()
-        self._failed_to_compile: set[str] = set()  # PyTorch remembers only its latest compilations
+        self._failed_to_compile: dict[str, str] = {}  # PyTorch remembers only its latest compilations
         self._approved: bool | None = None  # whether the update in progress may be applied
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute to build, and it leaks /dev/shm
         deepspeed.init_distributed(dist_backend=dist.get_backend(), auto_mpi_discovery=False, verbose=False)
@@ -118,9 +119,12 @@ class Engine:
         """What is compiled. A function that fails to compile at a new size runs uncompiled from then on."""
         if not self.compiled:
             return f"off: {self._uncompiled_because}"
-        self._failed_to_compile |= {name for _, name in kernels.compile_failures() - self._failures_before}
-        if failed := ", ".join(sorted(self._failed_to_compile)):
-            return f"in part: {failed} failed to compile, and ran uncompiled. Only speed changes"
+        self._failed_to_compile |= {name: why for _, name, why in kernels.compile_failures() - self._failures_before}
+        if failed := sorted(self._failed_to_compile):
+            return (
+                f"in part: {', '.join(failed)} failed to compile, and ran uncompiled. Only speed changes. The cause: "
+                f"{self._failed_to_compile[failed[0]]}. If that names a damaged file, delete {cache_dir()}"
+            )
         return "on, whole blocks" if self._blocks else "on"
 
     def padded_length(self, tokens: int) -> int:

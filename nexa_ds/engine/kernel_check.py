@@ -4,11 +4,14 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 from importlib.metadata import distributions
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 import torch
@@ -47,21 +50,28 @@ class Outcome(NamedTuple):
 
 
 def check_kernels(
-    choices: Choices, timed: Collection[str], nexa: Nexa, precision: str, device: torch.device, earlier: Any = None
+    choices: Choices,
+    timed: Collection[str],
+    nexa: Nexa,
+    precision: str,
+    device: torch.device,
+    earlier: Any = None,
+    on_wait: Callable[[], None] = lambda: None,
 ) -> Outcome:
     """For each key, the first candidate that agrees with plain PyTorch or, if the key is `timed`, the fastest.
 
-    `earlier` is a `stored` outcome, which holds if it is for the same case.
+    `earlier` is a `stored` outcome, which holds if it is for the same case. `on_wait` is called while the check runs,
+    and may raise to end it.
     """
     if not (choices := _unproven(choices)):
         return Outcome("", KernelSet(), {}, [])
     case = _case(choices, timed, nexa, precision, device.type)
     key = f"{key64(json.dumps(case), *_environment(device)):016x}"
     file = cache_directory() / "kernel-checks" / f"{key}.json"
-    if known := _restored(earlier, key) or _restored(_read(file), key):
+    if known := _restored(earlier, key, choices) or _restored(_read(file), key, choices):
         return known
     left, failures = dict(choices), []
-    while "kernels" not in (progress := _in_own_process(case | {"choices": left, "device": str(device)})):
+    while "kernels" not in (progress := _in_own_process(case | {"choices": left, "device": str(device)}, on_wait)):
         slot, name = progress.get("trying") or next((slot, names[0]) for slot, names in left.items())
         failures.append(Failure(slot, name, progress["problem"]))
         left[slot] = [other for other in left[slot] if other != name]
@@ -112,31 +122,40 @@ def _read(file: Path) -> Any:
     return None
 
 
-def _restored(stored: Any, key: str) -> Outcome | None:
+def _restored(stored: Any, key: str, choices: Choices) -> Outcome | None:
     with contextlib.suppress(KeyError, TypeError):
-        if stored["key"] == key:
+        if stored["key"] == key and all(stored["kernels"][slot] in names for slot, names in choices.items()):
             return Outcome(key, KernelSet(**stored["kernels"]), stored["seconds"], [])
     return None
 
 
-def _in_own_process(case: dict[str, Any]) -> dict[str, Any]:
+def _in_own_process(case: dict[str, Any], on_wait: Callable[[], None]) -> dict[str, Any]:
     """What `run_race` reports. A crash, a hang or a corrupt CUDA context there cannot take down training."""
     path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
-    limit = _SECONDS_A_KEY * len(case["choices"])
-    try:
-        done = subprocess.run(
+    limit, started = _SECONDS_A_KEY * len(case["choices"]), time.monotonic()
+    with TemporaryFile("w+", errors="replace") as printed:
+        with subprocess.Popen(
             [sys.executable, "-P", "-m", "nexa_ds.engine.kernel_race", json.dumps(case)],
-            capture_output=True,
-            timeout=limit,
+            stdin=subprocess.PIPE,  # it ends when this closes, and so never outlives the run
+            stdout=printed,
+            stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": str(torch.get_num_threads())},
-            start_new_session=True,  # out of reach of Ctrl-C, which asks the job to save and stop
-        )
-        status, printed, problem = done.returncode, done.stdout, f"it crashed with status {done.returncode}"
-    except subprocess.TimeoutExpired as late:
-        status, printed, problem = 0, late.stdout or b"", f"it did not finish in {limit} s"
-    progress: dict[str, Any] = {"problem": problem}
-    for news in re.findall(rf"(?m)^{PROGRESS}(.*)\n", printed.decode(errors="replace")):
+            start_new_session=True,  # so that Ctrl-C is not taken for a kernel's crash
+        ) as process:
+            try:
+                while (status := process.poll()) is None and time.monotonic() - started < limit:
+                    on_wait()
+                    time.sleep(0.1)
+            finally:
+                if process.returncode is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+        printed.seek(0)
+        lines = re.findall(rf"(?m)^{PROGRESS}(.*)\n", printed.read())
+    progress: dict[str, Any] = {
+        "problem": f"it did not finish in {limit} s" if status is None else f"it crashed with status {status}"
+    }
+    for news in lines:
         progress |= json.loads(news)
-    if "trying" not in progress and status > 0:  # a GPU in exclusive mode admits one process
+    if "trying" not in progress and (status or 0) > 0:  # a GPU in exclusive mode admits one process
         run_race(case, progress.update)
     return progress

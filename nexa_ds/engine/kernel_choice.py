@@ -23,19 +23,22 @@ class KernelChoice(NamedTuple):
     notices: list[str]
 
 
-def choose_kernels(config: RunConfig, precision: str, device: torch.device, earlier: Any = None) -> KernelChoice:
-    """Time the candidates, unless the run is short or must repeat exactly. `earlier` is as for `check_kernels`."""
+def choose_kernels(config: RunConfig, precision: str, device: torch.device, **options: Any) -> KernelChoice:
+    """Time the candidates, unless the run is short or must repeat exactly. `options` are for `check_kernels`."""
     nexa, (choices, obstacle) = config.nexa, kernel_choices(config, precision, device)
     is_timed = nexa.batch.adaptive and pays_to_compile(nexa)
     given = dict(nexa.kernels) | ({} if nexa.compile == "auto" else {"fusion": nexa.compile})
     timed = [slot for slot in choices if is_timed and given[slot] == "auto"]
-    outcome, notices = check_kernels(choices, timed, nexa, precision, device, earlier), []
+    outcome, notices = check_kernels(choices, timed, nexa, precision, device, **options), []
     for slot, name, problem in outcome.failures:
         taken = getattr(outcome.kernels, slot)
         skip = "nexa.compile=false" if taken == "off" else f"nexa.kernels.{slot}={taken}"
+        remedy = f"To skip this attempt, set {skip}."
+        if name == given[slot]:
+            remedy = f"It may not be for this device or precision. For one that is, set nexa.kernels.{slot}=auto."
         notices.append(
             f"The {slot} kernel {name} failed the start-up check, so {taken} takes its place: {problem}. "
-            f"Only speed changes. To skip this attempt, set {skip}."
+            f"Only speed changes. {remedy}"
         )
     if outcome.kernels.fusion == "off" and not obstacle:
         obstacle = "it was timed, and is no faster" if outcome.seconds.get("fusion") else "it failed the start-up check"

@@ -3,7 +3,9 @@
 import json
 import math
 import os
+import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from copy import deepcopy
@@ -112,7 +114,13 @@ def _print_progress(**news: Any) -> None:
     print(f"\n{PROGRESS}{json.dumps(news)}", flush=True)
 
 
+def _follow_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os.killpg(os.getpid(), signal.SIGKILL)  # with any compiler that it has started
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_follow_parent, daemon=True).start()
     wanted = json.loads(sys.argv[1])
     if wanted["device"].startswith("cuda"):
         torch.cuda.set_device(wanted["device"])

@@ -148,10 +148,10 @@ def compiled_kernels(wanted: bool, strict: bool = False) -> Iterator[None]:
         yield
 
 
-def compile_failures() -> set[tuple[str, str]]:
-    """The compilations of this process that have failed, each by its id and its function's name."""
+def compile_failures() -> set[tuple[str, str, str]]:
+    """The compilations of this process that have failed: each one's id, its function's name, and the cause."""
     return {
-        (str(one.compile_id), str(one.co_name).strip("_"))
+        (str(one.compile_id), str(one.co_name).strip("_"), " ".join(str(one.fail_reason).split())[:200])
         for one in torch._dynamo.utils.get_compilation_metrics()
         if re.search("Inductor|Backend|Internal", one.fail_type or "")  # the others are breaks in a graph
     }

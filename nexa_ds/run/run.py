@@ -29,7 +29,6 @@ from nexa_ds.dispatch.dataloader import DataLoader
 from nexa_ds.dispatch.order import Shuffled, Step
 from nexa_ds.dispatch.schedule import shares_text, step_sizes
 from nexa_ds.engine.engine import Engine
-from nexa_ds.engine.kernel_choice import KernelChoice, choose_kernels
 from nexa_ds.engine.monitor import Monitors
 from nexa_ds.errors import NexaError
 from nexa_ds.model.routing import ownership
@@ -40,12 +39,13 @@ from nexa_ds.planning.length import repetition_warning
 from nexa_ds.run.autotune import Autotuner
 from nexa_ds.run.extensions import Extensions, measure_probe
 from nexa_ds.run.job import Job
+from nexa_ds.run.kernels import settle_kernels
 from nexa_ds.run.out_of_memory import OutOfMemory
 from nexa_ds.run.position import Start
 from nexa_ds.run.recovery import give_up, rolled_back
 from nexa_ds.run.summary import run_epochs, run_summary
 from nexa_ds.run.validation import Validation
-from nexa_ds.telemetry.logs import finite_only, read_log, rows_backwards
+from nexa_ds.telemetry.logs import finite_only, read_log
 from nexa_ds.telemetry.probes import device_bytes
 from nexa_ds.telemetry.recorder import Report
 
@@ -68,7 +68,7 @@ class Run:
         self._validation = Validation(job, self._forward)
 
         owned = ownership(corpus.domains, start.record.experts, routing_shape(nexa.model)[1])
-        kernels = _check_kernels(job)
+        kernels = settle_kernels(job)
         general = corpus.domains.index(UNLABELLED) if nexa.data.general_share else None
         added = extensions.optimizer, extensions.extra_losses, general
         self.engine = Engine(config, job.precision, world.device, corpus.tokenizer.end_id, owned, kernels, *added)
@@ -278,22 +278,6 @@ class Run:
         saving.close()
         self.engine.free()
         vars(self).clear()  # a notebook keeps the latest traceback, and with it this object
-
-
-def _check_kernels(job: Job) -> KernelChoice:
-    """On the same hardware, rank 0 keeps the run's earlier choice of kernels, and other nodes take rank 0's."""
-    world, choose = job.world, partial(choose_kernels, job.start.config, job.precision, job.world.device)
-    first = world.hosts.index(world.hosts[world.team.rank])
-    starts = (row for row, _ in rows_backwards(job.out / "events.jsonl") if row["kind"] == "start")
-    with job.watchdog.paused():  # the check has its own time limit
-        own = None if world.team.rank else choose(next(starts, {}).get("choice"))
-        leading = cast(KernelChoice, world.team.gather(own)[0])
-        if first and world.team.rank == first:
-            own = choose(leading.outcome.stored)
-        choices = world.team.gather(own)
-    for notice in dict.fromkeys(notice for choice in choices if choice for notice in choice.notices):
-        job.recorder.event("kernel", notice)
-    return cast(KernelChoice, choices[first])
 
 
 def _check_memory(job: Job) -> Cluster:

@@ -55,10 +55,7 @@ def run_summary(start: Start, world: World, engine: "Engine", precision: str, un
         "compile": engine.compilation,
     }
     if engine.kernel_seconds:
-        each = (
-            ", ".join(f"{name} {1e3 * own:,.1f}" for name, own in one.items()) for one in engine.kernel_seconds.values()
-        )
-        lines["timed"] = f"ms a layer: {'; '.join(each)}"
+        lines["timed"] = "; ".join(_timed(engine, slot) for slot in engine.kernel_seconds)
     if not sizes.expert_layers:
         lines["model"] = f"{sizes.total / 1e6:,.1f}M parameters, as a {family_of(nexa.model.architecture).title}"
         del lines["experts"]
@@ -88,6 +85,11 @@ def run_summary(start: Start, world: World, engine: "Engine", precision: str, un
                 f"groups of {group} ranks cross nodes of {world.local_size}, which is slow; see `nexa plan`"
             )
     return "\n".join(f"{name:<10}{text}" for name, text in lines.items())
+
+
+def _timed(engine: "Engine", slot: str) -> str:
+    times = ", ".join(f"{name} {1e3 * own:,.1f}" for name, own in engine.kernel_seconds[slot].items())
+    return f"{slot}={getattr(engine.kernels, slot)} (ms a layer: {times})"
 
 
 def run_epochs(start: Start) -> Epochs:

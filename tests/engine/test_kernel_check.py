@@ -1,12 +1,14 @@
 """The start-up check, given kernels that are wrong, that are slow, that crash, and that are not there."""
 
 import shutil
+import signal
 import sys
 import time
 
+import psutil
 import pytest
 import torch
-from helpers import ROOT, assert_same_run, events, layout, nexa
+from helpers import ROOT, assert_same_run, events, layout, nexa, printed, start, wait_until
 
 from nexa_ds import Trainer
 from nexa_ds.config import load_config
@@ -51,7 +53,8 @@ def test_a_run_goes_on_correctly_without_a_wrong_kernel(flash_attn, reference, j
     flash_attn(FAULTS["attends across chunks"][0])
     done = nexa("pretrain", *job, tmp_path / "run", "--ranks", 2, *layout(kernels__attention="flash2"))
     assert "attention PyTorch SDPA" in done.stdout and done.stdout.count("flash2 failed the start-up check") == 1
-    assert "so sdpa takes its place" in events(tmp_path / "run", "kernel")[0]
+    notice = events(tmp_path / "run", "kernel")[0]
+    assert "so sdpa takes its place" in notice and "set nexa.kernels.attention=auto" in notice
     assert_same_run(reference, tmp_path / "run")
 
 
@@ -91,16 +94,30 @@ def test_a_run_takes_the_faster_kernel_and_keeps_it(flash_attn, config, corpus, 
     monkeypatch.setattr(kernel_choice, "pays_to_compile", lambda nexa: True)
     flash_attn(f"__import__('time').sleep(0.5) or {RIGHT}")
     first = summary("run", 1)
-    assert "attention PyTorch SDPA" in first and "timed     ms a layer: flash2 " in first
+    assert "attention PyTorch SDPA" in first and "timed     attention=sdpa (ms a layer: flash2 " in first
     monkeypatch.delattr(kernel_check, "_in_own_process")
     assert summary("other", 1) == first
     shutil.rmtree(tmp_path / "cache/kernel-checks")
     assert summary("run", 2) == first
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "ranks", "status"), [(signal.SIGINT, 2, 75), (signal.SIGKILL, 1, -signal.SIGKILL)])
+def test_a_signal_ends_the_check_with_the_run(flash_attn, job, tmp_path, number, ranks, status):
+    marker = tmp_path / "pid"
+    flash_attn(f"(print(os.getpid(), file=open('{marker}', 'w'), flush=True), __import__('time').sleep(600))")
+    flags = "--ranks", ranks, *layout(kernels__attention="flash2")
+    process = start(sys.executable, "-m", "nexa_ds", "pretrain", *job, tmp_path / "run", *flags)
+    wait_until(lambda: marker.exists() and marker.read_text())
+    check = psutil.Process(int(marker.read_text()))
+    process.send_signal(number)
+    assert process.wait(60) == status and "Checking the kernels" in printed(process)
+    wait_until(lambda: not check.is_running() or check.status() == psutil.STATUS_ZOMBIE, 30)
+
+
 @pytest.fixture
 def in_process(monkeypatch):
-    def race(case):
+    def race(case, on_wait):
         kernel_race.run_race(case, (progress := {}).update)
         return progress
 
@@ -135,6 +152,14 @@ def test_in_fp32_a_long_run_takes_blocked_attention(config, monkeypatch, tmp_pat
     assert outcome.kernels.attention == taken and not outcome.failures
 
 
+def test_a_remembered_choice_that_is_no_candidate_is_made_again(flash_attn, in_process, config, tmp_path):
+    flash_attn(RIGHT)
+    outcome = choose_kernels(small(config), "fp32", CPU).outcome
+    (file,) = (tmp_path / "cache/kernel-checks").iterdir()
+    file.write_text(file.read_text().replace("flash2", "flash"))
+    assert choose_kernels(small(config), "fp32", CPU).outcome == outcome and "flash2" in file.read_text()
+
+
 def test_a_kernel_that_is_wrong_at_the_runs_size_alone_fails(flash_attn, in_process, config):
     flash_attn(f"{RIGHT} * (2 if len(q) > 1000 else 1)")
     long = ["nexa.steps=1000000000", "nexa.compile=false", "nexa.batch.adaptive=true", "nexa.batch.tokens=1024"]
@@ -148,13 +173,13 @@ def test_the_summary_names_what_fails_to_compile_later(config, corpus, tmp_path,
 
     passed = {"kernels": {"fusion": "blocks"}, "seconds": {}}
     monkeypatch.setenv("NEXA_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(kernel_check, "_in_own_process", lambda case: passed)
+    monkeypatch.setattr(kernel_check, "_in_own_process", lambda *_: passed)
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", fails)
     settings = {"nexa.kernels.fusion": "blocks", "nexa.compile": True, "nexa.model.num_hidden_layers": 1}
     Trainer(config, data=corpus, out=tmp_path / "run", stop_after=2, overrides=settings).train()
     torch._dynamo.reset()  # or later tests would find those functions given up
     notice = events(tmp_path / "run", "kernel")[0]
-    assert "compile   in part: " in notice and "router_losses" in notice
+    assert "compile   in part: " in notice and "router_losses" in notice and "out of registers" in notice
 
 
 @pytest.mark.slow
