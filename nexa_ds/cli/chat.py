@@ -32,7 +32,7 @@ def command(
     from nexa_ds import Generator, Sampling
     from nexa_ds.inference.generator import Conversation
     from nexa_ds.inference.sources import Sources as Index
-    from nexa_ds.inference.sources import with_passages
+    from nexa_ds.inference.sources import closest_sentence, with_passages
 
     sampling, is_live = Sampling(max_new_tokens, temperature, top_k, top_p, seed), sys.stdin.isatty()
     index = Index.read(sources) if sources else None
@@ -52,6 +52,8 @@ def command(
             passages = index.search(line) if index else []
             for piece in conversation.reply(line, with_passages(line, passages)):
                 show_line(piece, end="")
+            if passages and (sentence := closest_sentence(line, passages[0])):
+                show_line(f"Closest sentence: {' '.join(sentence.split())}")
             if index:
                 papers = "; ".join(dict.fromkeys(passage.paper for passage in passages))
                 show_line(f"Sources: {papers or 'none shares a word with the question'}")

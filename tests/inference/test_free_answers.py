@@ -171,12 +171,14 @@ def test_sentences_do_not_end_at_abbreviations_or_wrapped_lines():
 
 
 def test_chat_names_its_sources_and_shows_them_to_the_model(model, papers):
-    question = "What is " + sentences_of((papers / "gamma.md").read_text())[2].split(" is ")[1] + "\n"
+    sentence = sentences_of((papers / "gamma.md").read_text())[2]
+    question = "What is " + sentence.split(" is ")[1] + "\n"
     plain, helped = (
         nexa("chat", model, "--max-new-tokens", 12, *flags, input=question).stdout
         for flags in ((), ("--sources", papers))
     )
     assert helped.splitlines()[-1].startswith("Sources: gamma.md") and not helped.startswith(plain)
+    assert helped.splitlines()[-2] == f"Closest sentence: {sentence}"
 
 
 @pytest.mark.skipif(not BROWSER, reason="needs Chromium")
