@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nexa_ds.cluster.environment import keep_freed_pages
 from nexa_ds.cluster.precision import DTYPES
 from nexa_ds.config.nexa_section import Model
 from nexa_ds.engine.kernel_trial import (
@@ -124,6 +125,8 @@ if __name__ == "__main__":
     wanted = json.loads(sys.argv[1])
     if wanted["device"].startswith("cuda"):
         torch.cuda.set_device(wanted["device"])
+    else:
+        keep_freed_pages()  # as a run does, or page faults would count against a kernel with large buffers
     float(torch.zeros((), device=wanted["device"]))
     run_race(wanted, _print_progress)
     os._exit(0)
