@@ -12,7 +12,7 @@ from nexa_ds.engine.kernel_trial import KernelSet
 from nexa_ds.model.attention import attention_choices
 from nexa_ds.model.families import is_tested
 from nexa_ds.model.kernels import missing_build_tools
-from nexa_ds.model.spec import has_expert_matrices, pays_to_compile
+from nexa_ds.model.spec import blocks_pay_in_fp32, has_expert_matrices, pays_to_compile
 
 
 class KernelChoice(NamedTuple):
@@ -55,7 +55,7 @@ def kernel_choices(config: RunConfig, precision: str, device: torch.device) -> t
         obstacle = "nexa.compile is false"
     elif nexa.compile == nexa.kernels.fusion == "auto" and not pays_to_compile(nexa):
         obstacle = "the run is too short for it to pay off"
-    attention = attention_choices(device, DTYPES[precision], pays_to_compile(nexa))
+    attention = attention_choices(device, DTYPES[precision], blocks_pay_in_fp32(nexa))
     if obstacle or nexa.model.sliding_window:
         attention = [name for name in attention if name != "flex"]
     choices = {

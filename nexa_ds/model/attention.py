@@ -42,10 +42,10 @@ def choose_attention(device: torch.device, dtype: torch.dtype) -> Attention:
     return attention._replace(reason=flash_attention_problem()) if name == "varlen" else attention
 
 
-def attention_choices(device: torch.device, dtype: torch.dtype, is_long_run: bool = False) -> list[str]:
+def attention_choices(device: torch.device, dtype: torch.dtype, blocks_in_fp32: bool = False) -> list[str]:
     """The kernels that this machine should be able to run, likely fastest first. The last is plain PyTorch."""
-    if device.type == "cpu":  # in fp32, blocks save a short run less time than their check takes
-        return ["blocked", "sdpa"] if dtype == torch.bfloat16 or is_long_run else ["sdpa"]
+    if device.type == "cpu":
+        return ["blocked", "sdpa"] if dtype == torch.bfloat16 or blocks_in_fp32 else ["sdpa"]
     generation = torch.cuda.get_device_capability(device)[0]
     if dtype == torch.float32 or generation < 8:
         return ["sdpa"]

@@ -144,11 +144,14 @@ def test_the_order_is_fixed_where_nothing_is_timed(flash_attn, in_process, confi
     assert choose_kernels(small(config, *long, setting), "fp32", CPU).outcome.kernels.attention == taken
 
 
-@pytest.mark.parametrize(("steps", "taken"), [(10, "sdpa"), (10**9, "blocked")])
-def test_in_fp32_a_long_run_takes_blocked_attention(config, monkeypatch, tmp_path, steps, taken):
+@pytest.mark.parametrize(
+    ("steps", "length", "taken"), [(10, 64, "sdpa"), (10**9, 64, "blocked"), (10**9, 1024, "sdpa")]
+)
+def test_in_fp32_a_long_run_of_short_chunks_takes_blocks(config, monkeypatch, tmp_path, steps, length, taken):
     monkeypatch.setenv("NEXA_CACHE", str(tmp_path))
     settings = [f"nexa.steps={steps}", "nexa.compile=false", "nexa.batch.adaptive=false"]
-    outcome = choose_kernels(small(config, *settings), "fp32", CPU).outcome
+    sizes = [f"nexa.{key}={length}" for key in ("batch.seq_len", "batch.tokens", "model.max_position_embeddings")]
+    outcome = choose_kernels(small(config, *settings, *sizes), "fp32", CPU).outcome
     assert outcome.kernels.attention == taken and not outcome.failures
 
 
