@@ -3,11 +3,11 @@
 import json
 import os
 import random
-import re
 import shutil
 from contextlib import contextmanager
 from urllib.request import ProxyHandler, Request, build_opener
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, free_port, printed, run, sample_records, start, wait_until
@@ -72,22 +72,35 @@ def served(file, *flags):
         server.wait()
 
 
+def saved_perplexity(file):
+    """From llama-perplexity's file: three sizes, the tokens, and 16-bit log probabilities for each scored position."""
+    with file.open("rb") as stream:
+        assert stream.read(8) == b"_logits_"
+        context, vocabulary, chunks = np.fromfile(stream, np.int32, 3)
+        targets = np.fromfile(stream, np.int32, chunks * context).reshape(chunks, context)[:, context // 2 + 1 :]
+        rows = np.fromfile(stream, [("scale", "f4"), ("least", "f4"), ("steps", "u2", vocabulary + vocabulary % 2)])
+    assert len(rows) == targets.size
+    steps = rows["steps"][np.arange(len(rows)), targets.flatten()]
+    return float(np.exp(-np.mean(rows["least"] + rows["scale"] * steps)))
+
+
 @torch.no_grad()
 def perplexities(file, generator, text, context=64, chunks=12):
     """Returns llama.cpp's and Nexa's. It scores the second half of each chunk, and starts each with any start token."""
     (source := file.with_suffix(".txt")).write_text(text)
     flags = "--ctx-size", context, "--batch-size", context, "--chunks", chunks, "--threads", 1, "--no-escape"
     command = _FOUND.replace("llama-server", "llama-perplexity"), "--model", file, "--file", source, *flags
-    # Its logger is a thread, which on a busy machine may not get to the last line before the exit.
-    found = next(filter(None, (re.search(rf"\[{chunks}\]([\d.]+),", run(*command).stdout) for _ in range(9))))
+    # What it prints goes through a thread, which may not get to the last lines before the exit. The file is whole.
+    run(*command, "--save-all-logits", saved := file.with_suffix(".logits"))
     tokenizer, model = generator.tokenizer, generator.model
     ids = torch.tensor(tokenizer.prompt_ids(text)[: context * chunks]).view(chunks, context)
     if tokenizer.start_ids:
         ids[:, 0] = tokenizer.start_ids[0]
     model.config._attn_implementation = "sdpa"
-    logits = model(ids).logits[:, context // 2 : -1]
-    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, context // 2 + 1 :].flatten())
-    return float(found[1]), float(loss.exp())
+    scores = model(ids).logits[:, context // 2 : -1].float().log_softmax(-1)
+    scores = scores.maximum(scores.amax(-1, keepdim=True) - 16)  # the range of that file
+    loss = torch.nn.functional.nll_loss(scores.flatten(0, 1), ids[:, context // 2 + 1 :].flatten())
+    return saved_perplexity(saved), float(loss.exp())
 
 
 def assert_same_ids(file, folder, with_turns=True):
