@@ -17,17 +17,16 @@ import torch
 from turns import await_turn
 
 from nexa_ds.cluster.precision import has_fast_bf16
-from nexa_ds.config import load_config
+from nexa_ds.config import RunConfig, load_config
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.telemetry.probes import matmul_rate
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-BF16 = has_fast_bf16(DEVICE) and "bf16.enabled=false" not in sys.argv
 _TRIALS = 2  # timed passes for each choice; the faster counts
 
 
 class _Stock:
-    def __init__(self, corpus: Corpus, nexa: Any) -> None:
+    def __init__(self, corpus: Corpus, nexa: Any, in_bf16: bool) -> None:
         import deepspeed
         from transformers import Qwen3MoeForCausalLM
 
@@ -47,7 +46,7 @@ class _Stock:
                 "managed_gradient_accumulation": False,
                 "gradient_clipping": 1.0,
                 "zero_optimization": {"stage": 1},
-                "bf16": {"enabled": BF16},
+                "bf16": {"enabled": in_bf16},
                 "timers": {"throughput": {"enabled": False}},
             },
         )
@@ -114,9 +113,14 @@ def _tune(stock: _Stock) -> tuple[dict[str, Any], list[str]]:
     return recipe, lines
 
 
+def _takes_bf16(config: RunConfig) -> bool:
+    return has_fast_bf16(DEVICE) and config.bf16.enabled is not False
+
+
 def stock(corpus_path: str, name: str, *settings: str) -> None:
     logging.disable(logging.WARNING)
-    contender = _Stock(Corpus([Path(corpus_path)]), load_config(name, settings).nexa)
+    config = load_config(name, settings)
+    contender = _Stock(Corpus([Path(corpus_path)]), config.nexa, _takes_bf16(config))
     started = await_turn()
     recipe, lines = _tune(contender)
     while True:
@@ -124,13 +128,14 @@ def stock(corpus_path: str, name: str, *settings: str) -> None:
         started = await_turn(contender.tokens // contender.length * (contender.length - 1), started, lines)
 
 
-def matmul() -> None:
+def matmul(*settings: str) -> None:
     """Reports FLOP/s in place of tokens."""
+    dtype = torch.bfloat16 if _takes_bf16(load_config("mini", settings)) else torch.float32
     started = await_turn()
     while True:
         size = 8192 if DEVICE.type == "cuda" else 2048
-        started = await_turn(matmul_rate(DEVICE, torch.bfloat16 if BF16 else torch.float32, size, 8), started)
+        started = await_turn(matmul_rate(DEVICE, dtype, size, 8), started)
 
 
 if __name__ == "__main__":
-    matmul() if sys.argv[1] == "matmul" else stock(*sys.argv[1:])
+    matmul(*sys.argv[2:]) if sys.argv[1] == "matmul" else stock(*sys.argv[1:])

@@ -13,7 +13,9 @@ from nexa_ds.model.spec import KEEP_UP_TO
 
 _MULTIPLE = 32
 _GROUP_TOKENS = 4096  # keeps a group's scores in the cache
-BLOCK = 128
+# Queries in a block. A small one wastes less on what the mask hides, and bf16's faster matmuls need a large one.
+_BLOCK_IN_FP32, _BLOCK = 64, 128
+_NARROW_SUM_UP_TO = 512  # keys; more blocks than that are summed in fp32
 
 
 class ChunkGroups:
@@ -88,14 +90,14 @@ class _Blocked(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value, *kept = ctx.saved_tensors
         grad_query = torch.empty_like(query)
-        dtype = key.dtype if key.shape[1] <= 4 * BLOCK else torch.float32  # many blocks need the wider sum
+        dtype = key.dtype if key.shape[1] <= _NARROW_SUM_UP_TO else torch.float32
         grad_key, grad_value = torch.zeros_like(key, dtype=dtype), torch.zeros_like(value, dtype=dtype)
         for index, (rows, end) in enumerate(_blocks(query, key)):
             probabilities = kept[index] if kept else _probabilities(query, key, rows, end)
             grad_out = grad[:, rows].contiguous()
             grad_value[:, :end] += torch.bmm(probabilities.mT, grad_out)
-            grad_scores = torch.bmm(grad_out, value[:, :end].contiguous().mT)
-            grad_scores = torch._softmax_backward_data(grad_scores, probabilities, -1, key.dtype)
+            grad_scores = torch.bmm(grad_out, _transposed(value[:, :end]))
+            torch._softmax_backward_data(grad_scores, probabilities, -1, key.dtype, grad_input=grad_scores)
             grad_query[:, rows] = torch.bmm(grad_scores, key[:, :end])
             grad_key[:, :end] += torch.bmm(grad_scores.mT, query[:, rows])
         return grad_query, grad_key.to(key.dtype), grad_value.to(key.dtype)
@@ -103,19 +105,24 @@ class _Blocked(torch.autograd.Function):
 
 def _blocks(query: Tensor, key: Tensor) -> Iterator[tuple[slice, int]]:
     """Each block's rows and how many keys it sees. Largest first, so that freed buffers fit the next."""
-    length = key.shape[1]
+    length, block = key.shape[1], _BLOCK_IN_FP32 if key.dtype == torch.float32 else _BLOCK
     group = query.shape[1] // length
-    for start in reversed(range(0, length, BLOCK)):
-        end = min(start + BLOCK, length)
+    for start in reversed(range(0, length, block)):
+        end = min(start + block, length)
         yield slice(start * group, end * group), end
 
 
 def _probabilities(query: Tensor, key: Tensor, rows: slice, end: int) -> Tensor:
     group = query.shape[1] // key.shape[1]
     start = rows.start // group
-    scores = torch.bmm(query[:, rows], key[:, :end].contiguous().mT)
+    scores = torch.bmm(query[:, rows], _transposed(key[:, :end]))
     scores[:, :, start:] += _future(end - start, group, scores.dtype)
-    return scores.softmax(-1)
+    return torch.softmax(scores, -1, out=scores)  # in place, while the scores are in the cache
+
+
+def _transposed(matrices: Tensor) -> Tensor:
+    """MKL, which has fp32, reads a batch with gaps between its matrices. For oneDNN they are closed first."""
+    return (matrices if matrices.dtype == torch.float32 else matrices.contiguous()).mT
 
 
 @cache

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from nexa_ds.model.kernels import accumulate_, cross_entropy_, divergence_, fused, is_compiled
-from nexa_ds.model.matmul import add_matmul_, matmul
+from nexa_ds.model.matmul import add_matmul_, matmul, wide_matrix
 from nexa_ds.model.spec import BLOCK_LOGITS
 
 _VOCABULARY_MULTIPLE = {"cpu": 1, "cuda": 64}  # tensor cores need aligned rows, which 50,257 logits are not
@@ -109,7 +109,7 @@ def _by_rows(
         weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
     losses, grad_hidden = [], torch.empty_like(hidden)
     grad_weight = torch.zeros_like(weight, dtype=torch.float32) if trains_weight else None
-    space = hidden.new_empty(min(rows, len(hidden)), len(weight))
+    space = wide_matrix(hidden, min(rows, len(hidden)), len(weight))
     for block, targets, grad in zip(hidden.split(rows), labels.split(rows), grad_hidden.split(rows), strict=True):
         logits = matmul(block, weight.T, space[: len(block)])
         losses.append(cross_entropy_(logits[:, :vocabulary], targets))

@@ -13,7 +13,6 @@ from nexa_ds.model.build import training_model
 
 BLOCK_LOGITS = {"cpu": 2**25, "cuda": 2**27}  # the most that the loss holds at once
 KEEP_UP_TO = 2048  # on a CPU, longer chunks recompute attention's probabilities, which keeps memory linear in length
-_BLOCKS_IN_FP32_UP_TO = 512
 _COMPILE_FROM_WORK = 2e12  # active parameters times tokens; a shorter run is over before compiling pays off
 
 
@@ -99,8 +98,8 @@ def pays_to_compile(nexa: Nexa) -> bool:
 
 
 def blocks_pay_in_fp32(nexa: Nexa) -> bool:
-    """Blocked attention on a CPU beats SDPA only on short chunks, and saves a short run less than its check takes."""
-    return nexa.batch.seq_len <= _BLOCKS_IN_FP32_UP_TO and pays_to_compile(nexa)
+    """Blocked attention beats a CPU's SDPA by not recomputing, and saves a short run less than its check takes."""
+    return nexa.batch.seq_len <= KEEP_UP_TO and pays_to_compile(nexa)
 
 
 def routing_shape(model: Model) -> tuple[int, int]:

@@ -145,7 +145,7 @@ def test_the_order_is_fixed_where_nothing_is_timed(flash_attn, in_process, confi
 
 
 @pytest.mark.parametrize(
-    ("steps", "length", "taken"), [(10, 64, "sdpa"), (10**9, 64, "blocked"), (10**9, 1024, "sdpa")]
+    ("steps", "length", "taken"), [(10, 64, "sdpa"), (10**9, 2048, "blocked"), (10**9, 4096, "sdpa")]
 )
 def test_in_fp32_a_long_run_of_short_chunks_takes_blocks(config, monkeypatch, tmp_path, steps, length, taken):
     monkeypatch.setenv("NEXA_CACHE", str(tmp_path))

@@ -1,10 +1,10 @@
-"""The matmul that may go to oneDNN."""
+"""The matmul of the experts and the head, in each of the CPU's libraries."""
 
 import pytest
 import torch
 
 from nexa_ds.model import matmul as module
-from nexa_ds.model.matmul import add_matmul_, matmul
+from nexa_ds.model.matmul import add_matmul_, matmul, wide_matrix
 
 
 @pytest.mark.parametrize("rows", [1, 33, 200])
@@ -23,3 +23,14 @@ def test_onednn_gives_the_product_in_full_precision_for_every_layout(monkeypatch
     add_matmul_(space[:rows], left, right)
     torch.testing.assert_close(space[:rows], 2 * exact, atol=5e-5, rtol=0)
     assert not space[rows].any()
+
+
+@pytest.mark.parametrize("columns", [50, 1024, 2500])
+def test_mkl_gives_a_wide_product_by_panels_into_spaced_rows(monkeypatch, columns):
+    monkeypatch.setattr(module, "_mkl_is_slow", lambda: False)
+    torch.manual_seed(0)
+    left, right = torch.randn(33, 70), torch.randn(columns, 70).T
+    out = wide_matrix(left, 33, columns).fill_(torch.nan)
+    assert matmul(left, right, out) is out and out.stride(0) > columns
+    torch.testing.assert_close(out, (left.double() @ right.double()).float(), atol=5e-5, rtol=0)
+    assert wide_matrix(left.bfloat16(), 33, columns).is_contiguous()
