@@ -38,7 +38,7 @@ def choose_kernels(config: RunConfig, precision: str, device: torch.device, **op
             remedy = f"It may not be for this device or precision. For one that is, set nexa.kernels.{slot}=auto."
         notices.append(
             f"The {slot} kernel {name} failed the start-up check, so {taken} takes its place: {problem}. "
-            f"Only speed changes. {remedy}"
+            f"The results change only by rounding. {remedy}"
         )
     if outcome.kernels.fusion == "off" and not obstacle:
         obstacle = "it was timed, and is no faster" if outcome.seconds.get("fusion") else "it failed the start-up check"

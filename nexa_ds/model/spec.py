@@ -99,7 +99,14 @@ def pays_to_compile(nexa: Nexa) -> bool:
 
 def blocks_pay_in_fp32(nexa: Nexa) -> bool:
     """Blocked attention beats a CPU's SDPA by not recomputing, and saves a short run less than its check takes."""
-    return nexa.batch.seq_len <= KEEP_UP_TO and pays_to_compile(nexa)
+    return nexa.batch.seq_len <= KEEP_UP_TO and (nexa.compile is True or pays_to_compile(nexa))
+
+
+def may_take_blocks(nexa: Nexa, in_fp32: bool) -> bool:
+    """Whether a run on a CPU may have blocked attention, which keeps its probabilities for the backward pass."""
+    if nexa.kernels.attention in ("blocked", "sdpa"):
+        return nexa.kernels.attention == "blocked"
+    return not in_fp32 or blocks_pay_in_fp32(nexa)
 
 
 def routing_shape(model: Model) -> tuple[int, int]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from nexa_ds.config import RunConfig
 from nexa_ds.engine.settings import BUCKET_ELEMENTS, GROUP_ELEMENTS, reduces_in_fp32
-from nexa_ds.model.spec import BLOCK_LOGITS, KEEP_UP_TO, blocks_pay_in_fp32, model_sizes
+from nexa_ds.model.spec import BLOCK_LOGITS, KEEP_UP_TO, may_take_blocks, model_sizes
 
 _RUNTIME_BYTES = {"cpu": 0.55e9, "cuda": 1.5e9}  # interpreter and libraries; CUDA's context and NCCL's buffers
 HOST_RUNTIME_BYTES = 3e9  # of a process that has loaded CUDA's libraries
@@ -92,7 +92,7 @@ def _activation_bytes(config: RunConfig, device: str, width: int) -> float:
     query, key = heads * model.head_size, model.num_key_value_heads * model.head_size
     routed, inner = model.num_experts_per_tok * hidden, model.num_experts_per_tok * model.moe_intermediate_size
     attention: float = width * (4 * hidden + 3 * query + 3 * key)
-    if device == "cpu" and (width == 2 or blocks_pay_in_fp32(config.nexa)):  # blocked attention keeps probabilities
+    if device == "cpu" and may_take_blocks(config.nexa, in_fp32=width == 4):
         attention += width * heads * 0.6 * min(config.nexa.batch.seq_len, KEEP_UP_TO)
     sizes = model_sizes(model, vocabulary(config))
     share = sizes.expert_layers / model.num_hidden_layers

@@ -3,6 +3,7 @@ import re
 import shlex
 
 import pytest
+import torch
 from helpers import events, log, manifest, nexa, sets
 
 from nexa_ds import InputError, Trainer
@@ -11,8 +12,10 @@ from nexa_ds.cluster.datasheets import _TERAFLOPS, gpu_named
 from nexa_ds.config import load_config
 from nexa_ds.corpus.store import Corpus
 from nexa_ds.dispatch.schedule import Mixtures
+from nexa_ds.engine.kernel_choice import kernel_choices
 from nexa_ds.planning.layout import Cluster, assess, recommend
 from nexa_ds.planning.length import count_epochs, suggest_recipe
+from nexa_ds.planning.memory import estimate_memory
 
 
 @pytest.mark.parametrize("name", ["mini", "cot", "ultramax"])
@@ -104,3 +107,23 @@ def test_the_suggested_run_fits_the_corpus(tokens, size):
     recipe = load_config(suggestion.config).nexa
     assert suggestion.config == size and suggestion.open_model == (size == "tiny")
     assert suggestion.steps == recipe.steps or 3.99 < suggestion.steps * recipe.batch.tokens / tokens <= 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "kernel"),
+    [
+        (["nexa.steps=1"], "sdpa"),
+        (["nexa.steps=1", "nexa.compile=true"], "blocked"),
+        (["nexa.steps=1", "nexa.kernels.attention=blocked"], "blocked"),
+        (["nexa.steps=1000000"], "blocked"),
+        (["nexa.steps=1000000", "nexa.kernels.attention=sdpa"], "sdpa"),
+    ],
+)
+def test_memory_is_planned_for_the_attention_that_a_cpu_takes(settings, kernel):
+    def per_token(*settings):
+        return estimate_memory(load_config("tiny", settings), 1, "cpu", 4).per_token
+
+    candidates, _ = kernel_choices(load_config("tiny", settings), "fp32", torch.device("cpu"))
+    assert candidates["attention"][0] == kernel
+    assert per_token(*settings) == per_token(f"nexa.kernels.attention={kernel}")
+    assert per_token("nexa.kernels.attention=blocked") > per_token("nexa.kernels.attention=sdpa")
