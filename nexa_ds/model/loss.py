@@ -1,8 +1,9 @@
 """The LM head fused with cross-entropy, a block of tokens at a time, so the full logits are never materialised.
 
-A CPU in bf16 has a kernel of its own. With AMX, oneDNN multiplies at about half its rate when the left matrix is
-transposed or has very long rows. So the logits are kept as [vocabulary, tokens], and the one matmul that sums over the
-vocabulary takes it in panels. The softmax is never normalised: the smaller matrices beside it are scaled instead.
+AMX has a kernel of its own, since there oneDNN multiplies at about half its rate when the left matrix is transposed or
+has very long rows. So the logits are kept as [vocabulary, tokens], and the one matmul that sums over the vocabulary
+takes it in panels. The softmax is never normalised: the smaller matrices beside it are scaled instead. Without AMX
+the plain kernel is the faster.
 """
 
 from typing import Any, NamedTuple, Self
@@ -18,6 +19,7 @@ from nexa_ds.model.spec import BLOCK_LOGITS
 _VOCABULARY_MULTIPLE = {"cpu": 1, "cuda": 64}  # tensor cores need aligned rows, which 50,257 logits are not
 _PANEL = 2048  # the most vocabulary entries in a panel
 _STRIP = 32  # vocabulary entries that are reduced at once: walking down a whole column would miss the cache
+_has_amx = torch.cpu._is_amx_tile_supported
 
 
 class Head(NamedTuple):
@@ -84,7 +86,8 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, training: bool) -> tuple[Tensor, Tensor]:
         rows = _block_rows(hidden, weight)
-        if training and weight.requires_grad and hidden.is_cpu and hidden.dtype == torch.bfloat16 and is_compiled():
+        on_amx = hidden.is_cpu and hidden.dtype == torch.bfloat16 and _has_amx()
+        if training and weight.requires_grad and on_amx and is_compiled():
             token_losses, *ctx.gradients = _by_columns(hidden, weight, labels, rows)
         else:
             token_losses, *ctx.gradients = _by_rows(hidden, weight, labels, rows, training)

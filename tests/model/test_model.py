@@ -98,7 +98,10 @@ def test_the_divergence_from_a_teacher_in_blocks(monkeypatch, head):
 @pytest.mark.parametrize(
     ("vocabulary", "tokens", "spread"), [(64, 1, 1), (50, 100, 30), (4100, 65, 0.1), (4100, 70, 3)]
 )
-def test_the_compiled_cpu_head_is_within_a_rounding_of_the_plain_one(monkeypatch, vocabulary, tokens, spread):
+@pytest.mark.parametrize(("amx", "unused"), [(True, "_by_rows"), (False, "_by_columns")])
+def test_the_compiled_cpu_head_is_within_a_rounding_of_the_plain_one(
+    monkeypatch, vocabulary, tokens, spread, amx, unused
+):
     monkeypatch.setitem(BLOCK_LOGITS, "cpu", 32 * vocabulary)
     torch.manual_seed(0)
     inputs = [(torch.randn(size, 16) * scale).bfloat16() for size, scale in ((tokens, spread), (vocabulary, 1))]
@@ -114,7 +117,8 @@ def test_the_compiled_cpu_head_is_within_a_rounding_of_the_plain_one(monkeypatch
         return [x.float() for x in (losses, *torch.autograd.grad(3 * loss, leaves))]
 
     exact, plain = results(torch.float32, False), results(torch.bfloat16, False)
-    monkeypatch.delattr("nexa_ds.model.loss._by_rows")
+    monkeypatch.setattr("nexa_ds.model.loss._has_amx", lambda: amx)
+    monkeypatch.delattr(f"nexa_ds.model.loss.{unused}")
     ours = results(torch.bfloat16, True)
     assert not ours[0][labels < 0].any() and not ours[1][labels < 0].any()
     for a, b, c in zip(ours, plain, exact, strict=True):
