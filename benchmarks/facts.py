@@ -216,7 +216,7 @@ if __name__ == "__main__":
     flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     flags.add_argument("--writer", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     flags.add_argument("--measures", nargs="+", choices=_MEASURES, default=list(_MEASURES))
-    flags.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3], help="to try for LoRA")
+    flags.add_argument("--rates", type=float, nargs="+", default=[5e-4, 2e-3, 4e-3], help="to try for LoRA")
     flags.add_argument("--set", action="append", default=[], help="for the studied runs, to try another recipe")
     flags.add_argument("--tag", default="", help="keeps those runs apart from earlier ones")
     flags.add_argument("--keep", type=Path, help="a folder for the runs and their results")
